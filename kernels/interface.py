@@ -1,0 +1,90 @@
+"""What every backend implements, and the arguments that its kernels share.
+
+Shapes: T query rows, H heads, R requests, N workspace rows. Activations are fp32, bf16 or fp16, and may have any
+strides as long as the last is 1. `rope` may be 0. Index tensors are contiguous int32, on the kernel's device.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from mixpass.kernels.layout import CacheLayout
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Which keys each packed query row reads.
+
+    Request `r` owns rows `query_starts[r]:query_starts[r + 1]`, which are the last of its `lengths[r]` tokens. A row
+    reads its request's keys up to its own; with a `window`, only the last `window` of those. With `indices` it reads
+    the slots (in prefill, the workspace rows) listed there instead, where -1 stands for none.
+    """
+
+    query_starts: Tensor  # [R + 1], from 0 to T
+    lengths: Tensor  # [R]
+    max_queries: int  # host-side bounds over the requests, so that no launcher waits for the device
+    max_length: int
+    window: int = 0
+    indices: Tensor | None = None  # [T, top-k]
+
+
+@dataclass(frozen=True)
+class PagedKeys:
+    """Token `i` of request `r` is in slot `page_table[r, i // page_size] * page_size + i % page_size`."""
+
+    cache: Tensor
+    layout: CacheLayout
+    page_table: Tensor  # [R, pages]; entries for pages that no row reads hold anything
+    page_size: int  # any size from 1
+
+
+@dataclass(frozen=True)
+class WorkspaceKeys:
+    """Token `i` of request `r` is in row `starts[r] + i`.
+
+    In the absorbed form all heads share `keys`, which are the values too. In the expanded form each head has its own
+    keys and `values`, and `Rows.indices` is not taken.
+    """
+
+    keys: Tensor  # absorbed [N, 1, rank], expanded [N, H, nope]
+    rope: Tensor  # [N, rope]
+    values: Tensor | None  # absorbed None, expanded [N, H, value]
+    starts: Tensor  # [R]
+
+
+class Backend(Protocol):
+    """A module of kernels.
+
+    Both attention kernels score a key as `scale * (query . key + query_rope . key_rope)`. They return the output
+    [T, H, width of a value] in the query's dtype, and the scores' natural log-sum-exp [T, H] in fp32. A row with no
+    key gives 0 and -inf. Slots that no row reads may hold NaN. The query's dtype need not be the keys'.
+    """
+
+    def write_cache(self, cache: Tensor, layout: CacheLayout, latent: Tensor, rope: Tensor, slots: Tensor) -> None:
+        """Stores latent [T, rank] and rope [T, rope] in slots [T]. A NaN or infinity must read back as non-finite."""
+
+    def read_cache(self, cache: Tensor, layout: CacheLayout, slots: Tensor) -> Tensor:
+        """The workspace [N, rank + rope] of slots [N], in `layout.workspace_dtype`."""
+
+    def decode(
+        self, query: Tensor, query_rope: Tensor, keys: PagedKeys, rows: Rows, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        """Absorbed attention of query [T, H, rank] and query_rope [T, H, rope], on the cache in place."""
+
+    def prefill(
+        self, query: Tensor, query_rope: Tensor, keys: WorkspaceKeys, rows: Rows, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        """Attention of query [T, H, rank or nope] and query_rope [T, H, rope] on a workspace."""
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """x [T, in] times weight [out, in], plus bias [out], all of one dtype."""
+
+    def head_linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        """x [T, H, in] times each head's weight [H, out, in]. Either of the weight's last two strides is 1."""
+
+    def routed_linear(self, x: Tensor, weight: Tensor, experts: Tensor) -> Tensor:
+        """Row `t` of x [T, in] times `weight[experts[t]]`, of weight [E, out, in]. `experts` is int64.
+
+        Either of the weight's last two strides is 1.
+        """

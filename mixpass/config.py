@@ -1,0 +1,66 @@
+"""The options of `compile`. This is the one file that reads the environment."""
+
+import os
+from dataclasses import dataclass, field
+
+from mixpass.errors import ConfigError
+
+SPLIT_VARIABLES = ("MIXPASS_OPT_MIXED_SPLIT_DECODE_ATTN", "SGLANG_OPT_MIXED_SPLIT_DECODE_ATTN")
+TRUE_WORDS = ("1", "true", "yes", "y", "on")
+FALSE_WORDS = ("0", "false", "no", "n", "off")
+
+CHOICES = {
+    "kv_cache_dtype": ("fp8", "auto"),
+    "backend": ("auto", "triton", "cpu", "reference"),
+    "compiler": ("inductor", "eager"),
+}
+SWITCHES = ("split_decode_attn", "enable_prefill_decode_mixed", "enable_prefix_caching", "assume_frozen_weights")
+SIZES = ("max_running_requests", "page_size")
+OPTIONAL_SIZES = ("batch_max_tokens", "prefill_interval", "max_cache_tokens")
+
+
+def split_by_default() -> bool:
+    for variable in SPLIT_VARIABLES:
+        word = os.environ.get(variable, "").strip().lower()
+        if word in TRUE_WORDS + FALSE_WORDS:
+            return word in TRUE_WORDS
+        if word:
+            known = ", ".join(TRUE_WORDS + FALSE_WORDS)
+            raise ConfigError(f"{variable} is {os.environ[variable]!r}; it must be one of {known}")
+    return True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """`docs/options.md` explains each one."""
+
+    kv_cache_dtype: str = "fp8"
+    backend: str = "auto"
+    compiler: str = "inductor"
+    split_decode_attn: bool = field(default_factory=split_by_default)
+    enable_prefill_decode_mixed: bool = True
+    batch_max_tokens: int | None = None
+    max_running_requests: int = 256
+    prefill_interval: int | None = 16
+    max_cache_tokens: int | None = None
+    page_size: int = 64
+    enable_prefix_caching: bool = True
+    assume_frozen_weights: bool = False
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise ConfigError(f"{name} must be one of {', '.join(map(repr, choices))}, not {getattr(self, name)!r}")
+        for name in SWITCHES:
+            if not isinstance(getattr(self, name), bool):
+                raise ConfigError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        for name in SIZES + OPTIONAL_SIZES:
+            size = getattr(self, name)
+            if size is None and name in OPTIONAL_SIZES:
+                continue
+            if not isinstance(size, int) or isinstance(size, bool) or size < 1:
+                raise ConfigError(f"{name} must be a whole number of at least 1, not {size!r}")
+        if self.max_cache_tokens is not None and self.max_cache_tokens < self.page_size:
+            raise ConfigError(
+                f"max_cache_tokens ({self.max_cache_tokens}) is less than one page (page_size is {self.page_size})"
+            )

@@ -1,0 +1,24 @@
+"""What the engine tells the runner about one step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """One request's share of a step."""
+
+    tokens: Sequence[int]
+    start: int  # position of the first token, and so the number of tokens already cached
+    pages: Sequence[int]  # covers at least `start + len(tokens)` tokens
+    seat: int  # below `max_running_requests`, and this request's alone until it ends or is preempted
+    prompt_length: int  # rope that depends on length takes `max(prompt_length, position + 1)`
+    logit_rows: int  # how many of the last tokens need logits
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """The prefill chunks, then the last `decodes` chunks, which decode."""
+
+    chunks: Sequence[Chunk]
+    decodes: int
