@@ -1,0 +1,39 @@
+import pytest
+
+from tests.kernels.cases import BF16, F16, F32, SIZES, prefill_case
+
+TINY = SIZES["tiny"]
+MIXED = [(1, 1), (21, 21), (1, 33), (9, 131)]  # (queries, length) of each request
+FORMS = {
+    "absorbed": {},
+    "absorbed-window": {"window": 19},
+    "top-k": {"top_k": 45},
+    "expanded": {"expanded": True},
+    "expanded-window": {"expanded": True, "window": 19},
+}
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("form", ["absorbed", "top-k", "expanded"])
+def test_every_size(backend, device, size, form):
+    requests = [(3, 70)] if SIZES[size].heads > 20 else [(5, 70), (3, 3)]
+    prefill_case(SIZES[size], requests, **FORMS[form]).check(backend, device)
+
+
+@pytest.mark.parametrize("size", ["no-rope", "ragged", "trained", "v2-lite"])
+@pytest.mark.parametrize("form", ["absorbed", "expanded"])
+def test_fp32_is_true_fp32(backend, device, size, form):
+    prefill_case(SIZES[size], [(5, 40)], F32, **FORMS[form]).check(backend, device)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("dtype", "keys_dtype"), [(F32, F32), (BF16, BF16), (F16, F16), (F32, BF16), (F16, BF16)])
+def test_every_dtype_with_misaligned_tensors(backend, device, form, dtype, keys_dtype):
+    prefill_case(TINY, MIXED, dtype, keys_dtype, margin=3, **FORMS[form]).check(backend, device)
+
+
+@pytest.mark.parametrize("expanded", [False, True])
+@pytest.mark.parametrize("window", [0, 1, 64, 200])
+def test_chunks_longer_than_a_tile(backend, device, expanded, window):
+    case = prefill_case(TINY._replace(heads=2), [(150, 333), (129, 129)], expanded=expanded, window=window)
+    case.check(backend, device)
