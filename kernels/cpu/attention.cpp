@@ -1,0 +1,349 @@
+// Flash attention, for decode and prefill alike: they differ only in where a key comes from.
+//
+// A query is one head of one row. Scores are held as [key][query], so the softmax needs no sum across a vector, and
+// keys are widened to fp32 a tile at a time without being transposed.
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "threads.h"
+#include "tiles.h"
+
+namespace mixpass {
+namespace {
+
+constexpr Index TILE_KEYS = 48, BLOCK_QUERIES = 192;
+constexpr float INF = std::numeric_limits<float>::infinity();
+
+struct KeySource {
+  bool expanded;  // each head has its own keys, and values apart from them
+  Index places;
+  const char* place_name;
+
+  virtual Index place(Index request, Index position) const = 0;
+  // The key, then its rope part; if expanded, the value too.
+  virtual void read(Index place, Index head, float* key, float* value) const = 0;
+  virtual void prefetch(Index place, Index head) const = 0;
+};
+
+void prefetch_bytes(const char* first, Index bytes) {
+  for (Index i = 0; i < bytes; i += 64) __builtin_prefetch(first + i, 0, 2);
+}
+
+struct PagedSource final : KeySource {
+  const PagedKeys& keys;
+
+  explicit PagedSource(const PagedKeys& paged) : keys(paged) {
+    expanded = false, places = keys.cache.slots, place_name = "slot";
+  }
+  Index place(Index request, Index position) const override {
+    const Index page = position / keys.page_size;
+    check_index("page table column", page, keys.pages);
+    return keys.page_table[request * keys.pages + page] * keys.page_size + position % keys.page_size;
+  }
+  void read(Index slot, Index, float* key, float*) const override { keys.cache.read(slot, key); }
+  void prefetch(Index slot, Index) const override { prefetch_bytes(keys.cache.at(slot), keys.cache.row_bytes); }
+};
+
+struct WorkspaceSource final : KeySource {
+  const WorkspaceKeys& keys;
+
+  explicit WorkspaceSource(const WorkspaceKeys& workspace) : keys(workspace) {
+    expanded = keys.values.has_value(), places = keys.keys.rows, place_name = "workspace row";
+  }
+  Index place(Index request, Index position) const override { return keys.starts[request] + position; }
+  void read(Index row, Index head, float* key, float* value) const override {
+    keys.keys.read(row, head, key);
+    keys.rope.read(row, 0, key + keys.keys.width);
+    if (expanded) keys.values->read(row, head, value);
+  }
+  void prefetch(Index row, Index head) const override {
+    prefetch_bytes(keys.keys.at(row, head), keys.keys.width * size_of(keys.keys.type));
+    if (expanded) prefetch_bytes(keys.values->at(row, head), keys.values->width * size_of(keys.values->type));
+  }
+};
+
+// Positions in a request or, if sparse, in a row's list.
+struct Span {
+  Index first, end;
+
+  Index size() const { return std::max<Index>(end - first, 0); }
+};
+
+// Queries that share their keys.
+struct Block {
+  Index request, first_row, rows, first_head, heads;
+
+  Index queries() const { return rows * heads; }
+  Index row(Index query) const { return first_row + query / heads; }
+  Index head(Index query) const { return first_head + query % heads; }
+};
+
+// A block with all of its keys, or with one of `parts` shares of them. Then its result is `partial` until merged.
+struct Task {
+  Block block;
+  Span keys;
+  Index parts;
+  std::vector<float> partial = {};  // for each query, the output and then the log-sum-exp
+};
+
+// The keys that any of these rows reads.
+Span visible(const Rows& rows, Index request, Index first_row, Index last_row) {
+  if (rows.sparse) return {0, rows.top_k};
+  const Index shift = Index(rows.lengths[request]) - rows.query_starts[request + 1] + 1;
+  return {rows.window ? std::max<Index>(first_row + shift - rows.window, 0) : 0, last_row + shift};
+}
+
+void save(const Attention& attention, const Block& block, Index query, const float* out, float lse) {
+  attention.out.write(block.row(query), block.head(query), out);
+  attention.lse[block.row(query) * attention.out.heads + block.head(query)] = lse;
+}
+
+class Worker {
+ public:
+  Worker(const Attention& attention, const KeySource& source, Index most_queries)
+      : attention_(attention),
+        source_(source),
+        depth_(attention.query.width + attention.query_rope.width),
+        width_(attention.out.width) {
+    const Index queries = round_up(most_queries, PANEL);
+    queries_.stride = keys_.stride = padded_stride(depth_);
+    values_.stride = out_.stride = padded_stride(width_);
+    scores_.stride = PANEL + LANES;
+    scratch({{&queries_.data, queries * queries_.stride},
+             {&keys_.data, TILE_KEYS * keys_.stride},
+             {&values_.data, source.expanded ? TILE_KEYS * values_.stride : 0},
+             {&scores_.data, TILE_KEYS * scores_.stride},
+             {&out_.data, queries * out_.stride},
+             {&peaks_, queries},
+             {&totals_, queries}});
+    if (!source.expanded) values_ = keys_;
+  }
+
+  void run(Task& task) {
+    block_ = task.block;
+    load_queries();
+    locate(task.keys.first, task.keys.end);
+    for (Index first = task.keys.first; first < task.keys.end; first += TILE_KEYS) {
+      const Span tile{first, first + located_};
+      for (Index i = 0; i < located_; ++i) source_.read(places_[i], block_.first_head, keys_[i], values_[i]);
+      locate(first + TILE_KEYS, task.keys.end);
+      for (Index query = 0; query < block_.queries(); query += PANEL) attend(query, tile);
+    }
+    finish(task);
+  }
+
+ private:
+  // Whether the panel from `first` is too empty for vectors that run along the queries.
+  bool uses_dot(Index first) const { return block_.queries() - first <= 12; }
+
+  Matrix panel(Index first) const { return {queries_[first], PANEL}; }
+
+  void load_query(Index query, float* to) const {
+    attention_.query.read(block_.row(query), block_.head(query), to);
+    attention_.query_rope.read(block_.row(query), block_.head(query), to + attention_.query.width);
+    const float scale = attention_.scale;
+    for (Index i = 0; i < depth_; ++i) to[i] *= scale;
+  }
+
+  void load_queries() {
+    const Index queries = block_.queries();
+    for (Index first = 0; first < queries; first += PANEL) {
+      const Index count = std::min(PANEL, queries - first);
+      if (uses_dot(first)) {
+        for (Index query = first; query < first + count; ++query) {
+          load_query(query, queries_[query]);
+          arrange_for_dot(Type::F32, queries_[query], depth_);
+        }
+        continue;
+      }
+      for (Index i = 0; i < round_up(count, LANES); i += 4) {
+        for (Index n = 0; n < 4; ++n) load_query(first + std::min(i + n, count - 1), keys_[n]);
+        transpose(keys_, panel(first).from(0, i), 4, depth_);
+      }
+    }
+    std::fill_n(out_.data, queries * out_.stride, 0.f);
+    // A finite peak, so that a masked score minus the peak is never NaN.
+    std::fill_n(peaks_, round_up(queries, LANES), std::numeric_limits<float>::lowest());
+    std::fill_n(totals_, round_up(queries, LANES), 0.f);
+  }
+
+  // Finds the places of the tile from `first`.
+  void locate(Index first, Index end) {
+    const Rows& rows = attention_.rows;
+    located_ = prefetched_ = 0;
+    for (Index position = first; position < std::min(end, first + TILE_KEYS); ++position) {
+      const Index place = rows.sparse ? rows.indices[block_.first_row * rows.top_k + position]
+                                      : source_.place(block_.request, position);
+      if (rows.sparse && place == -1) continue;
+      check_index(source_.place_name, place, source_.places);
+      places_[located_++] = place;
+    }
+  }
+
+  // Called between products, a few keys at a time: a longer burst would stall them.
+  void prefetch(Index keys) {
+    for (; keys > 0 && prefetched_ < located_; --keys) source_.prefetch(places_[prefetched_++], block_.first_head);
+  }
+
+  Span visible_to(Index first_query, Index last_query) const {
+    return visible(attention_.rows, block_.request, block_.row(first_query), block_.row(last_query));
+  }
+
+  // Adds a tile of keys to the panel of queries from `first`.
+  void attend(Index first, Span tile) {
+    const Index count = std::min(PANEL, block_.queries() - first), last = first + count - 1;
+    const Span any = visible_to(first, last), all = visible_to(last, first);
+    const Span span{std::max(tile.first, any.first), std::min(tile.end, any.end)};
+    const Index keys = span.size();
+    if (keys == 0) return;
+    const Matrix key_rows = keys_.from(span.first - tile.first), value_rows = values_.from(span.first - tile.first);
+    if (uses_dot(first)) {
+      const Stored stored{reinterpret_cast<const char*>(key_rows.data), Type::F32, key_rows.stride * 4};
+      dot(stored, queries_.from(first), scores_, keys, count, depth_);
+    } else {
+      outer({key_rows.data, key_rows.stride, 1}, panel(first), scores_, keys, count, depth_, false);
+    }
+    if (span.first < all.first || span.end > all.end) mask(first, count, span);
+    soften(first, count, keys);
+    for (Index column = 0; column < width_; column += PANEL) {
+      prefetch(3);
+      outer({scores_.data, 1, scores_.stride}, value_rows.from(0, column), out_.from(first, column), count,
+            std::min(PANEL, width_ - column), keys, true);
+    }
+  }
+
+  void mask(Index first, Index count, Span span) {
+    for (Index i = 0; i < count; ++i) {
+      const Span own = visible_to(first + i, first + i);
+      for (Index key = span.first; key < std::min(own.first, span.end); ++key) scores_[key - span.first][i] = -INF;
+      for (Index key = std::max(own.end, span.first); key < span.end; ++key) scores_[key - span.first][i] = -INF;
+    }
+  }
+
+  // Turns scores into weights, and rescales what was summed under a lower peak.
+  void soften(Index first, Index count, Index keys) {
+    const Matrix scores = scores_;
+    for (Index i = 0; i < count; i += LANES) {
+      const Floats old_peak = load_floats(peaks_ + first + i);
+      Floats peak = old_peak, total = {};
+      for (Index key = 0; key < keys; ++key) {
+        const Floats score = load_floats(scores[key] + i);
+        peak = select(score > peak, score, peak);
+      }
+      for (Index key = 0; key < keys; ++key) {
+        const Floats weight = exp_nonpositive(load_floats(scores[key] + i) - peak);
+        store(scores[key] + i, weight);
+        total += weight;
+      }
+      const Floats decay = exp_nonpositive(old_peak - peak), old_total = load_floats(totals_ + first + i);
+      store(peaks_ + first + i, peak);
+      store(totals_ + first + i, old_total * decay + total);
+      for (Index lane = 0; lane < std::min<Index>(LANES, count - i); ++lane) {
+        if (decay[lane] != 1 && old_total[lane] != 0) scale_out(first + i + lane, decay[lane]);
+      }
+    }
+  }
+
+  void scale_out(Index query, float factor) {
+    float* out = out_[query];
+    for (Index i = 0, width = width_; i < width; i += LANES) store(out + i, load_floats(out + i) * factor);
+  }
+
+  void finish(Task& task) {
+    if (task.parts > 1) task.partial.resize(block_.queries() * (width_ + 1));
+    for (Index query = 0; query < block_.queries(); ++query) {
+      if (totals_[query] != 0) scale_out(query, 1 / totals_[query]);
+      const float lse = peaks_[query] + std::log(totals_[query]);
+      if (task.parts > 1) {
+        *std::copy_n(out_[query], width_, &task.partial[query * (width_ + 1)]) = lse;
+      } else {
+        save(attention_, block_, query, out_[query], lse);
+      }
+    }
+  }
+
+  const Attention& attention_;
+  const KeySource& source_;
+  const Index depth_, width_;
+  Block block_;
+  Matrix queries_, keys_, values_, scores_, out_;
+  float *peaks_, *totals_;
+  Index places_[TILE_KEYS], located_, prefetched_;  // of the next tile
+};
+
+// Saves the result of the block whose first part is `parts[0]`.
+void merge(const Attention& attention, const Task* parts) {
+  const Index width = attention.out.width;
+  float* out;
+  scratch({{&out, width}});
+  for (Index query = 0; query < parts->block.queries(); ++query) {
+    const auto result = [&](Index part) { return &parts[part].partial[query * (width + 1)]; };
+    float peak = std::numeric_limits<float>::lowest(), total = 0;
+    for (Index part = 0; part < parts->parts; ++part) peak = std::max(peak, result(part)[width]);
+    for (Index part = 0; part < parts->parts; ++part) total += std::exp(result(part)[width] - peak);
+    std::fill_n(out, width, 0.f);
+    for (Index part = 0; part < parts->parts && total != 0; ++part) {
+      const float *partial = result(part), weight = std::exp(partial[width] - peak) / total;
+      for (Index i = 0; i < width; ++i) out[i] += weight * partial[i];
+    }
+    save(attention, parts->block, query, out, peak + std::log(total));
+  }
+}
+
+std::vector<Task> whole_blocks(const Attention& attention, bool expanded) {
+  const Rows& rows = attention.rows;
+  const Index heads = expanded ? 1 : attention.query.heads;
+  std::vector<Task> tasks;
+  for (Index request = 0; request < rows.requests; ++request) {
+    const Index end = rows.query_starts[request + 1];
+    for (Index head = 0; head < attention.query.heads; head += heads) {
+      const Index most = rows.sparse ? 1 : std::max<Index>(BLOCK_QUERIES / heads, 1);
+      for (Index row = rows.query_starts[request]; row < end; row += most) {
+        const Index count = std::min(most, end - row);
+        tasks.push_back({{request, row, count, head, heads}, visible(rows, request, row, row + count - 1), 1});
+      }
+    }
+  }
+  return tasks;
+}
+
+void attend(const Attention& attention, const KeySource& source) {
+  constexpr Index TASKS_PER_WORKER = 4, LEAST_SPLIT_KEYS = 4 * TILE_KEYS;
+  const std::vector<Task> blocks = whole_blocks(attention, source.expanded);
+  Index scores = 0, most_queries = 0;
+  for (const Task& whole : blocks) {
+    scores += whole.block.queries() * whole.keys.size();
+    most_queries = std::max(most_queries, whole.block.queries());
+  }
+  const Index workers = workers_for(scores * (attention.query.width + attention.out.width));
+
+  // A block with more than its share of the work is split over its keys.
+  const Index share = workers == 1 ? scores + 1 : scores / (workers * TASKS_PER_WORKER) + 1;
+  std::vector<Task> tasks;
+  std::vector<Index> split;
+  for (const Task& whole : blocks) {
+    const Index most = std::max(ceil_div(share, whole.block.queries()), LEAST_SPLIT_KEYS);
+    const Index keys = round_up(most, TILE_KEYS), parts = std::max<Index>(ceil_div(whole.keys.size(), keys), 1);
+    if (parts > 1) split.push_back(tasks.size());
+    for (Index part = 0, first = whole.keys.first; part < parts; ++part, first += keys) {
+      tasks.push_back({whole.block, {first, std::min(first + keys, whole.keys.end)}, parts});
+    }
+  }
+
+  parallel(tasks.size(), workers, [&](Tasks& mine) {
+    Worker worker(attention, source, most_queries);
+    for (Index task; mine.take(task);) worker.run(tasks[task]);
+  });
+  parallel(split.size(), workers, [&](Tasks& mine) {
+    for (Index task; mine.take(task);) merge(attention, &tasks[split[task]]);
+  });
+}
+
+}  // namespace
+
+void decode(const Attention& attention, const PagedKeys& keys) { attend(attention, PagedSource(keys)); }
+
+void prefill(const Attention& attention, const WorkspaceKeys& keys) { attend(attention, WorkspaceSource(keys)); }
+
+}  // namespace mixpass

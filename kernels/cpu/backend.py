@@ -1,0 +1,46 @@
+"""The native CPU backend. `interface.Backend` has the shapes; the C++ checks them."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mixpass.kernels.cpu.build import load
+from mixpass.kernels.interface import PagedKeys, Rows, WorkspaceKeys
+from mixpass.kernels.layout import CacheLayout
+
+# With bf16 dot products in hardware (AVX-512 BF16, which AMX implies), torch's matmul has a higher peak than fp32 FMAs.
+FAST_BF16_MATMUL = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_avx512_bf16_supported()
+LARGE_LINEAR_ROWS = 32
+
+
+def write_cache(cache: Tensor, layout: CacheLayout, latent: Tensor, rope: Tensor, slots: Tensor) -> None:
+    load().write_cache(cache, layout.rank, layout.rope, layout.dtype, latent, rope, slots)
+
+
+def read_cache(cache: Tensor, layout: CacheLayout, slots: Tensor) -> Tensor:
+    return load().read_cache(cache, layout.rank, layout.rope, layout.dtype, slots)
+
+
+def decode(query: Tensor, query_rope: Tensor, keys: PagedKeys, rows: Rows, scale: float) -> tuple[Tensor, Tensor]:
+    layout = keys.layout
+    paged = keys.cache, layout.rank, layout.rope, layout.dtype, keys.page_table, keys.page_size
+    return load().decode(query, query_rope, *paged, rows.query_starts, rows.lengths, rows.window, rows.indices, scale)
+
+
+def prefill(query: Tensor, query_rope: Tensor, keys: WorkspaceKeys, rows: Rows, scale: float) -> tuple[Tensor, Tensor]:
+    held = keys.keys, keys.rope, keys.values, keys.starts
+    return load().prefill(query, query_rope, *held, rows.query_starts, rows.lengths, rows.window, rows.indices, scale)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if FAST_BF16_MATMUL and x.dtype == torch.bfloat16 and x.ndim == 2 and x.shape[0] >= LARGE_LINEAR_ROWS:
+        return F.linear(x, weight, bias)
+    return load().linear(x, weight, bias)
+
+
+def head_linear(x: Tensor, weight: Tensor) -> Tensor:
+    return load().head_linear(x, weight)
+
+
+def routed_linear(x: Tensor, weight: Tensor, experts: Tensor) -> Tensor:
+    return load().routed_linear(x, weight, experts)

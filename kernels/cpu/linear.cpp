@@ -1,0 +1,177 @@
+// Products with weights that are read in place. Only the activations are rearranged, once for many weights.
+#include <algorithm>
+#include <numeric>
+
+#include "threads.h"
+#include "tiles.h"
+
+namespace mixpass {
+namespace {
+
+// A task is a block of rows by a strip of outputs.
+constexpr Index BLOCK_ROWS = 128, STRIP = 96;
+constexpr Index L2_FLOATS = 80'000;   // how much of a block is multiplied before moving on in depth
+constexpr Index MOST_DOT_ROWS = 12;   // with more, vectors that run along the rows are full enough to be faster
+constexpr Index TRANSPOSED_DEPTH = 64;
+
+// Rows that meet the same matrix: `first` onwards, or those listed in `order` from there.
+struct Block {
+  Index matrix, head, first, rows;
+};
+
+struct Product {
+  const Array& x;
+  const Weights& weights;
+  const char* bias;
+  const Array& out;
+  const Index* order;
+  std::vector<Block> blocks = {};
+
+  void add(Index matrix, Index head, Index first, Index rows) {
+    for (Index i = 0; i < rows; i += BLOCK_ROWS) {
+      blocks.push_back({matrix, head, first + i, std::min(BLOCK_ROWS, rows - i)});
+    }
+  }
+};
+
+class Worker {
+ public:
+  explicit Worker(const Product& product) : product_(product), depth_(product.weights.in) {
+    const Index rows = std::min(BLOCK_ROWS, round_up(product.x.rows, PANEL));
+    x_.stride = staged_.stride = padded_stride(depth_);
+    by_output_.stride = padded_stride(rows);
+    by_row_.stride = padded_stride(STRIP);
+    scratch({{&x_.data, rows * x_.stride},
+             {&staged_.data, std::max(OUTER_ROWS * staged_.stride, TRANSPOSED_DEPTH * by_row_.stride)},
+             {&by_output_.data, STRIP * by_output_.stride},
+             {&by_row_.data, rows * by_row_.stride}});
+  }
+
+  void run(const Block& block, Index first_output) {
+    const Weights& weights = product_.weights;
+    const Index outputs = std::min(STRIP, weights.out - first_output);
+    const Stored matrix{weights.data + block.matrix * weights.matrix_stride, weights.type, weights.stride};
+    if (block_ != &block) load(block);
+    if (weights.transposed) {
+      multiply_transposed(matrix.from(0, first_output), outputs);
+    } else {
+      if (block.rows <= MOST_DOT_ROWS) {
+        dot(matrix.from(first_output), x_, by_output_, outputs, block.rows, depth_);
+      } else {
+        multiply_panels(matrix.from(first_output), outputs);
+      }
+      transpose(by_output_, by_row_, outputs, block.rows);
+    }
+    save(first_output, outputs);
+  }
+
+ private:
+  Index row(Index i) const { return product_.order ? product_.order[block_->first + i] : block_->first + i; }
+
+  // Rows `first` onwards, as [depth, PANEL].
+  Matrix panel(Index first) const { return {x_[first], PANEL}; }
+
+  void load(const Block& block) {
+    block_ = &block;
+    const bool transposed = product_.weights.transposed;
+    if (transposed || block.rows <= MOST_DOT_ROWS) {
+      for (Index i = 0; i < block.rows; ++i) {
+        product_.x.read(row(i), block.head, x_[i]);
+        if (!transposed) arrange_for_dot(product_.weights.type, x_[i], depth_);
+      }
+      return;
+    }
+    for (Index i = 0; i < round_up(block.rows, LANES); i += 4) {
+      for (Index n = 0; n < 4; ++n) product_.x.read(row(std::min(i + n, block.rows - 1)), block.head, staged_[n]);
+      transpose(staged_, panel(i - i % PANEL).from(0, i % PANEL), 4, depth_);
+    }
+  }
+
+  // Widens a few rows of weights at a time, and broadcasts them against every panel.
+  void multiply_panels(Stored weights, Index outputs) {
+    const Index rows = block_->rows;
+    const Index piece = round_up(ceil_div(depth_, depth_ * rows / L2_FLOATS + 1), 32);
+    for (Index k = 0; k < depth_; k += piece) {
+      const Index depth = std::min(piece, depth_ - k);
+      for (Index n = 0; n < outputs; n += OUTER_ROWS) {
+        const Index height = std::min(OUTER_ROWS, outputs - n);
+        for (Index i = 0; i < height; ++i) to_floats(weights.type, weights.from(n + i, k).data, staged_[i], depth);
+        Stored upcoming = weights.from(n + height, k);
+        if (n + height == outputs) upcoming = k + depth < depth_ ? weights.from(0, k + depth) : weights.from(outputs);
+        for (Index i = 0; i < rows; i += PANEL) {
+          outer({staged_.data, staged_.stride, 1}, panel(i).from(k), by_output_.from(n, i), height,
+                std::min(PANEL, rows - i), depth, k > 0, i == 0 ? upcoming : Stored{});
+        }
+      }
+    }
+  }
+
+  void multiply_transposed(Stored weights, Index outputs) {
+    const Matrix widened{staged_.data, by_row_.stride};
+    const Index bytes = outputs * size_of(weights.type);
+    for (Index k = 0; k < depth_; k += TRANSPOSED_DEPTH) {
+      const Index depth = std::min(TRANSPOSED_DEPTH, depth_ - k);
+      for (Index i = 0; i < depth; ++i) {
+        const char* stored = weights.from(k + i).data;
+        for (Index next = bytes; next < 2 * bytes; next += 64) __builtin_prefetch(stored + next, 0, 2);
+        to_floats(weights.type, stored, widened[i], outputs);
+      }
+      outer({x_.data + k, x_.stride, 1}, widened, by_row_, block_->rows, outputs, depth, k > 0);
+    }
+  }
+
+  void save(Index first_output, Index outputs) {
+    const Array& out = product_.out;
+    const Index offset = first_output * size_of(out.type);
+    float bias[STRIP];
+    if (product_.bias) to_floats(out.type, product_.bias + offset, bias, outputs);
+    for (Index i = 0; i < block_->rows; ++i) {
+      if (depth_ == 0) std::fill_n(by_row_[i], outputs, 0.f);
+      if (product_.bias) {
+        for (Index n = 0; n < outputs; ++n) by_row_[i][n] += bias[n];
+      }
+      from_floats(out.type, by_row_[i], out.at(row(i), block_->head) + offset, outputs);
+    }
+  }
+
+  const Product& product_;
+  const Index depth_;
+  const Block* block_ = nullptr;  // the one in `x_`
+  Matrix x_, staged_, by_output_, by_row_;
+};
+
+void multiply(const Product& product) {
+  constexpr Index READ_COST = 8;  // of a weight, in multiply-adds
+  const Weights& weights = product.weights;
+  const Index blocks = product.blocks.size(), strips = ceil_div(weights.out, STRIP);
+  const Index work = (product.x.rows * product.x.heads + READ_COST * blocks) * weights.out * weights.in;
+  parallel(blocks * strips, workers_for(work), [&](Tasks& tasks) {
+    Worker worker(product);
+    for (Index task; tasks.take(task);) worker.run(product.blocks[task / strips], task % strips * STRIP);
+  });
+}
+
+}  // namespace
+
+void head_linear(const Array& x, const Weights& weights, const char* bias, const Array& out) {
+  Product product{x, weights, bias, out, nullptr};
+  for (Index head = 0; head < x.heads; ++head) product.add(head, head, 0, x.rows);
+  multiply(product);
+}
+
+void routed_linear(const Array& x, const Weights& weights, const int64_t* experts, const Array& out) {
+  std::vector<Index> order(x.rows), starts(weights.count + 1);
+  for (Index row = 0; row < x.rows; ++row) {
+    check_index("expert", experts[row], weights.count);
+    ++starts[experts[row]];
+  }
+  std::partial_sum(starts.begin(), starts.end(), starts.begin());
+  for (Index row = x.rows - 1; row >= 0; --row) order[--starts[experts[row]]] = row;
+  Product product{x, weights, nullptr, out, order.data()};
+  for (Index expert = 0; expert < weights.count; ++expert) {
+    product.add(expert, 0, starts[expert], starts[expert + 1] - starts[expert]);
+  }
+  multiply(product);
+}
+
+}  // namespace mixpass

@@ -1,0 +1,226 @@
+// The torch ops: they check their arguments, allocate the results and call the kernels.
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/Tensor.h>
+#include <torch/library.h>
+
+#include "kernels.h"
+
+namespace mixpass {
+
+void check_index(const char* name, Index index, Index size) {
+  TORCH_CHECK_INDEX(0 <= index && index < size, name, " ", index, " is out of range: there are ", size);
+}
+
+namespace {
+
+using at::Tensor;
+using MaybeTensor = std::optional<Tensor>;
+using Shape = c10::IntArrayRef;
+
+constexpr Index ANY = -1;
+
+void check_shape(const char* name, const Tensor& tensor, Shape shape) {
+  TORCH_CHECK_VALUE(tensor.dim() == Index(shape.size()), name, " must have ", shape.size(), " dimensions, not shape ",
+                    tensor.sizes());
+  for (size_t i = 0; i < shape.size(); ++i) {
+    TORCH_CHECK_VALUE(shape[i] == ANY || shape[i] == tensor.size(i), name, " must have size ", shape[i],
+                      " in dimension ", i, ", not shape ", tensor.sizes());
+  }
+}
+
+void check_dtype(const char* name, const Tensor& tensor, at::ScalarType dtype) {
+  TORCH_CHECK_VALUE(tensor.scalar_type() == dtype, name, " must have dtype ", dtype, ", not ", tensor.scalar_type());
+}
+
+Type type_of(const char* name, const Tensor& tensor) {
+  const at::ScalarType dtype = tensor.scalar_type();
+  if (dtype == at::kFloat) return Type::F32;
+  if (dtype == at::kBFloat16) return Type::BF16;
+  TORCH_CHECK_VALUE(dtype == at::kHalf, name, " must have dtype float32, bfloat16 or float16, not ", dtype);
+  return Type::F16;
+}
+
+bool has_unit_stride(const Tensor& tensor, Index dim) {
+  return tensor.stride(dim) == 1 || tensor.size(dim) == 1 || tensor.numel() == 0;
+}
+
+Index byte_stride(const Tensor& tensor, Index dim) { return tensor.stride(dim) * tensor.element_size(); }
+
+// The start of a tensor of that shape whose last dimension is contiguous.
+char* data_of(const char* name, const Tensor& tensor, Shape shape) {
+  check_shape(name, tensor, shape);
+  TORCH_CHECK_VALUE(has_unit_stride(tensor, -1), name, " must have a last stride of 1, not strides ", tensor.strides());
+  return static_cast<char*>(tensor.data_ptr());
+}
+
+// Of [rows, width] or [rows, heads, width].
+Array array_of(const char* name, const Tensor& tensor, Shape shape) {
+  char* data = data_of(name, tensor, shape);
+  const bool heads = shape.size() == 3;
+  return {data,
+          type_of(name, tensor),
+          tensor.size(0),
+          heads ? tensor.size(1) : 1,
+          tensor.size(-1),
+          byte_stride(tensor, 0),
+          heads ? byte_stride(tensor, 1) : 0};
+}
+
+template <class T = int32_t>
+const T* indices_of(const char* name, const Tensor& tensor, Shape shape) {
+  check_shape(name, tensor, shape);
+  check_dtype(name, tensor, c10::CppTypeToScalarType<T>::value);
+  TORCH_CHECK_VALUE(tensor.is_contiguous(), name, " must be contiguous, not of strides ", tensor.strides());
+  return static_cast<const T*>(tensor.const_data_ptr());
+}
+
+// Of [out, in] or [count, out, in].
+Weights weights_of(const Tensor& weight, const Tensor& x, Shape shape) {
+  check_shape("weight", weight, shape);
+  check_dtype("weight", weight, x.scalar_type());
+  const bool stacked = shape.size() == 3, transposed = !has_unit_stride(weight, -1);
+  TORCH_CHECK_VALUE(!transposed || has_unit_stride(weight, -2), "one of weight's last two strides must be 1, not ",
+                    weight.strides());
+  return {static_cast<const char*>(weight.const_data_ptr()),
+          type_of("weight", weight),
+          stacked ? weight.size(0) : 1,
+          weight.size(-2),
+          weight.size(-1),
+          stacked ? byte_stride(weight, 0) : 0,
+          byte_stride(weight, transposed ? -1 : -2),
+          transposed};
+}
+
+Cache cache_of(const Tensor& cache, Index rank, Index rope, at::ScalarType dtype) {
+  TORCH_CHECK_VALUE(rank >= 0 && rope >= 0, "the cache's rank and rope must not be negative: ", rank, ", ", rope);
+  const bool quantized = dtype == at::kFloat8_e4m3fn;
+  const Index scale_offset = round_up(rank, 16);
+  const Index rope_offset = scale_offset + round_up(4 * ceil_div(rank, SCALE_GROUP), 16);
+  const Index width = quantized ? rope_offset + round_up(2 * rope, 16) : rank + rope;
+  check_dtype("cache", cache, quantized ? at::kByte : dtype);
+  return {data_of("cache", cache, {ANY, width}),
+          quantized ? Type::BF16 : type_of("cache", cache),
+          cache.size(0),
+          byte_stride(cache, 0),
+          width * cache.element_size(),
+          rank,
+          rope,
+          quantized,
+          scale_offset,
+          rope_offset};
+}
+
+Rows rows_of(Index count, const Tensor& query_starts, const Tensor& lengths, Index window, const MaybeTensor& indices) {
+  const int32_t* sizes = indices_of("lengths", lengths, {ANY});
+  const Index requests = lengths.size(0);
+  const int32_t* starts = indices_of("query_starts", query_starts, {requests + 1});
+  TORCH_CHECK_VALUE(starts[0] == 0 && starts[requests] == count && std::is_sorted(starts, starts + requests + 1),
+                    "query_starts must rise from 0 to the number of query rows, ", count);
+  TORCH_CHECK_VALUE(window >= 0, "window must not be negative: ", window);
+  if (indices) return {starts, sizes, requests, 0, true, indices_of("indices", *indices, {count, ANY}), indices->size(1)};
+  for (Index i = 0; i < requests; ++i) {
+    TORCH_CHECK_VALUE(sizes[i] >= 0, "lengths must not be negative: request ", i, " has ", sizes[i]);
+  }
+  return {starts, sizes, requests, window, false, nullptr, 0};
+}
+
+Tensor empty(Shape shape, at::ScalarType dtype) { return at::detail::empty_cpu(shape, dtype); }
+
+// Allocates attention's results, and has `kernel` fill them.
+template <class Kernel>
+std::tuple<Tensor, Tensor> attend(const Tensor& query, const Tensor& query_rope, const Rows& rows, double scale,
+                                  Index key_width, Index rope_width, Index value_width, Kernel kernel) {
+  const Array queries = array_of("query", query, {ANY, ANY, key_width});
+  const Array ropes = array_of("query_rope", query_rope, {queries.rows, queries.heads, rope_width});
+  Tensor out = empty({queries.rows, queries.heads, value_width}, query.scalar_type());
+  Tensor lse = empty({queries.rows, queries.heads}, at::kFloat);
+  kernel(Attention{queries, ropes, array_of("out", out, out.sizes()), lse.data_ptr<float>(), rows, float(scale)});
+  return {std::move(out), std::move(lse)};
+}
+
+void write_cache_op(const Tensor& cache, Index rank, Index rope_width, at::ScalarType dtype, const Tensor& latent,
+                    const Tensor& rope, const Tensor& slots) {
+  const Array latents = array_of("latent", latent, {ANY, rank});
+  write_cache(cache_of(cache, rank, rope_width, dtype), latents, array_of("rope", rope, {latents.rows, rope_width}),
+              indices_of("slots", slots, {latents.rows}));
+}
+
+Tensor read_cache_op(const Tensor& cache, Index rank, Index rope, at::ScalarType dtype, const Tensor& slots) {
+  const Cache stored = cache_of(cache, rank, rope, dtype);
+  const int32_t* listed = indices_of("slots", slots, {ANY});
+  Tensor out = empty({slots.size(0), rank + rope}, stored.quantized ? at::kBFloat16 : dtype);
+  read_cache(stored, listed, array_of("out", out, out.sizes()));
+  return out;
+}
+
+std::tuple<Tensor, Tensor> decode_op(const Tensor& query, const Tensor& query_rope, const Tensor& cache, Index rank,
+                                     Index rope, at::ScalarType dtype, const Tensor& page_table, Index page_size,
+                                     const Tensor& query_starts, const Tensor& lengths, Index window,
+                                     const MaybeTensor& indices, double scale) {
+  check_shape("query", query, {ANY, ANY, ANY});
+  const Rows rows = rows_of(query.size(0), query_starts, lengths, window, indices);
+  TORCH_CHECK_VALUE(0 < page_size && page_size <= INT32_MAX, "page_size must be a positive int32, not ", page_size);
+  const PagedKeys keys{cache_of(cache, rank, rope, dtype), indices_of("page_table", page_table, {rows.requests, ANY}),
+                       page_table.size(1), page_size};
+  return attend(query, query_rope, rows, scale, rank, rope, rank, [&](const Attention& work) { decode(work, keys); });
+}
+
+std::tuple<Tensor, Tensor> prefill_op(const Tensor& query, const Tensor& query_rope, const Tensor& keys,
+                                      const Tensor& rope, const MaybeTensor& values, const Tensor& starts,
+                                      const Tensor& query_starts, const Tensor& lengths, Index window,
+                                      const MaybeTensor& indices, double scale) {
+  check_shape("query", query, {ANY, ANY, ANY});
+  TORCH_CHECK_VALUE(!(values && indices), "the expanded form takes no indices");
+  const Rows rows = rows_of(query.size(0), query_starts, lengths, window, indices);
+  const Array key_rows = array_of("keys", keys, {ANY, values ? query.size(1) : 1, ANY});
+  WorkspaceKeys workspace{key_rows, array_of("rope", rope, {key_rows.rows, ANY}), std::nullopt,
+                          indices_of("starts", starts, {rows.requests})};
+  if (values) workspace.values = array_of("values", *values, {key_rows.rows, key_rows.heads, ANY});
+  return attend(query, query_rope, rows, scale, key_rows.width, workspace.rope.width,
+                workspace.values.value_or(key_rows).width, [&](const Attention& work) { prefill(work, workspace); });
+}
+
+Tensor linear_op(const Tensor& x, const Tensor& weight, const MaybeTensor& bias) {
+  const Array rows = array_of("x", x, {ANY, ANY});
+  const Weights weights = weights_of(weight, x, {ANY, rows.width});
+  if (bias) check_dtype("bias", *bias, x.scalar_type());
+  Tensor out = empty({rows.rows, weights.out}, x.scalar_type());
+  head_linear(rows, weights, bias ? data_of("bias", *bias, {weights.out}) : nullptr, array_of("out", out, out.sizes()));
+  return out;
+}
+
+Tensor head_linear_op(const Tensor& x, const Tensor& weight) {
+  const Array rows = array_of("x", x, {ANY, ANY, ANY});
+  const Weights weights = weights_of(weight, x, {rows.heads, ANY, rows.width});
+  Tensor out = empty({rows.rows, rows.heads, weights.out}, x.scalar_type());
+  head_linear(rows, weights, nullptr, array_of("out", out, out.sizes()));
+  return out;
+}
+
+Tensor routed_linear_op(const Tensor& x, const Tensor& weight, const Tensor& experts) {
+  const Array rows = array_of("x", x, {ANY, ANY});
+  const Weights weights = weights_of(weight, x, {ANY, ANY, rows.width});
+  Tensor out = empty({rows.rows, weights.out}, x.scalar_type());
+  routed_linear(rows, weights, indices_of<int64_t>("experts", experts, {rows.rows}), array_of("out", out, out.sizes()));
+  return out;
+}
+
+// torch's macro would not expand the name.
+#define NAMED_LIBRARY(name, library) TORCH_LIBRARY(name, library)
+
+NAMED_LIBRARY(OP_NAMESPACE, library) {
+  const auto on_cpu = [](auto op) { return torch::dispatch(c10::DispatchKey::CPU, std::move(op)); };
+  library.def(
+      "write_cache(Tensor(a!) cache, int rank, int rope_width, ScalarType dtype, Tensor latent, Tensor rope, "
+      "Tensor slots) -> ()",
+      on_cpu(write_cache_op));
+  library.def("read_cache", on_cpu(read_cache_op));
+  library.def("decode", on_cpu(decode_op));
+  library.def("prefill", on_cpu(prefill_op));
+  library.def("linear", on_cpu(linear_op));
+  library.def("head_linear", on_cpu(head_linear_op));
+  library.def("routed_linear", on_cpu(routed_linear_op));
+}
+
+}  // namespace
+}  // namespace mixpass

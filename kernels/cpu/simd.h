@@ -1,0 +1,132 @@
+// The vector types, and the few conversions that GCC's and Clang's vector extensions do not compile well.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#if defined(__AVX512F__) || defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace mixpass {
+
+constexpr int LANES = VECTOR_LANES;
+#if VECTOR_LANES == 16 || defined(__aarch64__)
+constexpr int REGISTERS = 32;
+#else
+constexpr int REGISTERS = 16;
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef uint16_t Shorts __attribute__((vector_size(2 * LANES)));
+typedef float Quad __attribute__((vector_size(16)));
+
+enum class BFloat16 : uint16_t {};
+enum class Float16 : uint16_t {};
+
+template <class V>
+INLINE V load(const void* from) {
+  V value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class V>
+INLINE void store(void* to, V value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+INLINE Floats splat(float value) { return value - Floats{}; }  // unlike x + 0, x - 0 folds away
+
+template <class V>
+INLINE V select(Ints mask, V yes, V no) {
+  return V((mask & Ints(yes)) | (~mask & Ints(no)));
+}
+
+// Rounds to nearest even in a float of fewer bits, and returns those without a sign. Does not handle overflow.
+template <int EXPONENT, int MANTISSA>
+INLINE Words round_magnitude(Words magnitude) {
+  constexpr uint32_t REBIAS = 128 - (1 << (EXPONENT - 1)), DROPPED = 23 - MANTISSA;
+  // Adding this lines the last subnormal bit up with fp32's last, and the addition rounds.
+  const Words aligner = Words{} + ((REBIAS + DROPPED + 1) << 23);
+  const Words subnormal = Words(Floats(magnitude) + Floats(aligner)) - aligner;
+  const Words half = ((magnitude >> DROPPED) & 1) + ((1 << (DROPPED - 1)) - 1);
+  return select(magnitude < ((REBIAS + 1) << 23), subnormal, (magnitude - (REBIAS << 23) + half) >> DROPPED);
+}
+
+INLINE Shorts narrow(Words words) { return __builtin_convertvector(words, Shorts); }
+
+#if defined(__AVX512F__)
+INLINE Words widen(Shorts shorts) { return Words(_mm512_cvtepu16_epi32(__m256i(shorts))); }
+INLINE Floats from_half(Shorts halves) { return _mm512_cvtph_ps(__m256i(halves)); }
+INLINE Shorts to_half(Floats floats) { return Shorts(_mm512_cvtps_ph(floats, _MM_FROUND_TO_NEAREST_INT)); }
+#elif defined(__AVX2__)
+INLINE Words widen(Shorts shorts) { return Words(_mm256_cvtepu16_epi32(__m128i(shorts))); }
+INLINE Floats from_half(Shorts halves) { return _mm256_cvtph_ps(__m128i(halves)); }
+INLINE Shorts to_half(Floats floats) { return Shorts(_mm256_cvtps_ph(floats, _MM_FROUND_TO_NEAREST_INT)); }
+#elif defined(__aarch64__) && VECTOR_LANES == 4
+INLINE Words widen(Shorts shorts) { return Words(vmovl_u16(uint16x4_t(shorts))); }
+INLINE Floats from_half(Shorts halves) { return Floats(vcvt_f32_f16(float16x4_t(halves))); }
+INLINE Shorts to_half(Floats floats) { return Shorts(vcvt_f16_f32(float32x4_t(floats))); }
+#else
+INLINE Words widen(Shorts shorts) { return __builtin_convertvector(shorts, Words); }
+
+INLINE Floats from_half(Shorts halves) {
+  const Words bits = widen(halves), exponent = bits & 0x7c00, rebiased = ((bits & 0x7fff) << 13) + (112 << 23);
+  const Words finite = select(exponent == 0, Words(Floats(rebiased + (1 << 23)) - 0x1p-14f), rebiased);
+  return Floats(select(exponent == 0x7c00, rebiased + (112 << 23), finite) | (bits & 0x8000) << 16);
+}
+
+INLINE Shorts to_half(Floats floats) {
+  const Words magnitude = Words(floats) & 0x7fffffff;
+  const Words non_finite = 0x7c00 | (Words(floats != floats) & 0x200);
+  const Words rounded = select(magnitude < (143 << 23), round_magnitude<5, 10>(magnitude), non_finite);
+  return narrow(rounded | (Words(floats) >> 16 & 0x8000));
+}
+#endif
+
+INLINE Floats load_floats(const float* from) { return load<Floats>(from); }
+INLINE Floats load_floats(const BFloat16* from) { return Floats(widen(load<Shorts>(from)) << 16); }
+INLINE Floats load_floats(const Float16* from) { return from_half(load<Shorts>(from)); }
+
+INLINE void store_floats(float* to, Floats floats) { store(to, floats); }
+INLINE void store_floats(Float16* to, Floats floats) { store(to, to_half(floats)); }
+INLINE void store_floats(BFloat16* to, Floats floats) {
+  const Words bits = Words(floats), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  store(to, narrow(select(floats == floats, rounded, Words{} + 0x7fc0)));
+}
+
+// e^x for x <= 0, to fp32's precision. Keeps NaN, and gives 0 well before a subnormal, which is slow to multiply.
+INLINE Floats exp_nonpositive(Floats x) {
+  constexpr float ROUNDER = 0x1.8p23f;  // leaves the nearest integer in the low bits
+  const Floats shifted = x * 1.44269504f + ROUNDER, power = shifted - ROUNDER;
+  const Floats rest = x - power * 0.693359375f + power * 2.12194440e-4f;  // ln 2 in two parts
+  Floats series = splat(1.f / 5040);
+  constexpr float TAYLOR[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f};
+  UNROLL for (float term : TAYLOR) series = series * rest + term;
+  return select(x < -70.f, Floats{}, series * Floats((Words(shifted) + 127) << 23));
+}
+
+INLINE void transpose(Quad (&rows)[4]) {
+  const auto low = [](Quad a, Quad b) { return Quad{a[0], b[0], a[1], b[1]}; };
+  const auto high = [](Quad a, Quad b) { return Quad{a[2], b[2], a[3], b[3]}; };
+  const Quad a = low(rows[0], rows[2]), b = low(rows[1], rows[3]);
+  const Quad c = high(rows[0], rows[2]), d = high(rows[1], rows[3]);
+  rows[0] = low(a, b), rows[1] = high(a, b), rows[2] = low(c, d), rows[3] = high(c, d);
+}
+
+// Sums a vector's quads.
+INLINE Quad fold(Floats floats) {
+  Quad sum = {floats[0], floats[1], floats[2], floats[3]};
+  UNROLL for (int i = 4; i < LANES; i += 4) sum += Quad{floats[i], floats[i + 1], floats[i + 2], floats[i + 3]};
+  return sum;
+}
+
+}  // namespace mixpass

@@ -1,0 +1,190 @@
+#include "tiles.h"
+
+#include <algorithm>
+#include <type_traits>
+
+namespace mixpass {
+namespace {
+
+// Calls `body` with `count`, which is from 1 to MAX, as a compile-time constant.
+template <int MAX, class Body>
+INLINE void with_constant(Index count, Body body) {
+  if constexpr (MAX > 1) {
+    if (count < MAX) return with_constant<MAX - 1>(count, body);
+  }
+  body(std::integral_constant<int, MAX>{});
+}
+
+template <class Body>
+INLINE void with_type(Type type, Body body) {
+  if (type == Type::F32) return body(float{});
+  if (type == Type::BF16) return body(BFloat16{});
+  body(Float16{});
+}
+
+template <class From, class To>
+void convert(const From* from, To* to, Index count) {
+  Index i = 0;
+  _Pragma("GCC unroll 4") for (; i + LANES <= count; i += LANES) store_floats(to + i, load_floats(from + i));
+  if (i == count) return;
+  From rest[LANES] = {};
+  To converted[LANES];
+  std::memcpy(rest, from + i, (count - i) * sizeof(From));
+  store_floats(converted, load_floats(rest));
+  std::memcpy(to + i, converted, (count - i) * sizeof(To));
+}
+
+// The next of the near-equal pieces, of at most `most`, that make up `left`. A very thin tile stalls on its own sums.
+INLINE Index even_piece(Index left, Index most) {
+  if (left <= most) return left;
+  return left <= 2 * most ? (left + 1) / 2 : most;
+}
+
+template <int ROWS, int VECTORS>
+__attribute__((noinline)) void outer_tile(const Scalars& a, Matrix b, Matrix c, Index depth, bool add,
+                                          const Stored& upcoming) {
+  Floats sums[ROWS][VECTORS] = {};
+  const float *scalars = a.data, *vectors = b.data;
+  const Index row_stride = a.row_stride, depth_stride = a.depth_stride;
+  const auto step = [&]() __attribute__((always_inline)) {
+    Floats loaded[VECTORS];
+    UNROLL for (int j = 0; j < VECTORS; ++j) loaded[j] = load_floats(vectors + j * LANES);
+    UNROLL for (int i = 0; i < ROWS; ++i) {
+      const Floats scalar = splat(scalars[i * row_stride]);
+      UNROLL for (int j = 0; j < VECTORS; ++j) sums[i][j] += scalar * loaded[j];
+    }
+    scalars += depth_stride, vectors += b.stride;
+  };
+  Index k = 0;
+  if (upcoming.data) {
+    for (; k + 16 <= depth; k += 16) {
+      const char* line = upcoming.from(0, k).data;
+      UNROLL for (int i = 0; i < OUTER_ROWS; ++i) __builtin_prefetch(line + i * upcoming.stride, 0, 2);
+      _Pragma("GCC unroll 2") for (int i = 0; i < 16; ++i) step();
+    }
+  }
+  _Pragma("GCC unroll 2") for (; k < depth; ++k) step();
+  UNROLL for (int i = 0; i < ROWS; ++i) {
+    UNROLL for (int j = 0; j < VECTORS; ++j) {
+      float* to = c[i] + j * LANES;
+      store(to, add ? sums[i][j] + load_floats(to) : sums[i][j]);
+    }
+  }
+}
+
+constexpr int DOT_ROWS = REGISTERS == 32 ? 6 : 3, DOT_COLUMNS = 4;
+
+// One of the two vectors in a step. For bf16 they are its even and its odd elements, which cost one instruction each.
+template <class T>
+INLINE Floats load_half_step(const T* from, int half) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    return Floats(half ? load<Words>(from) & 0xffff0000 : load<Words>(from) << 16);
+  } else {
+    return load_floats(from + half * LANES);
+  }
+}
+
+// Each step prefetches the next `pace` bytes from `upcoming`.
+template <class T, int COLUMNS>
+__attribute__((noinline)) void dot_tile(const Stored& a, Matrix b, Matrix c, Index rows, Index depth,
+                                        const char* upcoming, Index pace) {
+  const T* row[DOT_ROWS];  // a short tile repeats its last row
+  UNROLL for (int i = 0; i < DOT_ROWS; ++i) row[i] = reinterpret_cast<const T*>(a.from(i < rows ? i : rows - 1).data);
+  T rest[DOT_ROWS][DOT_STEP];
+  const Index whole = depth / DOT_STEP * DOT_STEP;
+  if (whole < depth) {
+    std::memset(rest, 0, sizeof rest);
+    for (int i = 0; i < DOT_ROWS; ++i) std::memcpy(rest[i], row[i] + whole, (depth - whole) * sizeof(T));
+  }
+  Floats sums[DOT_ROWS][COLUMNS] = {};
+  const auto step = [&](Index k, auto source) __attribute__((always_inline)) {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      Floats loaded[DOT_ROWS];
+      UNROLL for (int i = 0; i < DOT_ROWS; ++i) loaded[i] = load_half_step(source(i), half);
+      UNROLL for (int j = 0; j < COLUMNS; ++j) {
+        const Floats other = load_floats(b[j] + k + half * LANES);
+        UNROLL for (int i = 0; i < DOT_ROWS; ++i) sums[i][j] += loaded[i] * other;
+      }
+      asm volatile("" ::: "memory");  // load again: there is no register to keep a value for the other half
+    }
+  };
+  constexpr int LINES = ceil_div(sizeof rest, 64);
+  for (Index k = 0; k < whole; k += DOT_STEP, upcoming += pace) {
+    UNROLL for (int i = 0; i < LINES; ++i) __builtin_prefetch(upcoming + 64 * i, 0, 2);
+    step(k, [&](int i) { return row[i] + k; });
+  }
+  if (whole < depth) step(whole, [&](int i) { return rest[i]; });
+  UNROLL for (int i = 0; i < DOT_ROWS; ++i) {
+    Quad quads[4] = {};
+    UNROLL for (int j = 0; j < COLUMNS; ++j) quads[j] = fold(sums[i][j]);
+    transpose(quads);
+    if (i < rows) store(c[i], (quads[0] + quads[1]) + (quads[2] + quads[3]));
+  }
+}
+
+}  // namespace
+
+void to_floats(Type type, const void* from, float* to, Index count) {
+  with_type(type, [&](auto element) { convert(static_cast<const decltype(element)*>(from), to, count); });
+}
+
+void from_floats(Type type, const float* from, void* to, Index count) {
+  with_type(type, [&](auto element) { convert(from, static_cast<decltype(element)*>(to), count); });
+}
+
+void transpose(Matrix from, Matrix to, Index rows, Index columns) {
+  for (Index j = 0; j < columns; j += 4) {
+    for (Index i = 0; i < rows; i += 4) {
+      Quad block[4];
+      UNROLL for (int n = 0; n < 4; ++n) block[n] = load<Quad>(from[i + n] + j);
+      transpose(block);
+      UNROLL for (int n = 0; n < 4; ++n) store(to[j + n] + i, block[n]);
+    }
+  }
+}
+
+void outer(Scalars a, Matrix b, Matrix c, Index rows, Index columns, Index depth, bool add, Stored upcoming) {
+  for (Index j = 0; j < columns; j += PANEL) {
+    for (Index i = 0, height; i < rows; i += height) {
+      height = even_piece(rows - i, OUTER_ROWS);
+      const Scalars scalars{a.data + i * a.row_stride, a.row_stride, a.depth_stride};
+      with_constant<OUTER_ROWS>(height, [&](auto tile_rows) {
+        with_constant<PANEL / LANES>(ceil_div(columns - j, LANES), [&](auto vectors) {
+          outer_tile<decltype(tile_rows)::value, decltype(vectors)::value>(scalars, b.from(0, j), c.from(i, j), depth,
+                                                                           add, upcoming);
+        });
+      });
+    }
+  }
+}
+
+void arrange_for_dot(Type type, float* row, Index depth) {
+  std::fill(row + depth, row + round_up(depth, DOT_STEP), 0.f);
+  if (type != Type::BF16) return;
+  for (float* step = row; step < row + depth; step += DOT_STEP) {
+    float plain[DOT_STEP];
+    std::memcpy(plain, step, sizeof plain);
+    for (int i = 0; i < LANES; ++i) step[i] = plain[2 * i], step[LANES + i] = plain[2 * i + 1];
+  }
+}
+
+void dot(Stored a, Matrix b, Matrix c, Index rows, Index columns, Index depth) {
+  // The passes over some rows share out the prefetching of later ones, so that memory is busy all the time.
+  constexpr Index LEAD = 4096;
+  const Index passes = ceil_div(columns, DOT_COLUMNS), tile_bytes = DOT_ROWS * a.stride;
+  const Index pace = DOT_ROWS * DOT_STEP * size_of(a.type) / passes, share = tile_bytes / passes;
+  with_type(a.type, [&](auto element) {
+    for (Index i = 0; i < rows; i += DOT_ROWS) {
+      const char* upcoming = a.from(i).data + std::max(tile_bytes, LEAD);
+      for (Index j = 0, width; j < columns; j += width, upcoming += share) {
+        width = even_piece(columns - j, DOT_COLUMNS);
+        with_constant<DOT_COLUMNS>(width, [&](auto tile_columns) {
+          dot_tile<decltype(element), decltype(tile_columns)::value>(a.from(i), b.from(j), c.from(i, j), rows - i,
+                                                                     depth, upcoming, pace);
+        });
+      }
+    }
+  });
+}
+
+}  // namespace mixpass

@@ -1,0 +1,55 @@
+// The two register-tiled products that every kernel is made of. Both accumulate in fp32.
+#pragma once
+
+#include "kernels.h"
+#include "simd.h"
+
+namespace mixpass {
+
+// Row-major floats.
+struct Matrix {
+  float* data;
+  Index stride;
+
+  float* operator[](Index row) const { return data + row * stride; }
+  Matrix from(Index row, Index column = 0) const { return {data + row * stride + column, stride}; }
+};
+
+// A row stride for `width` floats with room for whole vectors, and of an odd number of cache lines, so that the rows
+// fall in different cache sets.
+constexpr Index padded_stride(Index width) { return round_up(width, 32) + 16; }
+
+// Rows of any type, in place. `stride` is in bytes.
+struct Stored {
+  const char* data;
+  Type type;
+  Index stride;
+
+  Stored from(Index row, Index column = 0) const { return {data + row * stride + column * size_of(type), type, stride}; }
+};
+
+// Works in blocks of 4 by 4, so both matrices need room for sizes rounded up to that.
+void transpose(Matrix from, Matrix to, Index rows, Index columns);
+
+constexpr Index OUTER_ROWS = 6;
+constexpr Index PANEL = REGISTERS / 8 * LANES;  // the columns of a tile
+
+// Floats with any strides.
+struct Scalars {
+  const float* data;
+  Index row_stride, depth_stride;
+};
+
+// c[i][j] = (or +=) sum over k of a[i][k] * b[k][j], for whole vectors of j. Meanwhile it prefetches the first `depth`
+// columns of the first OUTER_ROWS rows of `upcoming`.
+void outer(Scalars a, Matrix b, Matrix c, Index rows, Index columns, Index depth, bool add, Stored upcoming = {});
+
+constexpr Index DOT_STEP = 2 * LANES;
+
+// Readies a row of `b` for `dot` with an `a` of that type, in place. It needs room for a multiple of DOT_STEP.
+void arrange_for_dot(Type type, float* row, Index depth);
+
+// c[i][j] = sum over k of a[i][k] * b[j][k], for few j. It may overwrite three more floats in each row of `c`.
+void dot(Stored a, Matrix b, Matrix c, Index rows, Index columns, Index depth);
+
+}  // namespace mixpass
