@@ -1,0 +1,1 @@
+"""Triton kernels. `backend` gathers them; TRITON_INTERPRET=1 runs them on CPU tensors."""

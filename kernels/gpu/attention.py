@@ -1,0 +1,137 @@
+"""What decode and prefill share: which rows and keys a program takes, and the online softmax over them.
+
+A tile's rows are (token, head) pairs that read the same keys. Dense rows run through a request's tokens, so a tile
+is full at any head count; with top-k indices they are the heads of one token.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from mixpass.kernels.gpu.launch import Strided
+from mixpass.kernels.gpu.numerics import cast, dot, triton_dtype
+from mixpass.kernels.gpu.settings import AttentionShape, Settings
+from mixpass.kernels.gpu.tiles import load_rows, row_starts
+from mixpass.kernels.interface import Rows
+
+# These change from step to step, so Triton must not compile for their values or addresses.
+ROW_ARGUMENTS = ["query_starts", "lengths", "indices", "reach", "tiles"]
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+def operand_dtype(query: torch.dtype, keys: torch.dtype) -> torch.dtype:
+    """The query's, unless that would cost the keys precision."""
+    return query if torch.finfo(query).eps <= torch.finfo(keys).eps else torch.float32
+
+
+def plan(rows: Rows, shape: AttentionShape, tile: Settings) -> tuple[int, int, tuple[Any, ...]]:
+    """The number of programs, the most keys that a row reads, and the values of ROW_ARGUMENTS."""
+    if rows.indices is None:
+        owners, reach = len(rows.lengths), rows.window or rows.max_length
+        tiles, keys = triton.cdiv(rows.max_queries * shape.group, tile.rows), min(reach, rows.max_length)
+    else:
+        owners, reach = rows.indices.shape
+        tiles, keys = triton.cdiv(shape.group, tile.rows), reach
+    return owners * tiles, keys, (rows.query_starts, rows.lengths, rows.indices, reach, tiles)
+
+
+class Work(NamedTuple):
+    """One program's share. With top-k indices the owner is a token, and positions count along its list."""
+
+    owner: Any  # the request
+    tokens: Any  # [rows]
+    heads: Any  # [rows]
+    valid: Any  # [rows]
+    positions: Any  # [rows], each one's last key
+    first: Any  # the keys that any row reads are first:end
+    end: Any
+    common_first: Any  # those that all rows read
+    common_end: Any
+
+
+@triton.jit
+def find_work(
+    query_starts: tl.tensor,
+    lengths: tl.tensor,
+    reach: tl.tensor,
+    tiles: tl.tensor,
+    shape: tl.constexpr,
+    tile: tl.constexpr,
+) -> Work:
+    owner = tl.program_id(0) // tiles
+    top = (tiles - 1 - tl.program_id(0) % tiles) * tile.rows  # later tokens have more keys, so they start first
+    if shape.sparse:
+        start, count, length = owner, 1, reach
+    else:
+        start = tl.load(query_starts + owner)
+        count = tl.load(query_starts + owner + 1) - start
+        length = tl.load(lengths + owner)
+    pairs = top + tl.arange(0, tile.rows)
+    tokens, past = pairs // shape.group, length - count
+    lowest = past + top // shape.group
+    highest = tl.minimum(past + (top + tile.rows - 1) // shape.group, length - 1)
+    first = tl.maximum(lowest + 1 - reach, 0)
+    end = tl.where(top < count * shape.group, highest + 1, 0)
+    heads = pairs % shape.group
+    return Work(
+        owner, start + tokens, heads, tokens < count, past + tokens, first, end, highest + 1 - reach, lowest + 1
+    )
+
+
+@triton.jit
+def attend(
+    query: Strided,
+    query_rope: Strided,
+    heads: tl.tensor,
+    locate: tl.constexpr,
+    fetch: tl.constexpr,
+    source: tuple,
+    indices: tl.tensor,
+    reach: tl.tensor,
+    work: Work,
+    first: tl.tensor,
+    end: tl.tensor,
+    scale: tl.tensor,
+    layout: tl.constexpr,
+    shape: tl.constexpr,
+    tile: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The output and log-sum-exp over the keys first:end.
+
+    `locate` turns positions into places in `source`, and `fetch` gives the keys, rope keys and values there.
+    """
+    dtype: tl.constexpr = triton_dtype(shape.dtype)
+    queries = cast(load_rows(row_starts(query, work.tokens, heads), work.valid, shape.key), dtype)
+    ropes = cast(load_rows(row_starts(query_rope, work.tokens, heads), work.valid, shape.rope), dtype)
+    scale *= LOG2_E
+    peak = tl.full((tile.rows,), -3e38, tl.float32)  # finite, so that a row with no key yet meets no inf - inf
+    total = tl.zeros((tile.rows,), tl.float32)
+    out = tl.zeros((tile.rows, tile.columns), tl.float32)
+    for start in tl.range(first, end, tile.step):
+        positions = start + tl.arange(0, tile.step)
+        present = positions < end
+        if shape.sparse:
+            places = tl.load(indices + work.owner.to(tl.int64) * reach + positions, present, other=-1)
+            present = places >= 0
+        else:
+            places = locate(source, positions, present)
+        keys, rope_keys, values = fetch(source, places, present, layout)
+        scores = dot(queries, cast(keys, dtype).T) * scale
+        if shape.rope:
+            scores += dot(ropes, cast(rope_keys, dtype).T) * scale
+        if shape.sparse:
+            if reach > 0:
+                scores = tl.where(present[None, :], scores, -float("inf"))
+        elif (start < work.common_first) | (start + tile.step > work.common_end):
+            distance = work.positions[:, None] - positions[None, :]
+            scores = tl.where((distance >= 0) & (distance < reach), scores, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, axis=1))
+        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        total = total * decay + tl.sum(weights, axis=1)
+        out = dot(cast(weights, dtype), cast(values, dtype), out * decay[:, None])
+        peak = new_peak
+    empty = total == 0
+    total = tl.where(empty, 1.0, total)
+    return out * (1 / total)[:, None], tl.where(empty, -float("inf"), (peak + tl.log2(total)) / LOG2_E)

@@ -1,0 +1,50 @@
+"""The host's side of a launch."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from mixpass.kernels.gpu.numerics import INTERPRETED
+from mixpass.kernels.gpu.settings import H100, Card, Settings
+
+
+@cache
+def card_of(device: torch.device) -> Card:
+    if INTERPRETED:
+        return H100
+    card = torch.cuda.get_device_properties(device)
+    return Card(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
+
+
+class Strided(NamedTuple):
+    """A tensor [rows, width] or [rows, heads, width] as one kernel argument."""
+
+    data: Any
+    row_stride: Any
+    head_stride: Any
+
+
+def strided(tensor: Tensor) -> Strided:
+    """Copies a tensor whose address or strides are no multiples of 16. At real sizes they all are.
+
+    Triton needs that for 128-bit loads, and would compile again whenever a new batch changed it.
+    """
+    if tensor.dim() == 2:
+        tensor = tensor[:, None]
+    rows, heads, width = tensor.shape
+    row_stride, head_stride = tensor.stride(0) if rows > 1 else 0, tensor.stride(1) if heads > 1 else 0
+    if not width:
+        return Strided(tensor.new_empty(1), 0, 0)
+    if (tensor.data_ptr() | row_stride | head_stride) % 16:
+        tensor = tensor.new_empty(rows, heads, width + -width % 16)[..., :width].copy_(tensor)
+        row_stride, head_stride = tensor.stride()[:2]
+    return Strided(tensor, row_stride, head_stride)
+
+
+def launch(kernel: triton.JITFunction, grid: tuple[int, ...], settings: Settings, out: Tensor, *arguments: Any) -> None:
+    """Every kernel takes the tensor that it writes first, and its settings last."""
+    with torch.cuda.device_of(out):
+        kernel[grid](out, *arguments, settings, num_warps=settings.warps, num_stages=settings.stages)

@@ -1,0 +1,87 @@
+"""Attention on the workspace, in the absorbed or the expanded form."""
+
+import triton
+import triton.language as tl
+from torch import Tensor, float32
+
+from mixpass.kernels.gpu.attention import ROW_ARGUMENTS, attend, find_work, operand_dtype, plan
+from mixpass.kernels.gpu.launch import Strided, card_of, launch, strided
+from mixpass.kernels.gpu.settings import AttentionShape, for_attention
+from mixpass.kernels.gpu.tiles import load_rows, row_starts, store_rows
+from mixpass.kernels.interface import Rows, WorkspaceKeys
+
+
+@triton.jit
+def _locate(source: tuple, positions: tl.tensor, present: tl.tensor) -> tl.tensor:
+    return source[0] + positions
+
+
+@triton.jit
+def _fetch(source: tuple, places: tl.tensor, present: tl.tensor, shape: tl.constexpr) -> tuple:
+    _, head, keys, rope, values = source
+    key_tile = load_rows(row_starts(keys, places, head), present, shape.key)
+    value_tile = load_rows(row_starts(values, places, head), present, shape.value) if shape.expanded else key_tile
+    return key_tile, load_rows(row_starts(rope, places, 0), present, shape.rope), value_tile
+
+
+@triton.jit(do_not_specialize=[*ROW_ARGUMENTS, "starts"])
+def prefill_kernel(
+    out: tl.tensor,
+    lse: tl.tensor,
+    query: Strided,
+    query_rope: Strided,
+    keys: Strided,
+    rope: Strided,
+    values: Strided,
+    starts: tl.tensor,
+    query_starts: tl.tensor,
+    lengths: tl.tensor,
+    indices: tl.tensor,
+    reach: tl.tensor,
+    tiles: tl.tensor,
+    scale: tl.tensor,
+    shape: tl.constexpr,
+    tile: tl.constexpr,
+) -> None:
+    work = find_work(query_starts, lengths, reach, tiles, shape, tile)
+    if work.end > 0 or shape.sparse:  # the grid is sized for the longest chunk
+        key_head = tl.program_id(1)
+        heads = work.heads + key_head
+        source = (0 if shape.sparse else tl.load(starts + work.owner), key_head, keys, rope, values)
+        result, result_lse = attend(
+            query,
+            query_rope,
+            heads,
+            _locate,
+            _fetch,
+            source,
+            indices,
+            reach,
+            work,
+            work.first,
+            work.end,
+            scale,
+            shape,
+            shape,
+            tile,
+        )
+        rows = work.tokens.to(tl.int64) * shape.heads + heads
+        tl.store(lse + rows, result_lse, work.valid)
+        store_rows(out + rows * shape.value, work.valid, shape.value, result)
+
+
+def prefill(query: Tensor, query_rope: Tensor, keys: WorkspaceKeys, rows: Rows, scale: float) -> tuple[Tensor, Tensor]:
+    expanded, sparse = keys.values is not None, rows.indices is not None
+    if expanded and sparse:
+        raise ValueError("top-k indices need the absorbed form, but the workspace has values for each head")
+    values = keys.keys if keys.values is None else keys.values
+    (tokens, heads, key), value = query.shape, values.shape[2]
+    dtype = operand_dtype(query.dtype, keys.keys.dtype)
+    shape = AttentionShape(heads, key, query_rope.shape[2], value, expanded, sparse, False, dtype)
+    tile = for_attention(card_of(query.device), shape, decoding=False)
+    programs, _, row_arguments = plan(rows, shape, tile)
+    out, lse = query.new_empty(tokens, heads, value), query.new_empty(tokens, heads, dtype=float32)
+    inputs = map(strided, (query, query_rope, keys.keys, keys.rope, values))
+    grid = programs, heads // shape.group
+    launch(prefill_kernel, grid, tile, out, lse, *inputs, keys.starts, *row_arguments, float(scale), shape)
+    return out, lse
