@@ -87,7 +87,7 @@ def attend(
     heads: tl.tensor,
     locate: tl.constexpr,
     fetch: tl.constexpr,
-    source: tuple,
+    source: tl.tuple,
     indices: tl.tensor,
     reach: tl.tensor,
     work: Work,
@@ -103,8 +103,8 @@ def attend(
     `locate` turns positions into places in `source`, and `fetch` gives the keys, rope keys and values there.
     """
     dtype: tl.constexpr = triton_dtype(shape.dtype)
-    queries = cast(load_rows(row_starts(query, work.tokens, heads), work.valid, shape.key), dtype)
-    ropes = cast(load_rows(row_starts(query_rope, work.tokens, heads), work.valid, shape.rope), dtype)
+    queries = cast(load_rows(row_starts(query, work.tokens, heads), work.valid, shape.key_width), dtype)
+    ropes = cast(load_rows(row_starts(query_rope, work.tokens, heads), work.valid, shape.rope_width), dtype)
     scale *= LOG2_E
     peak = tl.full((tile.rows,), -3e38, tl.float32)  # finite, so that a row with no key yet meets no inf - inf
     total = tl.zeros((tile.rows,), tl.float32)
@@ -119,7 +119,7 @@ def attend(
             places = locate(source, positions, present)
         keys, rope_keys, values = fetch(source, places, present, layout)
         scores = dot(queries, cast(keys, dtype).T) * scale
-        if shape.rope:
+        if shape.rope_width:
             scores += dot(ropes, cast(rope_keys, dtype).T) * scale
         if shape.sparse:
             if reach > 0:

@@ -14,14 +14,14 @@ from mixpass.kernels.interface import PagedKeys, Rows
 
 
 @triton.jit
-def _locate(source: tuple, positions: tl.tensor, present: tl.tensor) -> tl.tensor:
+def _locate(source: tl.tuple, positions: tl.tensor, present: tl.tensor) -> tl.tensor:
     _, _, pages, page_size = source
-    positions = positions.to(tl.uint32)  # divides in fewer instructions
-    return tl.load(pages + positions // page_size, present, other=0) * page_size + (positions % page_size).to(tl.int32)
+    page = (positions.to(tl.uint32) // tl.cast(page_size, tl.uint32)).to(tl.int32)  # unsigned takes fewer instructions
+    return (tl.load(pages + page, present, other=0) - page) * page_size + positions
 
 
 @triton.jit
-def _fetch(source: tuple, slots: tl.tensor, present: tl.tensor, layout: tl.constexpr) -> tuple:
+def _fetch(source: tl.tuple, slots: tl.tensor, present: tl.tensor, layout: tl.constexpr) -> tl.tuple:
     latent, rope = load_tokens(source[0] + slots.to(tl.int64) * source[1], present, layout)
     return latent, rope, latent
 
@@ -75,9 +75,9 @@ def decode_kernel(
     rows = (work.tokens.to(tl.int64) * shape.heads + work.heads) * splits + split
     tl.store(lse + rows, result_lse, work.valid)
     if splits == 1:
-        store_rows(out + rows * shape.value, work.valid, shape.value, result)
+        store_rows(out + rows * shape.value_width, work.valid, shape.value_width, result)
     elif first < end:
-        store_rows(parts + rows * shape.value, work.valid, shape.value, result)
+        store_rows(parts + rows * shape.value_width, work.valid, shape.value_width, result)
 
 
 def decode(query: Tensor, query_rope: Tensor, keys: PagedKeys, rows: Rows, scale: float) -> tuple[Tensor, Tensor]:

@@ -12,16 +12,16 @@ from mixpass.kernels.interface import Rows, WorkspaceKeys
 
 
 @triton.jit
-def _locate(source: tuple, positions: tl.tensor, present: tl.tensor) -> tl.tensor:
+def _locate(source: tl.tuple, positions: tl.tensor, present: tl.tensor) -> tl.tensor:
     return source[0] + positions
 
 
 @triton.jit
-def _fetch(source: tuple, places: tl.tensor, present: tl.tensor, shape: tl.constexpr) -> tuple:
+def _fetch(source: tl.tuple, places: tl.tensor, present: tl.tensor, shape: tl.constexpr) -> tl.tuple:
     _, head, keys, rope, values = source
-    key_tile = load_rows(row_starts(keys, places, head), present, shape.key)
-    value_tile = load_rows(row_starts(values, places, head), present, shape.value) if shape.expanded else key_tile
-    return key_tile, load_rows(row_starts(rope, places, 0), present, shape.rope), value_tile
+    key_tile = load_rows(row_starts(keys, places, head), present, shape.key_width)
+    value_tile = load_rows(row_starts(values, places, head), present, shape.value_width) if shape.expanded else key_tile
+    return key_tile, load_rows(row_starts(rope, places, 0), present, shape.rope_width), value_tile
 
 
 @triton.jit(do_not_specialize=[*ROW_ARGUMENTS, "starts"])
@@ -67,7 +67,7 @@ def prefill_kernel(
         )
         rows = work.tokens.to(tl.int64) * shape.heads + heads
         tl.store(lse + rows, result_lse, work.valid)
-        store_rows(out + rows * shape.value, work.valid, shape.value, result)
+        store_rows(out + rows * shape.value_width, work.valid, shape.value_width, result)
 
 
 def prefill(query: Tensor, query_rope: Tensor, keys: WorkspaceKeys, rows: Rows, scale: float) -> tuple[Tensor, Tensor]:

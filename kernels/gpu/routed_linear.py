@@ -16,7 +16,7 @@ def routed_linear_kernel(
     out: tl.tensor,
     x: Strided,
     weight: tl.tensor,
-    weight_strides: tuple,
+    weight_strides: tl.tuple,
     order: tl.tensor,
     bounds: tl.tensor,
     experts: tl.constexpr,

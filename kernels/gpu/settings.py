@@ -44,9 +44,9 @@ def padded(width: int) -> int:
 @dataclass(frozen=True)
 class AttentionShape:
     heads: int
-    key: int
-    rope: int
-    value: int
+    key_width: int
+    rope_width: int
+    value_width: int
     expanded: bool  # each head has its own keys and values
     sparse: bool  # rows list their keys
     quantized: bool
@@ -60,7 +60,7 @@ class AttentionShape:
 
 @cache
 def for_attention(card: Card, shape: AttentionShape, decoding: bool) -> Settings:
-    return Settings(16, padded(shape.value), 32, 8, 2)
+    return Settings(16, padded(shape.value_width), 32, 8, 2)
 
 
 @lru_cache(maxsize=4096)

@@ -8,7 +8,7 @@ from mixpass.kernels import layout as formats
 from mixpass.kernels.gpu.launch import Strided, launch, strided
 from mixpass.kernels.gpu.numerics import widen
 from mixpass.kernels.gpu.settings import for_rows
-from mixpass.kernels.gpu.tiles import load_rows, padded, row_starts, store_rows
+from mixpass.kernels.gpu.tiles import load_rows, row_starts, store_rows
 from mixpass.kernels.layout import CacheLayout
 
 
