@@ -1,0 +1,88 @@
+"""Who holds which page of the cache, and which pages can be found again by their content."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable
+
+from mixpass.scheduling.job import Job
+
+
+class PagePool:
+    """Each page below `touched` is in exactly one of `holders`, `blank` and `reusable`."""
+
+    def __init__(self, size: int, page_size: int) -> None:
+        self.size = size
+        self.page_size = page_size
+        self.touched = 0
+        self.holders: dict[int, int] = {}
+        self.blank: list[int] = []
+        self.reusable: OrderedDict[int, None] = OrderedDict()  # keyed but not held, least recently used first
+        self.page_of: dict[Hashable, int] = {}
+        self.key_of: dict[int, Hashable] = {}
+
+    @property
+    def available(self) -> int:
+        return self.size - len(self.holders)
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def take(self) -> int:
+        if self.blank:
+            page = self.blank.pop()
+        elif self.touched < self.size:
+            page = self.touched
+            self.touched += 1
+        else:
+            page, _ = self.reusable.popitem(last=False)
+            self.unpublish([page])
+        self.holders[page] = 1
+        return page
+
+    def share(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self.reusable.pop(page, None)
+            self.holders[page] = self.holders.get(page, 0) + 1
+
+    def release(self, pages: list[int]) -> None:
+        for page in reversed(pages):  # a prefix is then evicted from its end
+            self.holders[page] -= 1
+            if not self.holders[page]:
+                del self.holders[page]
+                if page in self.key_of:
+                    self.reusable[page] = None
+                else:
+                    self.blank.append(page)
+
+    def cached_prefix(self, job: Job) -> list[int]:
+        """Whole pages that hold the start of the job. Its last token is left out, since that gives the logits."""
+        pages = []
+        if job.prefix_salt is not None and job.skips_prefix:
+            for index in range((len(job.ids) - 1) // self.page_size):
+                if (page := self.page_of.get(self._key(job, index))) is None:
+                    break
+                pages.append(page)
+        return pages
+
+    def publish(self, job: Job, tokens: int) -> None:
+        """Let later jobs find the whole pages among the job's first `tokens` tokens."""
+        if job.prefix_salt is None:
+            return
+        for index in range(job.published, tokens // self.page_size):
+            key, page = self._key(job, index), job.pages[index]
+            if key not in self.page_of:
+                self.page_of[key], self.key_of[page] = page, key
+            job.published = index + 1
+
+    def unpublish(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            if page in self.key_of:
+                del self.page_of[self.key_of.pop(page)]
+
+    def _key(self, job: Job, index: int) -> Hashable:
+        # Each digest covers the one before it. A collision would serve another prompt's cache, hence SHA-256.
+        while (known := len(job.digests)) <= index:
+            tokens = array("q", job.ids[known * self.page_size : (known + 1) * self.page_size])
+            job.digests.append(hashlib.sha256(b"".join([*job.digests[-1:], tokens.tobytes()])).digest())
+        return job.prefix_salt, job.digests[index]

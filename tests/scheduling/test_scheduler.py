@@ -1,0 +1,223 @@
+import random
+import subprocess
+import sys
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from mixpass.scheduling.job import Job
+from mixpass.scheduling.scheduler import Limits, Scheduler
+
+USUAL = Limits(batch_max_tokens=8, max_running_requests=64, num_pages=4096, page_size=4, prefill_interval=3, mixed=True)
+
+
+def limits(**changes):
+    return replace(USUAL, **changes)
+
+
+def job(length, new=1000, **fields):
+    return Job(ids=list(range(length)), max_length=length + new, **fields)
+
+
+def next_token(ids):
+    return hash(tuple(ids)) % 3
+
+
+def step(scheduler):
+    plan = scheduler.schedule()
+    scheduler.advance(plan)
+    for each in list(scheduler.running):
+        while each.parked:
+            each.append(next_token(each.ids))
+            if len(each.ids) == each.max_length:
+                scheduler.remove(each)
+    return plan
+
+
+def decoding(count, **changes):
+    scheduler = Scheduler(limits(**changes))
+    for _ in range(count):
+        scheduler.add(job(1))
+    while scheduler.waiting:
+        step(scheduler)
+    return scheduler
+
+
+def test_decodes_come_off_the_budget_first_and_are_counted_in_tokens():
+    scheduler = decoding(2)
+    next(iter(scheduler.running)).drafts = [7, 7, 7]
+    scheduler.add(late := job(20))
+    plan = step(scheduler)
+    assert (plan.prefills, len(plan.decodes)) == ([(late, 3)], 2)
+
+
+@pytest.mark.parametrize("mixed", [True, False])
+@pytest.mark.parametrize("interval", [3, None])
+def test_guard_under_a_full_batch(mixed, interval):
+    scheduler = decoding(8, max_running_requests=9, mixed=mixed, prefill_interval=interval)
+    forced = scheduler.forced_prefills
+    scheduler.add(job(2))
+    prefilled = [bool(step(scheduler).prefills) for _ in range(8)]
+    assert prefilled == [interval == index for index in range(8)]
+    assert scheduler.forced_prefills - forced == (interval is not None)
+
+
+def test_a_failed_allocation_does_not_reset_the_guard():
+    scheduler = decoding(8, num_pages=10, page_size=64)
+    scheduler.add(late := job(129, new=2))
+    assert not any(step(scheduler).prefills for _ in range(5))
+    assert scheduler.forced_prefills == 0
+    scheduler.remove(next(iter(scheduler.running)))
+    next(iter(scheduler.running)).drafts = [0]  # the budget is still full
+    assert step(scheduler).prefills == [(late, 4)]
+
+
+def test_siblings_share_a_prompt_in_the_step_that_computes_it():
+    scheduler = Scheduler(limits(batch_max_tokens=64))
+    for salt in ("a", "a", "b", None):
+        scheduler.add(job(10, prefix_salt=salt))
+    assert [size for _, size in step(scheduler).prefills] == [10, 2, 10, 10]
+
+
+def test_a_tainted_job_leaves_no_prefix():
+    scheduler = Scheduler(limits(batch_max_tokens=64))
+    scheduler.add(first := job(10, prefix_salt=0))
+    step(scheduler)
+    scheduler.remove(first, tainted=True)
+    scheduler.add(job(10, prefix_salt=0))
+    step(scheduler)
+    assert scheduler.prefix_hit_tokens == 0
+
+
+def test_a_huge_cache_is_used_from_its_start():
+    scheduler = Scheduler(limits(num_pages=10**12))
+    for _ in range(20):
+        scheduler.add(job(5, new=3))
+        while step(scheduler) and scheduler.running:
+            pass
+    assert scheduler.pool.touched == 2
+
+
+def test_scheduling_needs_only_the_standard_library():
+    # The package's __init__ is bypassed: only what these modules import themselves is under test.
+    code = (
+        "import importlib.util, sys\n"
+        "sys.modules['mixpass'] = importlib.util.module_from_spec(importlib.util.find_spec('mixpass'))\n"
+        "import mixpass.scheduling.scheduler\n"
+        "assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+class Simulation:
+    """A cache slot holds the whole history that led to it, so any read of a wrong or stale page shows."""
+
+    def __init__(self, seed):
+        self.random = rng = random.Random(seed)
+        self.limits = limits(
+            batch_max_tokens=rng.choice([1, 2, 5, 16, 64]),
+            max_running_requests=rng.choice([1, 3, 12, 40]),
+            num_pages=rng.choice([12, 20, 60, 1000]),
+            page_size=rng.choice([1, 3, 4]),
+            prefill_interval=rng.choice([1, 2, 5, None]),
+            mixed=rng.random() < 0.6,
+        )
+        self.scheduler = Scheduler(self.limits)
+        self.slots, self.live, self.trace, self.unserved = {}, [], [], Counter()
+        self.decode_only = self.prefill_only = 0
+
+    def run(self):
+        for _ in range(100):
+            while self.random.random() < 0.35:
+                self.arrive()
+            if self.live and self.random.random() < 0.05:
+                self.end(self.random.choice(self.live))
+            self.step()
+        while self.live:
+            self.step()
+        assert not self.scheduler.pool.holders
+        return self
+
+    def arrive(self):
+        rng = self.random
+        ids = [0] * rng.randrange(12) + [rng.randrange(3) for _ in range(rng.choice([1, 2, 5, 25]))]
+        new = Job(ids=ids, max_length=len(ids) + rng.randint(1, 25), prefix_salt=rng.choice([None, 0, 0, 1]))
+        if self.scheduler.fits([new]):
+            self.scheduler.add(new)
+            self.live.append(new)
+
+    def end(self, done):
+        self.scheduler.remove(done)
+        self.live.remove(done)
+
+    def step(self):
+        scheduler, budget = self.scheduler, self.limits.batch_max_tokens
+        for each in scheduler.decoding:
+            if not each.drafts and self.random.random() < 0.2:
+                for _ in range(min(3, budget - 1, each.max_length - len(each.ids) - 1)):
+                    right = self.random.random() < 0.7
+                    each.drafts.append(next_token(each.ids + each.drafts) if right else 9)
+        oldest = next(iter(scheduler.running), None)
+        plan = scheduler.schedule()
+        assert oldest is None or oldest in scheduler.running, "the oldest is never preempted"
+        assert [*scheduler.running, *scheduler.waiting] == self.live, "nobody is overtaken"
+        work = plan.prefills + [(each, 1 + len(each.drafts)) for each in plan.decodes]
+        assert bool(work) == bool(self.live)
+        assert sum(size for _, size in work) <= budget
+        assert self.limits.mixed or not (plan.prefills and plan.decodes)
+        self.trace.append([(each.seat, each.computed, size, list(each.pages)) for each, size in work])
+        self.check_bounds(plan)
+        self.check_pages()
+        self.compute(work)
+        scheduler.advance(plan)
+        for each, _ in work:
+            while each.parked:
+                each.append(next_token(each.ids))
+                if len(each.ids) == each.max_length:
+                    self.end(each)
+
+    def compute(self, work):
+        size = self.limits.page_size
+        for each, count in work:
+            ids = each.ids + each.drafts
+            for at in range(each.computed, each.computed + count):
+                self.slots[each.pages[at // size], at % size] = each.prefix_salt, ids[: at + 1]
+        for each, count in work:
+            ids = each.ids + each.drafts
+            for at in range(each.computed + count):
+                assert self.slots[each.pages[at // size], at % size] == (each.prefix_salt, ids[: at + 1])
+
+    def check_pages(self):
+        scheduler, pool = self.scheduler, self.scheduler.pool
+        assert pool.holders == Counter(page for each in self.live for page in each.pages)
+        assert sorted([*pool.holders, *pool.blank, *pool.reusable]) == list(range(pool.touched))
+        assert pool.touched <= pool.size
+        seats = [each.seat for each in scheduler.running] + scheduler.seats
+        assert sorted(seats) == list(range(self.limits.max_running_requests))
+
+    def check_bounds(self, plan):
+        scheduler, pool = self.scheduler, self.scheduler.pool
+        first = next(iter(scheduler.waiting), None)
+        admissible = scheduler.prefilling or (
+            first and scheduler.seats and pool.pages_for(len(first.ids)) <= pool.available
+        )
+        self.decode_only = self.decode_only + 1 if admissible and not plan.prefills else 0
+        self.prefill_only = self.prefill_only + 1 if scheduler.decoding and not plan.decodes else 0
+        if (interval := self.limits.prefill_interval) is not None:
+            assert self.decode_only <= interval and self.prefill_only <= interval
+        self.unserved = Counter(
+            {each: self.unserved[each] + bool(plan.decodes) for each in scheduler.decoding if each not in plan.decodes}
+        )
+        assert max(self.unserved.values(), default=0) < self.limits.max_running_requests
+
+
+@pytest.mark.parametrize("block", range(4))
+def test_simulation_holds_every_bound(block):
+    schedulers = [Simulation(seed).run().scheduler for seed in range(25 * block, 25 * block + 25)]
+    for counter in ("preemptions", "forced_prefills", "prefix_hit_tokens"):
+        assert any(getattr(scheduler, counter) for scheduler in schedulers), f"no run had {counter}"
+
+
+def test_equal_calls_give_equal_plans():
+    assert Simulation(7).run().trace == Simulation(7).run().trace
