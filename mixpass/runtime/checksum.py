@@ -1,0 +1,40 @@
+"""A checksum of a model's weights. Nothing else sees a write through `.data`."""
+
+from collections import defaultdict
+from itertools import chain
+
+import torch
+
+WORDS = (torch.int64, torch.int32, torch.int16, torch.int8)
+GOLDEN = -0x61C8864680B583EB  # 2**64 over the golden ratio, as an int64
+
+
+def weights_checksum(model: torch.nn.Module) -> list[int]:
+    """One number for each device, from each matrix's row and column sums, taken over its bits as wrapping integers.
+
+    No change is too small to be seen, a permutation is seen too, and the cost is two reads of the weights.
+    """
+    sums = defaultdict(list)
+    for tensor in chain(model.parameters(), model.buffers()):
+        tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor  # a rank checks its own shard
+        if tensor.is_meta or not tensor.numel():
+            continue
+        words = _as_words(tensor.detach())
+        if len(words) == 1:
+            sums[tensor.device].append(words[0])
+        else:
+            sums[tensor.device] += [words.sum(0, dtype=words.dtype), words.sum(1, dtype=words.dtype)]
+    return [_fold(torch.cat(parts).long()) for parts in sums.values()]
+
+
+def _as_words(tensor: torch.Tensor) -> torch.Tensor:
+    rows = tensor.contiguous().view(-1).view(torch.int8).view(tensor.shape[:-1].numel(), -1)
+    word = next(w for w in WORDS if rows.shape[1] % w.itemsize == 0 and rows.storage_offset() % w.itemsize == 0)
+    return rows.view(word)
+
+
+def _fold(sums: torch.Tensor) -> int:
+    sums += torch.arange(len(sums), device=sums.device) * GOLDEN
+    for _ in range(3):  # each round is one to one, and spreads every bit further
+        sums.bitwise_xor_(sums >> 32 & 0xFFFFFFFF).mul_(GOLDEN)
+    return int(sums.sum())

@@ -1,0 +1,377 @@
+"""The loop: schedule, run, sample. `docs/engine.md` is its manual."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from mixpass.config import Options
+from mixpass.errors import MixpassError, RequestError
+from mixpass.runtime.batch import Batch, Chunk
+from mixpass.runtime.checksum import weights_checksum
+from mixpass.runtime.drafting import Drafter, Drafters
+from mixpass.runtime.intake import make_request
+from mixpass.runtime.outcome import record
+from mixpass.runtime.request import Request
+from mixpass.runtime.sampler import Row, sample
+from mixpass.scheduling.scheduler import Limits, Plan, Scheduler
+
+if TYPE_CHECKING:
+    from mixpass.runtime.runner import Runner
+
+PATIENCE = 0.002  # seconds between looks at a condition that another thread's steps may meet
+
+
+@dataclass(frozen=True)
+class Step:
+    prefill_tokens: int = 0
+    decode_tokens: int = 0  # draft tokens included
+    requests: list[Request] = field(default_factory=list)  # those that gained tokens or ended in this step
+
+
+@dataclass
+class Stats:
+    steps: int = 0
+    mixed_steps: int = 0
+    forced_prefills: int = 0
+    preemptions: int = 0
+    prefill_tokens: int = 0
+    decode_tokens: int = 0
+    dequantized_tokens: int = 0
+    prefix_hit_tokens: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
+    compilations: int = 0
+    used_pages: int = 0
+    total_pages: int = 0
+    running_requests: int = 0
+    waiting_requests: int = 0
+    cache_bytes_per_token: int = 0
+
+
+class Engine:
+    """Any thread may call any method.
+
+    `_stepping` is held through a step and `_state` only while the books change, so `submit` and `cancel` do not wait
+    for the model. `_live` and each request's ids are the truth: after an interrupt the rest is rebuilt from them.
+    """
+
+    def __init__(self, runner: "Runner", options: Options | None = None) -> None:
+        self.runner = runner
+        self.options = options or runner.options
+        self._scheduler = Scheduler[Request](self._limits())
+        self._drafters = Drafters(runner.model)
+        self._live: dict[Request, None] = {}
+        self._updated: dict[Request, None] = {}
+        self._unstreamed: dict[Request, None] = {}
+        self._stats = Stats()
+        self._checksum: list[int] | None = None
+        self._weights_unchecked = True
+        self._in_step = False
+        self._stepping, self._state, self._streaming = threading.RLock(), threading.RLock(), threading.RLock()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._live)
+
+    @property
+    def stats(self) -> Stats:
+        self._read_gauges()
+        return self._stats
+
+    def submit(self, token_ids: Any = None, generation_config: Any = None, **settings: Any) -> Request:
+        """Queue a prompt. `settings` are `GenerationConfig` fields and the keywords of `make_request`."""
+        if not self.busy:
+            self.refresh()
+        request = make_request(self, token_ids, generation_config, **settings)
+        self.enqueue([request])
+        return request
+
+    def step(self) -> Step:
+        """Run one batch. If this raises, no page stays held, and every request resumes on the next call."""
+        with self._stepping, torch.no_grad():
+            if self._in_step:
+                raise MixpassError("a callback cannot run the engine that is calling it")
+            try:
+                self._in_step = True
+                with self._restart_on_fault():
+                    return self._step() if self._live else Step()
+            finally:
+                self._in_step = False
+                self._read_gauges()
+
+    def run_until(self, done: Callable[[], bool]) -> None:
+        """Step until `done()`, taking turns with any other thread that steps."""
+        while not done():
+            if self._stepping.acquire(timeout=PATIENCE):
+                try:
+                    steps = self._stats.steps
+                    if not done():
+                        self.step()
+                finally:
+                    self._stepping.release()
+                if self._stats.steps == steps and not done():
+                    time.sleep(PATIENCE)  # every running request waits for another thread's `feed`
+
+    def release_cache(self) -> None:
+        """Give the cache's memory back until the next step. Live requests are then computed again."""
+        with self._stepping:
+            self._restart()
+            self.runner.release()
+
+    def refresh(self) -> None:
+        """Take up changes to the model. `generate` does so on every call, and `submit` when the engine is idle."""
+        self._weights_unchecked = True
+        # The next step would do this, but a request is checked against the vocabulary and the cache before that.
+        if self._stepping.acquire(blocking=False):
+            try:
+                if not self._in_step:
+                    self._follow_model()
+            finally:
+                self._stepping.release()
+
+    def fits(self, requests: list[Request]) -> bool:
+        return self._scheduler.fits(requests)
+
+    def drafter(self, config: Any, prompt: list[int], max_length: int, **assistant: Any) -> Drafter | None:
+        drafter = self._drafters.make(config, prompt, max_length, **assistant)
+        budget = self._scheduler.limits.batch_max_tokens
+        if drafter and not self.runner.rewindable:
+            raise RequestError(
+                "this model cannot decode speculatively: it keeps state outside the cache pages (a window, a "
+                "compressor or a recurrent layer) that cannot be rolled back when a draft is rejected"
+            )
+        if drafter and 1 + drafter.width > budget:
+            raise RequestError(f"a token and its {drafter.width} drafts do not fit batch_max_tokens ({budget})")
+        return drafter
+
+    def enqueue(self, requests: list[Request]) -> None:
+        """Queue all of these, next to each other, or none of them."""
+        for request in requests:
+            if not self.fits([request]):
+                raise self._too_long(request)
+        with self._state, self._restart_on_fault():
+            for request in requests:
+                self._salt(request)
+                self._live[request] = None
+                self._scheduler.add(request)
+
+    def feed(self, request: Request, token: int) -> None:
+        """Continue a request that has no settings of its own with the token chosen from its `next_logits()`."""
+        with self._state:
+            self._append(request, token)
+            if not request.parked:
+                request.held_logits = {}
+
+    def finish(self, request: Request, reason: str, error: BaseException | None = None) -> None:
+        with self._state, self._restart_on_fault():
+            self._end(request, reason, error)
+        self._stream()
+
+    def _step(self) -> Step:
+        self._updated = {}
+        if self._weights_unchecked:
+            self._weights_unchecked = False
+            self._follow_model()
+            self._check_weights()
+        self._draft()
+        with self._state:
+            plan = self._scheduler.schedule()
+            requests, chunks = [request for request, _ in plan.prefills] + plan.decodes, _chunks(plan)
+        prefill_tokens = sum(size for _, size in plan.prefills)
+        decode_tokens = sum(len(chunk.tokens) for chunk in chunks[len(plan.prefills) :])
+        if chunks:
+            logits, dequantized = self.runner.run(Batch(chunks, len(plan.decodes)))
+            self._observe(requests, chunks)
+            self._conclude(plan, requests, chunks, logits)
+            stats = self._stats
+            stats.steps += 1
+            stats.mixed_steps += bool(prefill_tokens and decode_tokens)
+            stats.prefill_tokens += prefill_tokens
+            stats.decode_tokens += decode_tokens
+            stats.draft_tokens += decode_tokens - len(plan.decodes)
+            stats.dequantized_tokens += dequantized
+        self._stream()
+        return Step(prefill_tokens, decode_tokens, list(self._updated))
+
+    def _conclude(
+        self, plan: Plan[Request], requests: list[Request], chunks: list[Chunk], logits: torch.Tensor
+    ) -> None:
+        rows, sampled, held, offset = [], [], {}, 0
+        fed = any(request.settings is None for request in requests)
+        copies = logits.to(torch.float32, copy=True).unbind() if fed else ()  # the runner may reuse its buffer
+        for request, chunk in zip(requests, chunks, strict=True):
+            end = chunk.start + len(chunk.tokens) + 1
+            lengths = range(end - chunk.logit_rows, end)
+            if request.settings is None:
+                held[request] = dict(zip(lengths, copies[offset : offset + chunk.logit_rows], strict=True))
+            else:
+                sampled.extend(range(offset, offset + chunk.logit_rows))
+                for length in lengths:
+                    given = request.ids[length] if length < request.prompt_length else request.forced_token
+                    rows.append(Row(request, request.settings, length, given))
+            offset += chunk.logit_rows
+        logits = logits if len(sampled) == offset else logits[sampled]
+        draws = sample(logits, rows) if rows else None
+
+        with self._state:
+            self._scheduler.advance(plan)
+            for request, by_length in held.items():
+                if request.parked:
+                    request.held_logits = by_length
+            now = time.perf_counter()
+            for index, (request, _, length, _) in enumerate(rows):
+                in_prompt = length < request.prompt_length
+                if draws is None or request.finish_reason or not (in_prompt or request.computed == length):
+                    continue  # it ended meanwhile, or this row follows a rejected draft
+                try:
+                    reason = record(rows[index], index, draws, logits, now)
+                except Exception as error:
+                    self._end(request, "error", error)
+                    continue
+                if not in_prompt and not request.finish_reason:
+                    self._append(request, draws.tokens[index], reason)
+
+    def _append(self, request: Request, token: int, reason: str | None = None) -> None:
+        request.append(token)
+        self._stats.accepted_draft_tokens += request.parked
+        if request.num_prompt_logprobs is not None:
+            self._salt(request)
+        self._note(request)
+        if reason := reason or request.natural_end():
+            self._end(request, reason)
+
+    def _end(self, request: Request, reason: str, error: BaseException | None = None) -> None:
+        if request in self._live:
+            self._scheduler.remove(request, tainted=error is not None)
+            self._note(request)
+            request.error, request.finish_reason = error, reason
+            del self._live[request]
+            request.drafter, request.held_logits = None, {}
+            self._weights_unchecked |= not self._live
+            self._read_gauges()
+
+    def _note(self, request: Request) -> None:
+        if self._in_step:
+            self._updated[request] = None
+        if request.streamer is not None:
+            self._unstreamed[request] = None
+
+    def _draft(self) -> None:
+        budget = self._scheduler.limits.batch_max_tokens
+        for request in [request for request in list(self._scheduler.decoding) if request.drafter]:
+            length, drafter = len(request.ids), request.drafter
+            if drafter and request.computed == length - 1 and request.drafted_at != length:
+                request.drafted_at = length
+                try:
+                    drafts = drafter.propose(request.ids)[: min(budget, request.max_length - length) - 1]
+                except Exception as error:
+                    self.finish(request, "error", error)
+                else:
+                    # An assistant's vocabulary may be padded beyond the model's.
+                    request.drafts = drafts if max(drafts, default=0) < self.runner.vocab_size else []
+
+    def _observe(self, requests: list[Request], chunks: list[Chunk]) -> None:
+        row = 0
+        for request, chunk in zip(requests, chunks, strict=True):
+            if (drafter := request.drafter) and drafter.reads_hidden_states:
+                drafter.observe(chunk.start, self.runner.hidden_states[row : row + len(chunk.tokens)])
+            row += len(chunk.tokens)
+
+    def _stream(self) -> None:
+        while self._unstreamed:
+            with self._streaming:
+                for request in list(self._unstreamed):
+                    self._unstreamed.pop(request, None)
+                    try:
+                        request.flush_streamer()
+                    except Exception as error:
+                        with self._state:
+                            self._end(request, "error", error)
+                            request.error, request.finish_reason = error, "error"
+
+    def _salt(self, request: Request) -> None:
+        shares = self.options.enable_prefix_caching and self.runner.rewindable and request.embeddings is None
+        request.prefix_salt = (self.runner.rope_regime(request.prompt_length),) if shares else None
+        request.skips_prefix = not (request.scores_prompt or (request.drafter and request.drafter.reads_hidden_states))
+
+    def _follow_model(self) -> None:
+        if self.runner.refresh():
+            self._drafters = Drafters(self.runner.model)
+            self._restart()
+
+    def _check_weights(self) -> None:
+        options = self.options
+        if options.enable_prefix_caching and self.runner.rewindable and not options.assume_frozen_weights:
+            checksum = weights_checksum(self.runner.model)
+            if checksum != self._checksum:
+                self._restart()
+                self._checksum = checksum
+
+    @contextmanager
+    def _restart_on_fault(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._weights_unchecked = True
+            self._restart()
+            raise
+
+    def _restart(self) -> None:
+        with self._state:
+            self._scheduler.restart(self._limits(), self._live)
+            for request in list(self._live):
+                self._salt(request)
+                if reason := request.finish_reason or request.natural_end():
+                    self._end(request, reason, request.error)
+                elif not self.fits([request]):
+                    self._end(request, "error", self._too_long(request))
+            self._read_gauges()
+
+    def _read_gauges(self) -> None:
+        stats, scheduler = self._stats, self._scheduler
+        stats.forced_prefills, stats.preemptions = scheduler.forced_prefills, scheduler.preemptions
+        stats.prefix_hit_tokens = scheduler.prefix_hit_tokens
+        stats.used_pages, stats.total_pages = len(scheduler.pool.holders), scheduler.pool.size
+        stats.running_requests, stats.waiting_requests = len(scheduler.running), len(scheduler.waiting)
+        stats.compilations, stats.cache_bytes_per_token = self.runner.compilations, self.runner.cache_bytes_per_token
+
+    def _limits(self) -> Limits:
+        options, pages = self.options, self.runner.num_pages
+        if options.max_cache_tokens is not None:
+            pages = min(pages, options.max_cache_tokens // options.page_size)
+        return Limits(
+            batch_max_tokens=options.batch_max_tokens or self.runner.batch_max_tokens,
+            max_running_requests=options.max_running_requests,
+            num_pages=pages,
+            page_size=options.page_size,
+            prefill_interval=options.prefill_interval,
+            mixed=options.enable_prefill_decode_mixed,
+        )
+
+    def _too_long(self, request: Request) -> RequestError:
+        limits = self._scheduler.limits
+        return RequestError(
+            f"a prompt of {request.prompt_length} tokens with up to {request.max_length - request.prompt_length} new "
+            f"ones can never fit the cache of {limits.num_pages * limits.page_size} tokens; ask for fewer, or raise "
+            "max_cache_tokens"
+        )
+
+
+def _chunks(plan: Plan[Request]) -> list[Chunk]:
+    chunks = []
+    for request, size in plan.prefills:
+        start, end = request.computed, request.computed + size
+        logit_rows = size if request.scores_prompt else int(end == len(request.ids))
+        embedded = request.embeddings is not None and start < request.prompt_length
+        extra = {"embeddings": request.embeddings[start:end]} if embedded and request.embeddings is not None else {}
+        tokens = request.ids[start:end]
+        chunks.append(Chunk(tokens, start, request.pages, request.seat, request.prompt_length, logit_rows, **extra))
+    for request in plan.decodes:
+        tokens = [request.ids[-1], *request.drafts]
+        chunks.append(Chunk(tokens, request.computed, request.pages, request.seat, request.prompt_length, len(tokens)))
+    return chunks

@@ -1,0 +1,129 @@
+"""From the arguments of `Engine.submit` to a checked request."""
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import torch
+import transformers as hf
+
+from mixpass.errors import RequestError
+from mixpass.runtime.request import Request, as_ids
+from mixpass.runtime.settings import (
+    Settings,
+    check_config,
+    check_ids,
+    invalid_settings_refused,
+    prepare_config,
+)
+
+if TYPE_CHECKING:
+    from mixpass.runtime.engine import Engine
+
+
+def make_request(
+    engine: "Engine",
+    token_ids: Any = None,
+    generation_config: Any = None,
+    *,
+    inputs_embeds: torch.Tensor | None = None,
+    seed: int | None = None,
+    logprobs: int | None = None,
+    prompt_logprobs: int | None = None,
+    streamer: Any = None,
+    logits_processor: Any = None,
+    stopping_criteria: Any = None,
+    prefix_allowed_tokens_fn: Any = None,
+    negative_prompt_ids: torch.Tensor | None = None,
+    tokenizer: Any = None,
+    assistant_model: Any = None,
+    assistant_tokenizer: Any = None,
+    **fields: Any,
+) -> Request:
+    model, vocab_size = engine.runner.model, engine.runner.vocab_size
+    if (token_ids is None) == (inputs_embeds is None):
+        raise RequestError("give either token ids or inputs_embeds")
+    shown = as_ids(token_ids) if inputs_embeds is None else []
+    prompt = shown if inputs_embeds is None else [0] * len(inputs_embeds)
+    check_prompt(engine, prompt, inputs_embeds)
+    if not isinstance(seed, int | None):
+        raise RequestError(f"seed must be a whole number, not {seed!r}")
+    if prompt_logprobs is not None and inputs_embeds is not None:
+        raise RequestError("prompt_logprobs needs token ids, not inputs_embeds")
+
+    with invalid_settings_refused():
+        config, default_lengths = prepare_config(model, generation_config, fields)
+        if config.num_return_sequences != 1:
+            raise RequestError("a request is one sequence: submit the prompt once for each of num_return_sequences")
+        check_config(config, vocab_size)
+        inputs = torch.tensor([prompt], device=model.device) if inputs_embeds is None else inputs_embeds[None]
+        config = model._prepare_generated_length(
+            config,
+            **default_lengths,
+            model_input_name="input_ids" if inputs_embeds is None else "inputs_embeds",
+            input_ids_length=len(shown),
+            inputs_tensor=inputs,
+        )
+        model._validate_generated_length(config, len(shown), default_lengths["has_default_max_length"])
+        max_length = len(prompt) + int(config.max_length) - len(shown)
+        processors = model._get_logits_processor(
+            generation_config=config,
+            input_ids_seq_length=len(shown),
+            encoder_input_ids=inputs,
+            prefix_allowed_tokens_fn=prefix_allowed_tokens_fn,
+            logits_processor=logits_processor,
+            device=model.device,
+            negative_prompt_ids=negative_prompt_ids,
+        )
+        drafter = engine.drafter(
+            config,
+            prompt,
+            max_length,
+            assistant_model=assistant_model,
+            target_tokenizer=tokenizer,
+            assistant_tokenizer=assistant_tokenizer,
+        )
+        config.max_length = None  # the request counts its own length
+        criteria = model._get_stopping_criteria(config, stopping_criteria or hf.StoppingCriteriaList(), tokenizer)
+    if drafter and (inputs_embeds is not None or config.guidance_scale not in (None, 1) or config.watermarking_config):
+        raise RequestError("a speculating request cannot have inputs_embeds, guidance_scale or a watermark")
+
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if context is not None and max_length > context:
+        warnings.warn(f"a request may run past the model's maximum length of {context} tokens", stacklevel=4)
+    return Request(
+        engine=engine,
+        ids=list(prompt),
+        prompt_length=len(prompt),
+        max_length=max_length,
+        settings=Settings.of(config, processors, criteria),
+        shown_prompt=shown,
+        embeddings=inputs_embeds,
+        seed=seed,
+        num_logprobs=_count("logprobs", logprobs, vocab_size),
+        num_prompt_logprobs=(num_prompt_logprobs := _count("prompt_logprobs", prompt_logprobs, vocab_size)),
+        prompt_logprobs=[] if num_prompt_logprobs is None else [None],
+        top_prompt_logprobs=[] if num_prompt_logprobs is None else [None],
+        drafter=drafter,
+        streamer=streamer,
+    )
+
+
+def check_prompt(engine: "Engine", prompt: list[int], embeddings: torch.Tensor | None) -> None:
+    if not prompt:
+        raise RequestError("the prompt is empty")
+    check_ids(prompt, engine.runner.vocab_size, "the prompt")
+    if embeddings is not None:
+        width = engine.runner.model.get_input_embeddings().weight.shape[1]
+        if embeddings.shape[1:] != (width,) or not embeddings.is_floating_point():
+            raise RequestError(
+                f"inputs_embeds needs {width} floats for each token, not {embeddings.dtype} {list(embeddings.shape)}"
+            )
+
+
+def _count(name: str, value: int | None, vocab_size: int) -> int | None:
+    """How many of the likeliest tokens to report beside the chosen one. True means none of them."""
+    if isinstance(value, bool):
+        return 0 if value else None
+    if value is not None and not (isinstance(value, int) and 0 <= value <= vocab_size):
+        raise RequestError(f"{name} must be a whole number from 0 to {vocab_size}, not {value!r}")
+    return value

@@ -1,0 +1,144 @@
+"""A request on the engine: what was asked, and what has come of it so far."""
+
+import operator
+import time
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from mixpass.errors import RequestError
+from mixpass.runtime.drafting import Drafter
+from mixpass.runtime.settings import Settings
+from mixpass.scheduling.job import Job
+
+if TYPE_CHECKING:
+    from mixpass.runtime.engine import Engine
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Request(Job):
+    """`docs/engine.md` lists the public attributes."""
+
+    engine: "Engine"
+    prompt_length: int
+    settings: Settings | None  # None: its owner reads `next_logits()` and calls `Engine.feed`
+    shown_prompt: list[int]  # what callbacks see as the prompt: with its padding, and empty for bare embeddings
+    embeddings: torch.Tensor | None = None  # they stand in for the prompt
+    forced_token: int | None = None
+    seed: int | None = None
+    num_logprobs: int | None = None
+    num_prompt_logprobs: int | None = None
+    drafter: Drafter | None = None
+    streamer: Any = None
+
+    finish_reason: str | None = None
+    error: BaseException | None = None
+    logprobs: list[float] = field(default_factory=list)
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)
+    prompt_logprobs: list[float | None] = field(default_factory=list)
+    top_prompt_logprobs: list[dict[int, float] | None] = field(default_factory=list)
+    scores: list[torch.Tensor] = field(default_factory=list)
+    logits: list[torch.Tensor] = field(default_factory=list)
+    submit_time: float = field(default_factory=time.perf_counter)
+    token_times: list[float] = field(default_factory=list)
+
+    shown: "array[int]" = field(default_factory=lambda: array("q"))  # `history` so far
+    drafted_at: int = 0  # the length of `ids` when the drafter was last asked
+    streamed: int = 0  # ids handed to the streamer
+    held_logits: dict[int, torch.Tensor] = field(default_factory=dict)  # by the length of `ids` that they follow
+
+    def __repr__(self) -> str:
+        return f"Request({self.prompt_length} prompt tokens, {self.new_tokens} new, {self.finish_reason=})"
+
+    @property
+    def prompt(self) -> list[int]:
+        return self.ids[: self.prompt_length]
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.ids[self.prompt_length :]
+
+    @property
+    def new_tokens(self) -> int:
+        return len(self.ids) - self.prompt_length
+
+    @property
+    def time_to_first_token(self) -> float | None:
+        return self.token_times[0] - self.submit_time if self.token_times else None
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.num_prompt_logprobs is not None and not self.new_tokens
+
+    @property
+    def shown_offset(self) -> int:
+        return len(self.shown_prompt) - self.prompt_length
+
+    def cancel(self) -> None:
+        """Free the request's pages now. It keeps its tokens so far, and a finished request stays as it is."""
+        self.engine.finish(self, "cancelled")
+
+    def stream(self) -> Iterator[int]:
+        """Yield the new tokens as they come, stepping the engine if nobody else does. Raises the request's error."""
+        position = self.prompt_length
+        while True:
+            self.engine.run_until(lambda seen=position: self.finish_reason is not None or len(self.ids) > seen)
+            if position == len(self.ids):
+                break
+            yield self.ids[position]
+            position += 1
+        if self.error is not None:
+            raise self.error
+
+    def history(self, length: int, guesses: list[int]) -> torch.Tensor:
+        """What callbacks are shown of the first `length` tokens, where `guesses` continue the known ids."""
+        if not self.shown:
+            self.shown.extend(self.shown_prompt)
+        self.shown.extend(self.ids[len(self.shown) - self.shown_offset :])
+        return as_tensor(self.shown + array("q", guesses))[: length + self.shown_offset]
+
+    def flush_streamer(self) -> None:
+        """Call the streamer as transformers does: the prompt, each token, the end."""
+        streamer, ended = self.streamer, self.finish_reason is not None
+        if streamer is None:
+            return
+        if ended:
+            self.streamer = None
+        try:
+            if not self.streamed:
+                self.streamed = self.prompt_length
+                streamer.put(torch.tensor([self.shown_prompt], dtype=torch.long))
+            while self.streamed < len(self.ids):
+                self.streamed += 1
+                streamer.put(torch.tensor([self.ids[self.streamed - 1]]))
+        except Exception:
+            self.streamer = None
+            raise
+        if ended:
+            streamer.end()
+
+    def next_logits(self) -> torch.Tensor | None:
+        return self.held_logits.get(len(self.ids))
+
+    def natural_end(self) -> str | None:
+        if self.settings and len(self.ids) > self.prompt_length and self.ids[-1] in self.settings.end_tokens:
+            return "stop"
+        return "length" if len(self.ids) >= self.max_length else None
+
+
+def as_tensor(values: Iterable[int]) -> torch.Tensor:
+    words = array("q", values)  # several times quicker than `torch.tensor` on a list
+    return torch.frombuffer(words, dtype=torch.int64) if words else torch.empty(0, dtype=torch.int64)
+
+
+def as_ids(token_ids: Any) -> list[int]:
+    """A copy of a prompt given as a list, an array or a tensor."""
+    try:
+        if isinstance(token_ids, str | bytes):
+            raise TypeError("tokenize text first")
+        return list(map(operator.index, token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids))
+    except TypeError as error:
+        raise RequestError(f"a prompt must be one flat sequence of whole token ids: {error}") from None

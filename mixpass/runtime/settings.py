@@ -1,0 +1,158 @@
+"""How a request's tokens are chosen and when it ends, in transformers' own processors and criteria."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+import transformers as hf
+from transformers.generation import GenerationMode
+
+from mixpass.errors import MixpassError, RequestError
+
+Processor = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+Criterion = Callable[..., Any]
+
+# These read a row's scores and nothing else, so any rows with equal settings go through them together.
+FILTERS = (
+    hf.TemperatureLogitsWarper,
+    hf.TopHLogitsWarper,
+    hf.TopKLogitsWarper,
+    hf.TopPLogitsWarper,
+    hf.MinPLogitsWarper,
+    hf.TypicalLogitsWarper,
+    hf.EpsilonLogitsWarper,
+    hf.EtaLogitsWarper,
+    hf.InfNanRemoveLogitsProcessor,
+    hf.LogitNormalization,
+)
+MINIMUM_LENGTHS: dict[type, Callable[[Any], int]] = {
+    hf.MinLengthLogitsProcessor: lambda rule: rule.min_length,
+    hf.MinNewTokensLengthLogitsProcessor: lambda rule: rule.prompt_length_to_skip + rule.min_new_tokens,
+}
+MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, GenerationMode.ASSISTED_GENERATION)
+UNSERVED_FIELDS = (
+    "output_attentions",
+    "output_hidden_states",
+    "is_assistant",
+    "assistant_early_exit",
+    "assistant_ensemble_weight",
+    "speculation_type",
+)
+
+
+@dataclass(eq=False, frozen=True, kw_only=True)
+class Settings:
+    """Requests that share one object are processed as a batch wherever their lengths are equal."""
+
+    processors: tuple[Processor, ...] = ()  # they get the ids so far
+    filters: tuple[Processor, ...] = ()  # they follow the processors
+    held_back: tuple[int, ...] = ()  # tokens that are ruled out until the ids shown are `min_length` long
+    min_length: int = 0
+    do_sample: bool = False
+    end_tokens: frozenset[int] = frozenset()
+    criteria: tuple[Criterion, ...] = ()  # besides the end tokens and the length
+    keeps_scores: bool = False
+    keeps_logits: bool = False
+
+    @classmethod
+    def of(cls, config: Any, processors: Iterable[Processor], criteria: Iterable[Criterion]) -> "Settings":
+        head, filters = list(processors), list[Processor]()
+        while head and type(head[-1]) in FILTERS:
+            filters.insert(0, head.pop())
+        held_back, min_length = tuple[int, ...](), 0
+        if head and all(type(each) in MINIMUM_LENGTHS for each in head):
+            # These differ with each prompt's length, so calling them would cost a pass over the scores for each row.
+            banned = {tuple(each.eos_token_id.flatten().tolist()) for each in head}
+            if len(banned) == 1:
+                held_back, min_length, head = banned.pop(), max(MINIMUM_LENGTHS[type(each)](each) for each in head), []
+        ends = [each for each in criteria if isinstance(each, hf.EosTokenCriteria) and is_stock(each)]
+        return cls(
+            processors=tuple(head),
+            filters=tuple(filters),
+            held_back=held_back,
+            min_length=min_length,
+            do_sample=bool(config.do_sample),
+            end_tokens=frozenset(token for each in ends for token in each.eos_token_id.flatten().tolist()),
+            criteria=tuple(each for each in criteria if each not in ends),
+            keeps_scores=bool(config.output_scores),
+            keeps_logits=bool(config.output_logits),
+        )
+
+    @cached_property
+    def filters_key(self) -> str:
+        """Equal for equal filters. A tensor's `repr` rounds, so it is read as a list."""
+        return repr(
+            [
+                (type(each), [value.tolist() if torch.is_tensor(value) else value for value in vars(each).values()])
+                for each in self.filters
+            ]
+        )
+
+
+def is_stock(callback: object) -> bool:
+    """Whether this is one of transformers' own classes, and not a caller's subclass of it."""
+    return type(callback).__module__.startswith("transformers.generation.")
+
+
+def unserved_reason(config: Any) -> str | None:
+    """The setting, if any, that only transformers' own loop can honour."""
+    if (mode := config.get_generation_mode()) not in MODES:
+        return mode.value.replace("_", " ")
+    if config.cache_implementation not in (None, "dynamic", "paged"):
+        return f"cache_implementation={config.cache_implementation!r}"
+    return next((name for name in UNSERVED_FIELDS if getattr(config, name, None)), None)
+
+
+@contextmanager
+def invalid_settings_refused() -> Iterator[None]:
+    try:
+        yield
+    except MixpassError:
+        raise
+    except (ValueError, TypeError) as error:
+        raise RequestError(str(error)) from error
+
+
+def check_config(config: Any, vocab_size: int) -> None:
+    """transformers finds these faults late, or never."""
+    for name in ("max_new_tokens", "max_length", "min_new_tokens", "min_length"):
+        if (length := getattr(config, name)) is not None and length % 1 != 0:
+            raise RequestError(f"{name} must be a whole number, not {length!r}")
+    biases = config.sequence_bias or []
+    named = {
+        "bad_words_ids": config.bad_words_ids or [],
+        "sequence_bias": biases if isinstance(biases, dict) else [tokens for tokens, _ in biases],
+        "forced_bos_token_id": [config.forced_bos_token_id or []],
+        "forced_eos_token_id": [config.forced_eos_token_id or []],
+    }
+    for name, groups in named.items():
+        for tokens in groups:
+            check_ids(torch.as_tensor(tokens).flatten().tolist(), vocab_size, name)
+
+
+def check_ids(ids: list[int], vocab_size: int, name: str) -> None:
+    if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
+        stray = next(token for token in ids if not 0 <= token < vocab_size)
+        raise RequestError(f"{name} holds token id {stray}, outside the vocabulary of {vocab_size}")
+
+
+def prepare_config(model: Any, generation_config: Any, fields: dict[str, Any]) -> tuple[Any, dict[str, bool]]:
+    """transformers' precedence: keywords, the given config, the model's config, the defaults.
+
+    Also says which lengths nobody set, in the keywords of `_prepare_generated_length`.
+    """
+    config, unknown = model._prepare_generation_config(generation_config, **fields)
+    if reason := unserved_reason(config) or ("token_healing" if config.token_healing else None):
+        raise RequestError(f"the engine cannot serve {reason}; call generate for that")
+    if unknown:
+        raise RequestError(f"unknown generation settings: {', '.join(unknown)}")
+    model._prepare_special_tokens(config, True, device=model.device)
+    sources = (fields, vars(generation_config) if generation_config else {}, vars(model.generation_config))
+    defaults = {
+        f"has_default_{name}": all(source.get(name) is None for source in sources)
+        for name in ("max_length", "min_length")
+    }
+    return config, defaults

@@ -1,0 +1,41 @@
+import pytest
+import torch
+
+from mixpass.runtime.checksum import weights_checksum
+
+
+def last_bit(weight):
+    weight.view(torch.int8)[3, 0] ^= 1
+
+
+CHANGES = {
+    "last bit": last_bit,
+    "sign": lambda weight: weight.neg_(),
+    "two signs": lambda weight: weight[:2, -1].neg_(),
+    "rows swapped": lambda weight: weight.copy_(weight[[1, 0, 2, 3, 4, 5]]),
+    "columns reversed": lambda weight: weight.copy_(weight.flip(1)),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("width", [7, 16])
+def test_a_write_through_data_is_seen(change, dtype, width):
+    torch.manual_seed(0)
+    model = torch.nn.Linear(width, 6, dtype=dtype)
+    before = weights_checksum(model)
+    assert weights_checksum(model) == before
+    CHANGES[change](model.weight.data)
+    assert weights_checksum(model) != before
+
+
+@pytest.mark.parametrize(
+    "buffer",
+    [torch.tensor(1.0), torch.ones(9)[1:], torch.ones(3, 5).T, torch.ones(4, 4)[:, 0], torch.ones(2, 3, 3).bool()],
+)
+def test_any_buffer_is_covered(buffer):
+    model = torch.nn.Linear(2, 2, device="meta")
+    model.register_buffer("odd", buffer)
+    before = weights_checksum(model)
+    buffer.zero_()
+    assert weights_checksum(model) != before

@@ -1,0 +1,102 @@
+import pytest
+import safetensors.torch
+import torch
+import transformers as hf
+
+from mixpass.errors import RequestError
+from tests import zoo
+from tests.runtime.support import compile_exactly, drain, expected, generate_on, new_engine, oracle, padded, prompt
+
+# Few tokens are allowed, so that the text repeats itself and some guesses are right.
+NARROW = {"suppress_tokens": list(range(4, zoo.VOCAB))}
+PROMPTS = [[1, 2, 3, 1, 2, 2, 3, 3, 1], prompt(20), [3]]
+
+
+def assistant(noise):
+    model = zoo.build("deepseek_v3")
+    model.generation_config.update(
+        num_assistant_tokens=3, assistant_confidence_threshold=0.0, num_assistant_tokens_schedule="heuristic"
+    )
+    generator = torch.Generator().manual_seed(0)
+    model.lm_head.weight.data += noise * torch.randn(model.lm_head.weight.shape, generator=generator)
+    return model
+
+
+@pytest.mark.parametrize("options", [{}, {"batch_max_tokens": 5}, {"max_cache_tokens": 40}])
+@pytest.mark.parametrize("kind", ["lookup", "assistant"])
+def test_drafts_change_the_steps_and_not_the_output(kind, options):
+    engine = new_engine(**options)
+    plain = NARROW if kind == "lookup" else {}
+    drafting = {"prompt_lookup_num_tokens": 3} if kind == "lookup" else {"assistant_model": assistant(0.05)}
+    requests = [engine.submit(each, max_new_tokens=16, **plain, **drafting) for each in PROMPTS]
+    steps = drain(engine)
+    assert [request.error for request in requests] == [None] * 3
+    assert [request.tokens for request in requests] == [expected(each, max_new_tokens=16, **plain) for each in PROMPTS]
+    assert 0 < engine.stats.accepted_draft_tokens < engine.stats.draft_tokens
+    assert max(step.prefill_tokens + step.decode_tokens for step in steps) <= engine.options.batch_max_tokens
+
+    # Rejected drafts must have left nothing in the pages that a later prompt finds.
+    hits, turn = engine.stats.prefix_hit_tokens, requests[2].ids
+    assert list(engine.submit(turn, max_new_tokens=4).stream()) == expected(turn, max_new_tokens=4)
+    assert engine.stats.prefix_hit_tokens > hits
+
+
+def test_a_perfect_assistant_is_always_accepted_and_stops_at_the_end_token():
+    engine, answer = new_engine(), expected(prompt(5), max_new_tokens=12)
+    request = engine.submit(prompt(5), max_new_tokens=12, assistant_model=assistant(0), eos_token_id=answer[7])
+    steps = drain(engine)
+    assert request.tokens == answer[: answer.index(answer[7]) + 1]
+    assert len(steps) <= 3 and not any(step.prefill_tokens for step in steps[1:])
+
+
+def test_speculative_sampling_draws_the_tokens_of_plain_sampling():
+    engine, settings = new_engine(), {"max_new_tokens": 16, "do_sample": True, **padded(PROMPTS), **NARROW}
+    torch.manual_seed(3)
+    theirs = oracle().generate(**settings)
+    torch.manual_seed(3)
+    assert torch.equal(generate_on(engine, prompt_lookup_num_tokens=3, **settings), theirs)
+    assert engine.stats.accepted_draft_tokens
+
+
+def test_multi_token_prediction_needs_its_weights(monkeypatch, tmp_path):
+    engine = new_engine()
+    monkeypatch.setattr(engine.runner.model.config, "_name_or_path", str(tmp_path))
+    with pytest.raises(RequestError, match="use_mtp"):
+        engine.submit([1], max_new_tokens=4, use_mtp=True)
+
+
+def save_with_mtp_layer(folder):
+    model = zoo.build("deepseek_v3", num_mtp_layers=1, vocab_size=6)
+    model.save_pretrained(folder)
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    layer = {name.replace("layers.1.", "layers.2."): w.clone() for name, w in weights.items() if "layers.1." in name}
+    for name in ("enorm", "hnorm", "shared_head.norm"):
+        layer[f"model.layers.2.{name}.weight"] = torch.ones(64)
+    layer["model.layers.2.eh_proj.weight"] = torch.randn(64, 128, generator=torch.Generator().manual_seed(0)) / 11
+    safetensors.torch.save_file(weights | layer, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def test_multi_token_prediction_makes_transformers_guesses(tmp_path, monkeypatch):
+    monkeypatch.setattr(hf.DeepseekV3ForCausalLM, "_keys_to_ignore_on_load_unexpected", [r"model\.layers\.2.*"])
+    save_with_mtp_layer(tmp_path)
+    model = hf.AutoModelForCausalLM.from_pretrained(tmp_path)
+    guesses = []
+    generator = hf.generation.candidate_generator.MTPCandidateGenerator
+    get_candidates = generator.get_candidates
+
+    def recorded(self, ids, **kwargs):
+        guessed, logits = get_candidates(self, ids, **kwargs)
+        if logits is not None:
+            guesses.append(logits)
+        return guessed, logits
+
+    monkeypatch.setattr(generator, "get_candidates", recorded)
+    ids = torch.tensor([[1, 2, 3, 4, 5, 1, 1, 2, 0, 3, 2]])
+    theirs = model.generate(ids, max_new_tokens=24, use_mtp=True)
+    their_guesses = torch.cat(guesses)
+    fast = compile_exactly(model)
+    for _ in range(2):  # the second call finds its prompt cached, and must not skip its hidden states
+        guesses.clear()
+        assert torch.equal(fast.generate(ids, max_new_tokens=24, use_mtp=True), theirs)
+        torch.testing.assert_close(torch.cat(guesses), their_guesses, atol=1e-4, rtol=0)
+    assert 0 < fast.engine.stats.accepted_draft_tokens < fast.engine.stats.draft_tokens
