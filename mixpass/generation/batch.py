@@ -1,0 +1,89 @@
+"""`generate_batch`: ragged prompts in, transformers' `GenerationOutput`s out."""
+
+import copy
+from collections import OrderedDict
+from itertools import islice
+from typing import Any
+
+from tqdm.auto import tqdm
+from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
+
+from mixpass.errors import RequestError
+from mixpass.runtime.engine import Engine
+from mixpass.runtime.intake import make_request
+from mixpass.runtime.request import Request
+
+
+def generate_batch(
+    fast: Any,
+    engine: Engine,
+    inputs: Any,
+    generation_config: Any = None,
+    continuous_batching_config: Any = None,
+    record_timestamps: bool = False,
+    progress_bar: bool = False,
+    persistent_manager: bool = False,
+    warmup: bool = True,
+    **settings: Any,
+) -> dict[str, GenerationOutput]:
+    """`settings` are those of `Engine.submit`. The engine always persists, and compiles on its first step."""
+    settings |= _batching_settings(continuous_batching_config, settings)
+    config = fast.generation_config if generation_config is None else generation_config
+    copies = settings.pop("num_return_sequences", None) or config.num_return_sequences or 1
+    config = copy.copy(config)
+    config.num_return_sequences = 1
+    seed = settings.pop("seed", None)
+
+    engine.refresh()
+    requests: dict[str, Request] = {}
+    for index, prompt in enumerate(inputs):
+        for name in [*(f"req_{index}__child#{child}" for child in range(copies - 1)), f"req_{index}"]:
+            own_seed = seed + len(requests) if isinstance(seed, int) else seed
+            requests[name] = make_request(engine, prompt, config, seed=own_seed, **settings)
+
+    pending = OrderedDict.fromkeys(requests.values())
+    try:
+        engine.enqueue(list(requests.values()))
+        with tqdm(total=len(requests), unit="request", disable=not progress_bar) as bar:
+            while pending:
+                steps = engine.stats.steps
+                engine.run_until(lambda steps=steps: engine.stats.steps > steps or not engine.busy)
+                # Requests are admitted in order, so only the first ones can have ended.
+                for request in list(islice(pending, engine.options.max_running_requests)):
+                    if request.finish_reason:
+                        del pending[request]
+                        bar.update()
+    finally:
+        for request in pending:
+            request.cancel()
+    return {name: _output(name, request, record_timestamps) for name, request in requests.items()}
+
+
+def _batching_settings(config: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a `ContinuousBatchingConfig` that say what to generate. The rest are options of `compile`."""
+    if config is None:
+        return {}
+    defaults = vars(type(config)())
+    changed = {name: value for name, value in vars(config).items() if value != defaults.get(name)}
+    served = {"logprobs": changed.pop("return_logprobs", None), "seed": changed.pop("seed", None)}
+    if changed:
+        raise RequestError(
+            f"continuous_batching_config sets {', '.join(changed)}; size and schedule the loop with the options of "
+            "mixpass.compile instead"
+        )
+    return {name: value for name, value in served.items() if value is not None and name not in settings}
+
+
+def _output(name: str, request: Request, record_timestamps: bool) -> GenerationOutput:
+    times = request.token_times[: request.new_tokens]
+    return GenerationOutput(
+        request_id=name,
+        prompt_ids=request.prompt,
+        generated_tokens=request.tokens,
+        logprobs=request.logprobs,
+        error=None if request.error is None else str(request.error),
+        status=RequestStatus.FINISHED if request.error is None else RequestStatus.FAILED,
+        created_time=request.submit_time,
+        lifespan=(request.submit_time, times[-1] if times else request.submit_time),
+        timestamps=times if record_timestamps else None,
+    )

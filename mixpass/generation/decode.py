@@ -1,0 +1,46 @@
+"""Builds `generate`'s result a column at a time, showing streamers and criteria just what transformers would.
+
+Neither can change a token, so the rows need not wait for them: a row that ran on past its stop is cut back.
+"""
+
+from typing import Any
+
+import torch
+from transformers.generation import GenerateDecoderOnlyOutput
+
+from mixpass.generation.rows import Call, Rows
+from mixpass.runtime.settings import is_stock
+
+
+def decode(call: Call, rows: Rows) -> Any:
+    config, criteria, streamer = call.config, call.criteria, call.options["streamer"]
+    # The stock criteria run anywhere, and on the host they cost no wait for the device.
+    device = "cpu" if all(map(is_stock, criteria)) else call.input_ids.device
+    sequences = call.input_ids.to(device)
+    unfinished = torch.ones(len(sequences), dtype=torch.bool, device=device)
+    scores: tuple[torch.Tensor, ...] | None = () if call.keeps_scores else None
+    logits: tuple[torch.Tensor, ...] | None = () if call.keeps_logits else None
+    try:
+        rows.start()
+        while True:
+            column = rows.next_column(sequences)
+            if scores is not None:
+                scores += (column.scores,)
+            if logits is not None:
+                logits += (column.logits,)
+            sequences = torch.cat([sequences, torch.tensor(column.tokens, device=device)[:, None]], 1)
+            if streamer is not None:
+                streamer.put(torch.tensor(column.tokens))
+            unfinished &= ~criteria(sequences, scores)
+            going = unfinished.tolist()
+            if not any(going):
+                break
+            rows.proceed(column.tokens, going)
+    finally:
+        rows.close()
+    if streamer is not None:
+        streamer.end()
+    sequences = sequences.to(call.input_ids.device)
+    if config.return_dict_in_generate:
+        return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits)
+    return sequences

@@ -1,0 +1,160 @@
+"""`generate`. transformers prepares the config, inputs, processors and criteria; only its decoding loop is replaced."""
+
+import functools
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from mixpass.errors import MixpassError, RequestError
+from mixpass.generation.batch import generate_batch
+from mixpass.generation.decode import decode
+from mixpass.generation.rows import Call, start_rows
+from mixpass.runtime.engine import Engine
+from mixpass.runtime.settings import unserved_reason
+
+CACHE_ARGUMENTS = ("cache", "past_key_values")
+# What the loop reads or has no need of. Any other model input sends the call to transformers' loop.
+SERVED_INPUTS = ("attention_mask", "inputs_embeds", "position_ids", "use_cache", "logits_to_keep", *CACHE_ARGUMENTS)
+LOOP_ARGUMENTS = ("streamer", "synced_gpus", "tokenizer", "assistant_model", "assistant_tokenizer", "inputs_tensor")
+
+_announced: weakref.WeakKeyDictionary[Engine, set[str]] = weakref.WeakKeyDictionary()
+
+
+@dataclass
+class Session:
+    """One call of `generate`."""
+
+    fast: Any
+    engine: Engine
+    given: dict[str, Any]  # the caller's keywords
+    processor_arguments: dict[str, Any] = field(default_factory=dict)
+    prepared: bool = False  # an error before this is a fault in the request
+
+    def announce(self, reason: str) -> None:
+        self.prepared = True
+        announced = _announced.setdefault(self.engine, set())
+        if reason not in announced:
+            announced.add(reason)
+            warnings.warn(f"mixpass cannot serve {reason}, so such calls run on transformers' own loop", stacklevel=2)
+
+
+def generate(fast: Any, engine: Engine, *args: Any, **kwargs: Any) -> Any:
+    model = engine.runner.model
+    session = Session(fast, engine, kwargs)
+    # A stand-in for this call: the model's own attributes, with the loops overridden.
+    host = object.__new__(_host_class(type(model)))
+    vars(host).update(vars(model), generation_config=fast.generation_config, _session=session)
+    vars(host).pop("generate", None)
+    _check_inputs(args[0] if args else kwargs.get("inputs", kwargs.get("input_ids")), kwargs)
+    if kwargs.get("custom_generate") is not None:
+        session.announce("custom_generate")
+    try:
+        with _eval_mode(model, host):
+            return host.generate(*args, **kwargs)
+    except (ValueError, TypeError) as error:
+        if session.prepared or isinstance(error, MixpassError):
+            raise
+        raise RequestError(str(error)) from error
+
+
+def _check_inputs(input_ids: Any, kwargs: dict[str, Any]) -> None:
+    embeddings, mask = kwargs.get("inputs_embeds"), kwargs.get("attention_mask")
+    if input_ids is not None:
+        if not torch.is_tensor(input_ids) or input_ids.ndim != 2:
+            raise RequestError("input_ids must be a tensor of shape [batch, length]")
+        if embeddings is None and not input_ids.numel():
+            raise RequestError("the prompt is empty")
+        if input_ids.is_floating_point():
+            raise RequestError(f"input_ids must hold whole numbers, not {input_ids.dtype}")
+    if embeddings is not None and (embeddings.ndim != 3 or not embeddings.numel()):
+        raise RequestError(f"inputs_embeds must have shape [batch, length, hidden], not {list(embeddings.shape)}")
+    prompts = input_ids if embeddings is None else embeddings
+    has_cache = any(kwargs.get(name) is not None for name in CACHE_ARGUMENTS)
+    if mask is not None and prompts is not None and not has_cache and mask.shape != prompts.shape[:2]:
+        raise RequestError(f"attention_mask has shape {list(mask.shape)}, the prompts {list(prompts.shape[:2])}")
+
+
+@contextmanager
+def _eval_mode(model: Any, host: Any) -> Iterator[None]:
+    """Guidance, drafters and transformers' own loop call the modules, and must see no dropout."""
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in (host, *training):
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+@functools.cache
+def _host_class(base: Any) -> Any:
+    def loop(theirs: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(theirs)  # transformers reads the signature
+        def run(host: Any, input_ids: torch.Tensor, **arguments: Any) -> Any:
+            return _decode(host, theirs, input_ids, arguments)
+
+        return run
+
+    def remember_processor_arguments(host: Any, **arguments: Any) -> Any:
+        host._session.processor_arguments = arguments
+        return base._get_logits_processor(host, **arguments)
+
+    def batch(host: Any, inputs: Any, generation_config: Any = None, **settings: Any) -> Any:
+        return generate_batch(host._session.fast, host._session.engine, inputs, generation_config, **settings)
+
+    members = {name: loop(getattr(base, name)) for name in ("_sample", "_assisted_decoding", "_beam_search")}
+    members |= {"_get_logits_processor": remember_processor_arguments, "generate_batch": batch}
+    return type(base.__name__, (base,), {**members, "__module__": base.__module__})
+
+
+def _decode(host: Any, theirs: Callable[..., Any], input_ids: torch.Tensor, arguments: dict[str, Any]) -> Any:
+    session: Session = host._session
+    inputs = dict(arguments)
+    call = Call(
+        engine=session.engine,
+        input_ids=input_ids,
+        config=inputs.pop("generation_config"),
+        processors=inputs.pop("logits_processor"),
+        criteria=inputs.pop("stopping_criteria"),
+        processor_arguments=session.processor_arguments,
+        options={name: inputs.pop(name, None) for name in LOOP_ARGUMENTS},
+        mask=inputs.get("attention_mask"),
+        embeddings=inputs.get("inputs_embeds"),
+    )
+    reason = unserved_reason(call.config) or _unserved_input(call, inputs, session.given)
+    if reason is None:
+        session.engine.refresh()
+        rows = start_rows(call)
+        if rows is not None:
+            session.prepared = True
+            return decode(call, rows)
+        reason = "whole-batch logits processors on a batch beyond max_running_requests or max_cache_tokens"
+    if session.given.get("custom_generate") is None:
+        session.announce(reason)
+    return theirs(host, input_ids, **arguments)
+
+
+def _unserved_input(call: Call, inputs: dict[str, Any], given: dict[str, Any]) -> str | None:
+    if given.get("custom_generate") is not None:
+        return "custom_generate"
+    if any(given.get(name) is not None for name in CACHE_ARGUMENTS):
+        return "a caller's cache object"
+    if call.options["synced_gpus"]:
+        return "synced_gpus"
+    if given.get("position_ids") is not None:
+        mask = call.prompt_mask
+        positions = inputs["position_ids"].cpu()
+        if positions.ndim != 2 or ((positions != mask.cumsum(1) - 1) & mask).any():
+            return "position_ids that do not count each prompt's tokens from 0"
+    for name, value in inputs.items():
+        if name not in SERVED_INPUTS and value is not None and not (isinstance(value, dict) and not value):
+            if name.endswith("token_type_ids") and not value.any():
+                continue  # a processor's mark that every token is text
+            return f"the model input {name}"
+    return None
