@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from torch import Tensor
+
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
@@ -14,6 +16,8 @@ class Chunk:
     seat: int  # below `max_running_requests`, and this request's alone until it ends or is preempted
     prompt_length: int  # rope that depends on length takes `max(prompt_length, position + 1)`
     logit_rows: int  # how many of the last tokens need logits
+    embeddings: Tensor | None = None  # [n, hidden], standing in for the first n tokens
+    shift: int = 0  # added to the positions that the model sees
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,208 @@
+"""Traces a model's own forward, on one sequence of symbolic length and with no cache, to a functional ATen graph."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, nn
+from torch._export.utils import _compiling_state_context
+from torch._subclasses import FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils import _pytree as pytree
+
+from mixpass.compiler import markers
+from mixpass.compiler.builder import add_input, replace
+from mixpass.compiler.host_calls import HostCall, install_host_calls
+from mixpass.compiler.likeness import Survey, find_layers, tensors_in
+from mixpass.compiler.stamp_layers import TracedLayer, stamp_layer
+from mixpass.model import borrowed, context_length, model_device, named_tensors, use_traceable_code
+from mixpass.patterns.graph import aten, op
+
+LayerRunner = Callable[..., Any]
+
+
+class CaptureError(Exception):
+    """Its arguments are a module's path and the reason."""
+
+
+@dataclass
+class Capture:
+    """The graph maps `input_ids` [1, length] to logits. It holds for the lengths that satisfy `guards`."""
+
+    graph: Graph
+    length: sympy.Symbol
+    guards: list[tuple[sympy.Basic, str]]  # each with the module that caused it
+    longest: int
+    weights: list[str | Tensor]  # a path in the model, or a tensor that has none
+    calls: list[HostCall]
+
+
+def _polar(magnitude: Tensor, angle: Tensor) -> Tensor:
+    """torch's own fake implementation fixes the length."""
+    return torch.view_as_complex(torch.stack([magnitude * angle.cos(), magnitude * angle.sin()], dim=-1))
+
+
+class _Scopes:
+    """Knows which module is running, and writes that on the nodes and guards as they appear."""
+
+    def __init__(self, shape_env: ShapeEnv) -> None:
+        self.shape_env = shape_env
+        self.stack: list[tuple[str, str | None]] = [("", None)]
+        self.guards: list[tuple[sympy.Basic, str]] = []
+
+    def label(self) -> None:
+        path, layer = self.stack[-1]
+        self.guards += [(guard.expr, path) for guard in self.shape_env.guards[len(self.guards) :]]
+        if (mode := get_proxy_mode()) is not None:
+            for node in reversed(mode.tracer.graph.nodes):
+                if "scope" in node.meta:
+                    break
+                node.meta.update(scope=path, layer=layer)
+
+    def run(self, path: str, is_layer: bool, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.label()
+        self.stack.append((path, path if is_layer else self.stack[-1][1]))
+        result = call(*args, **kwargs)  # after an error the stack still names the module that raised it
+        self.label()
+        self.stack.pop()
+        return result
+
+
+class _LayerReuse:
+    """Runs the first layer of each kind between two markers, and puts one marker in place of each of the others."""
+
+    def __init__(self, survey: Survey) -> None:
+        self.calls, self.originals = survey.calls, survey.originals()
+        self.markers: list[list[Node]] = []
+        self.results: dict[int, Any] = {}
+
+    def _mark(self, operands: list[Tensor], like: list[Tensor]) -> list[Tensor]:
+        results = markers.opaque(operands, like, -1)
+        mode = get_proxy_mode()
+        assert mode is not None
+        self.markers[-1].append(
+            next(node for node in reversed(mode.tracer.graph.nodes) if node.target is markers.opaque)
+        )
+        return results
+
+    def layer(self, path: str, layer: nn.Module, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        index = len(self.markers)
+        self.markers.append([])
+        operands = [*tensors_in((args, kwargs)), *self.calls[index].weights]
+        if self.originals.count(self.originals[index]) == 1:
+            return run(*args, **kwargs)
+        if self.originals[index] == index:
+            self._mark(operands, [])
+            result = self.results[index] = run(*args, **kwargs)
+            self._mark(tensors_in(result), [])
+            return result
+        like = self.results[self.originals[index]]
+        results = iter(self._mark(operands, tensors_in(like)))
+        return pytree.tree_map_only(Tensor, lambda _: next(results), like)
+
+    def stamp(self, graph: Graph) -> None:
+        for index, first in enumerate(self.originals):
+            if first != index:
+                original = TracedLayer(self.calls[first].path, *self.markers[first])
+                stamp_layer(graph, self.markers[index][0], self.calls[index].path, original)
+
+
+@contextmanager
+def _instrumented(model: Any, scopes: _Scopes, run_layer: LayerRunner) -> Iterator[list[HostCall]]:
+    with borrowed(model), torch.no_grad(), _compiling_state_context(), sdpa_kernel(SDPBackend.MATH):
+        use_traceable_code(model)
+        calls = install_host_calls(model)
+        layers = find_layers(model)
+        for path, module in model.named_modules():
+            call = module._call_impl
+            if module is model.get_input_embeddings():
+                call = functools.partial(lambda run, *a, **k: markers.mark(run(*a, **k), "embeddings"), call)
+            if module is model.get_output_embeddings():
+                call = functools.partial(lambda run, x, *a, **k: run(markers.mark(x, "hidden_states"), *a, **k), call)
+            if path in layers:
+                call = functools.partial(run_layer, path, module, call)
+            module._call_impl = functools.partial(scopes.run, path, path in layers, call)
+        try:
+            yield calls
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0]
+            where = scopes.stack[-1][0] or "the model's forward"
+            advice = (
+                " This class comes from remote code; load the model without trust_remote_code=True to get the one"
+                " built into transformers."
+                if type(model).__module__.startswith("transformers_modules")
+                else ""
+            )
+            reason = f"it cannot be captured as a graph ({type(error).__name__}: {cause}).{advice}"
+            raise CaptureError(where, reason) from error
+
+
+def _lift_weights(module: GraphModule, model: nn.Module, mode: FakeTensorMode) -> list[str | Tensor]:
+    """Makes each tensor that the forward reads an input, so that it is read live."""
+    graph = module.graph
+    paths = {id(tensor): path for path, tensor in reversed(named_tensors(model).items())}
+    lifted: dict[int, Node] = {}
+    weights: list[str | Tensor] = []
+    for node in graph.find_nodes(op="get_attr"):
+        tensor = getattr(module, node.target)  # type: ignore[arg-type]
+        if tensor.ndim == 0 and all(op(user) is aten.lift_fresh_copy for user in node.users):
+            node.op, node.target, node.args = "call_function", aten.full.default, ([], tensor.item())
+            node.kwargs = {"dtype": tensor.dtype, "device": tensor.device}
+            continue
+        if id(tensor) not in lifted:
+            weights.append(paths.get(id(tensor), tensor))
+            name = paths.get(id(tensor), "constant").replace(".", "_")
+            lifted[id(tensor)] = add_input(graph, name, ("weights", len(lifted)), mode.from_tensor(tensor.detach()))
+            if not isinstance(tensor, nn.Parameter):
+                lifted[id(tensor)].meta["tensor"] = tensor
+        replace(node, lifted[id(tensor)])
+    return weights
+
+
+def capture(model: Any) -> Capture:
+    # Trace at a length that takes every branch meant for long sequences, and that is a multiple of no block size.
+    longest = context_length(model)
+    example = torch.zeros(1, sympy.prevprime(max(longest, 8)), dtype=torch.long, device=model_device(model))
+
+    def logits(input_ids: Tensor) -> Tensor:
+        return model(input_ids=input_ids, use_cache=False, return_dict=True).logits
+
+    survey = Survey()
+    with _instrumented(model, _Scopes(ShapeEnv()), survey.layer), FakeTensorMode(allow_non_fake_inputs=True) as fixed:
+        fake = fixed.from_tensor(example)
+        with survey:
+            logits(fake)
+
+    shape_env, reuse = ShapeEnv(), _LayerReuse(survey)
+    scopes, mode = (
+        _Scopes(shape_env),
+        FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True, static_shapes=True),
+    )
+    dynamic = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.STATIC, DimDynamic.DYNAMIC])
+    input_ids = mode.from_tensor(example, static_shapes=False, symbolic_context=dynamic)
+    length = input_ids.shape[1].node.expr  # type: ignore[attr-defined]
+    with _instrumented(model, scopes, reuse.layer) as calls, mode:
+        module = make_fx(dispatch_functionalize(logits, FunctionalTensorMode()), {aten.polar.default: _polar})(
+            input_ids
+        )
+
+    graph = module.graph
+    (ids,) = graph.find_nodes(op="placeholder")
+    ids.name = ids.target = "input_ids"
+    ids.meta.update(source=("step", "input_ids"), varies=True)
+    add_input(graph, "length", ("step", "length"), input_ids.shape[1])
+    weights = _lift_weights(module, model, mode)
+    for node in graph.nodes:
+        schema = getattr(node.target, "_schema", None)
+        if schema and schema.is_mutable:
+            raise CaptureError(node.meta["scope"], "its forward changes a tensor that outlives the call")
+    reuse.stamp(graph)
+    return Capture(graph, length, scopes.guards, example.shape[1], weights, calls)

@@ -1,0 +1,57 @@
+"""Compiles the pieces with Inductor, once for all lengths."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+
+from mixpass.compiler.partition import Operand, Piece
+from mixpass.errors import ConfigError
+
+INDUCTOR_OPTIONS = {"cpp.dynamic_threads": True}
+
+
+def _example(operand: Operand, length: Any) -> Tensor:
+    extents = [extent * length if dim == operand.token_dim else extent for dim, extent in enumerate(operand.shape)]
+    if operand.stride is None:
+        return torch.empty(extents, dtype=operand.dtype, device=operand.device)
+    return torch.empty_strided(extents, operand.stride, dtype=operand.dtype, device=operand.device)
+
+
+@functools.cache
+def compile_piece(piece: Piece, most_tokens: int) -> Callable[..., Any]:
+    """The result checks no guard.
+
+    Inductor assumes bounds on the length to pick index types and summation orders, and takes them from the example.
+    The example is therefore the longest step there can be, which makes every upper bound hold for all steps.
+    """
+    mode = FakeTensorMode(shape_env=ShapeEnv())
+    dynamic = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.DYNAMIC])
+    length = mode.from_tensor(torch.empty(most_tokens, device="meta"), symbolic_context=dynamic).shape[0]
+    with mode:
+        examples = [_example(operand, length) for operand in piece.operands]
+    try:
+        with torch.no_grad():
+            compiled = torch._inductor.compile(copy.deepcopy(piece.module), examples, INDUCTOR_OPTIONS)  # type: ignore[arg-type]
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise ConfigError(f'Inductor failed ({cause}); compiler="eager" runs the rewritten graph without it') from error
+    if length.node.expr.is_number:  # type: ignore[attr-defined]
+        raise ConfigError('Inductor specialised on the number of tokens; compiler="eager" runs the graph without it')
+    return compiled
+
+
+def lower(pieces: list[Piece], compiler: str, most_tokens: int) -> list[Callable[..., Any]]:
+    """The few ops before and after the layers run once a step, and would cost seconds to save microseconds."""
+    has_layers = any(piece.in_layer for piece in pieces)
+    return [
+        compile_piece(piece, most_tokens)
+        if compiler == "inductor" and (piece.in_layer or not has_layers)
+        else piece.module.forward
+        for piece in pieces
+    ]

@@ -1,0 +1,44 @@
+"""Rewrites complex arithmetic, in which some models spell rope, on pairs of reals: Inductor cannot fuse complex ops."""
+
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from mixpass.compiler.builder import Builder, prune
+from mixpass.patterns.graph import MOVES, aten, op, operand, shape
+
+Pair = tuple[Node, Node]
+
+
+def _product(build: Builder, left: Pair, right: Pair) -> Pair:
+    (a, b), (c, d) = left, right
+    ac, bd, ad, bc = (build(aten.mul.Tensor, x, y) for x, y in ((a, c), (b, d), (a, d), (b, c)))
+    return build(aten.sub.Tensor, ac, bd), build(aten.add.Tensor, ad, bc)
+
+
+def _as_pair(build: Builder, node: Node, pairs: dict[Any, Pair]) -> Pair | None:
+    if op(node) is aten.view_as_complex:
+        real, imaginary = (build(aten.select.int, operand(node), -1, part) for part in (0, 1))
+    elif op(node) is aten.mul and all(factor in pairs for factor in node.args):
+        return _product(build, pairs[operand(node)], pairs[operand(node, 1)])
+    elif (op(node) in MOVES or (op(node) is aten.mul and isinstance(operand(node, 1), int | float))) and operand(
+        node
+    ) in pairs:
+        real, imaginary = (build.replay(node, part) for part in pairs[operand(node)])
+    else:
+        return None
+    return real, imaginary
+
+
+def lower_complex(graph: Graph) -> None:
+    """Complex values that reach any other op stay as they are."""
+    build = Builder(graph)
+    pairs: dict[Any, Pair] = {}
+    for node in list(graph.nodes):
+        with build.before(node):
+            if op(node) is aten.view_as_real and operand(node) in pairs:
+                parts = [build.reshape(part, *shape(part), 1) for part in pairs[operand(node)]]
+                node.replace_all_uses_with(build.cat(parts, -1))
+            elif (pair := _as_pair(build, node, pairs)) is not None:
+                pairs[node] = pair
+    prune(graph)

@@ -1,0 +1,29 @@
+"""Ops that exist only in a trace, to label places in it. The passes remove them all."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from mixpass.ops import define
+
+
+def _only_traced() -> NoReturn:
+    raise RuntimeError("this operator only labels a place in a traced graph, and cannot run")
+
+
+def _like(tensor: Tensor, *_: Any) -> Tensor:
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
+
+
+@define(_like)
+def mark(tensor: Tensor, name: str) -> Tensor:
+    """The same value, named."""
+    _only_traced()
+
+
+@define(lambda _, like, __: list(map(_like, like)))
+def opaque(operands: Sequence[Tensor], like: Sequence[Tensor], call: int) -> list[Tensor]:
+    """A call that is not traced, with results shaped as `like`."""
+    _only_traced()

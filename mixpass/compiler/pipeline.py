@@ -1,0 +1,107 @@
+"""The passes, in order."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from mixpass.compiler import markers
+from mixpass.compiler.builder import Builder, add_input, prune
+from mixpass.compiler.capture import Capture, CaptureError, capture
+from mixpass.compiler.fuse_attention import fuse_attention
+from mixpass.compiler.host_calls import HostCall, bind_host_calls
+from mixpass.compiler.lower_complex import lower_complex
+from mixpass.compiler.normalize import normalize
+from mixpass.compiler.page_attention import Paging, page_attention
+from mixpass.compiler.partition import Partition, partition, runs_between_pieces
+from mixpass.compiler.positions import feed_positions
+from mixpass.compiler.report import Finding, Report
+from mixpass.compiler.route_linears import route_linears
+from mixpass.compiler.trim_logits import admit_embeddings, trim_logits
+from mixpass.patterns.attention import match_attention
+from mixpass.patterns.graph import Refusal, aten, dynamic_dims, shape, value
+from mixpass.patterns.guards import first_excluded_length
+from mixpass.patterns.tokenwise import prove_tokenwise
+from mixpass.plan import AttentionKind
+
+
+@dataclass(frozen=True)
+class Program:
+    """A model as code for packed steps. It holds no weight of the model, only their paths."""
+
+    partition: Partition
+    weights: list[str | Tensor]
+    calls: list[HostCall]
+    kinds: list[AttentionKind]
+    caches: list[tuple[int, int, torch.dtype]]  # rank, rope and unquantised dtype
+    vocab_size: int
+    logits_dtype: torch.dtype
+    takes_embeddings: bool
+
+
+def _rewrite_attention(graph: Graph, paging: Paging, report: Report) -> None:
+    build = Builder(graph, reuse=True)
+    softmaxes = graph.find_nodes(op="call_function", target=aten._softmax.default)
+    for softmax in [node for node in softmaxes if len(dynamic_dims(node)) > 1]:
+        try:
+            match = match_attention(softmax)
+            if isinstance(match, Refusal):
+                raise match
+            kind = page_attention(build, fuse_attention(build, match), paging)
+            report.findings.append(Finding(softmax.meta["scope"], kind))
+        except Refusal as refusal:
+            report.refuse(softmax.meta["scope"], refusal.reason)
+    if not report.findings:
+        report.refuse("the model's forward", "it has no softmax attention over its tokens")
+    prune(graph)
+
+
+def _check_guards(captured: Capture, report: Report) -> None:
+    for guard, path in captured.guards:
+        if (length := first_excluded_length(guard, captured.length, 2, captured.longest)) is not None:
+            condition = guard.xreplace({captured.length: sympy.Symbol("length")})
+            reason = f"it takes another branch at {length} tokens than at {captured.longest} (it tests {condition})"
+            return report.refuse(path or "the model's forward", reason)
+
+
+def _has_contract(node: Node) -> bool:
+    return runs_between_pieces(node) or node.target is markers.mark
+
+
+def rewrite(model: Any, backend: str) -> tuple[Report, Program | None]:
+    """The program is None if the report holds a refusal."""
+    report = Report()
+    try:
+        captured = capture(model)
+    except CaptureError as refused:
+        report.refuse(*refused.args)
+        return report, None
+    graph = captured.graph
+    input_ids = add_input(graph, "input_ids", ("step", "input_ids"))
+    normalize(graph)
+    lower_complex(graph)
+    paging = Paging(backend, captured.length)
+    _rewrite_attention(graph, paging, report)
+    if report.supported:
+        positions = add_input(graph, "positions", ("step", "positions"), value(input_ids)[0])
+        feed_positions(graph, positions)
+        bind_host_calls(graph)
+        try:
+            prove_tokenwise(graph, _has_contract)
+            _check_guards(captured, report)
+        except Refusal as refusal:
+            report.refuse(refusal.scope, refusal.reason)
+    if not report.supported:
+        return report, None
+    logits = value(graph.output_node().all_input_nodes[0])
+    caches = [(shape(latent)[1], shape(rope)[1], value(latent).dtype) for latent, rope in paging.caches]
+    route_linears(graph, backend)
+    takes_embeddings = admit_embeddings(graph, input_ids)
+    trim_logits(graph, captured.length)
+    parts = partition(graph, positions)
+    return report, Program(
+        parts, captured.weights, captured.calls, paging.kinds, caches, logits.shape[-1], logits.dtype, takes_embeddings
+    )

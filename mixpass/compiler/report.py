@@ -1,0 +1,56 @@
+"""What the compiler found in a model."""
+
+from dataclasses import dataclass, field
+
+from mixpass.errors import UnsupportedModelError
+from mixpass.plan import AttentionKind
+
+SHOWN_REFUSALS = 3
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A module, by its path, that was rewritten (`kind`) or refused (`reason`)."""
+
+    path: str
+    kind: AttentionKind | None = None
+    reason: str | None = None
+
+    def __str__(self) -> str:
+        if (kind := self.kind) is None:
+            return f"{self.path}: refused: {self.reason}"
+        reads = f"sliding window of {kind.window}" if kind.window else "dense causal"
+        sizes = f"{kind.heads} heads, latent {kind.rank}, rope {kind.rope}, nope {kind.nope}, value {kind.value}"
+        return f"{self.path}: rewritten: {reads} MLA, {sizes}"
+
+
+@dataclass
+class Report:
+    """`mixpass.explain` returns it; print it."""
+
+    findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def supported(self) -> bool:
+        return all(finding.reason is None for finding in self.findings)
+
+    def refuse(self, path: str, reason: str) -> None:
+        self.findings.append(Finding(path, reason=reason))
+
+    def raise_if_refused(self) -> None:
+        refused = [f"{finding.path}: {finding.reason}" for finding in self.findings if finding.reason]
+        if refused:
+            more = len(refused) - SHOWN_REFUSALS
+            rest = [f"and {more} more, which mixpass.explain(model) lists"] if more > 0 else []
+            raise UnsupportedModelError(
+                "\n  ".join(["mixpass cannot rewrite this model:", *refused[:SHOWN_REFUSALS], *rest])
+            )
+
+    def __str__(self) -> str:
+        rewritten = sum(finding.kind is not None for finding in self.findings)
+        verdict = (
+            f"{rewritten} attention layers run through the split op." if self.supported else "The model is refused."
+        )
+        return "\n".join([*map(str, self.findings), verdict])
+
+    __repr__ = __str__

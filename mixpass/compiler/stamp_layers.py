@@ -1,0 +1,33 @@
+"""Fills in the layers that were not traced with copies of the like layer that was."""
+
+import operator
+from dataclasses import dataclass
+
+from torch.fx import Graph, Node
+
+from mixpass.patterns.graph import op, operand
+
+
+@dataclass(frozen=True)
+class TracedLayer:
+    """Two `opaque` markers: `entry` lists the layer's arguments and weights, and `exit` its results."""
+
+    path: str
+    entry: Node
+    exit: Node
+
+
+def stamp_layer(graph: Graph, stub: Node, path: str, original: TracedLayer) -> None:
+    """Replaces `stub`, an `opaque` marker with the skipped layer's arguments and weights."""
+    copies = dict(zip(operand(original.entry), operand(stub), strict=True))
+    node = original.entry.next
+    with graph.inserting_before(stub):
+        while node is not original.exit:
+            copy = copies[node] = graph.node_copy(node, lambda source: copies.get(source, source))
+            if "scope" in node.meta:
+                copy.meta.update(scope=node.meta["scope"].replace(original.path, path, 1), layer=path)
+            node = node.next
+    for result in stub.users:
+        if op(result) is operator.getitem:
+            source = operand(original.exit)[operand(result, 1)]
+            result.replace_all_uses_with(copies.get(source, source))

@@ -1,0 +1,93 @@
+"""What mixpass reads from a transformers model, and how it borrows one without leaving a trace."""
+
+import itertools
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from mixpass.errors import UnsupportedModelError
+from mixpass.rope import depends_on_length
+
+DEFAULT_CONTEXT = 32768
+PLAIN = (bool, int, float, str, type(None), torch.dtype)
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict(
+        itertools.chain(model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False))
+    )
+
+
+def model_device(model: nn.Module) -> torch.device:
+    devices = {parameter.device: path for path, parameter in model.named_parameters()}
+    if len(devices) != 1 or torch.device("meta") in devices:
+        places = ", ".join(f"{path} is on {device}" for device, path in devices.items()) or "it has no weights"
+        raise UnsupportedModelError(f"mixpass needs all of a model's weights in the memory of one device: {places}")
+    return next(iter(devices))
+
+
+def context_length(model: Any) -> int:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or DEFAULT_CONTEXT
+
+
+def _configs(model: nn.Module) -> list[Any]:
+    held = (vars(module).get("config") for module in model.modules())
+    return list({id(config): config for config in held if isinstance(config, PreTrainedConfig)}.values())
+
+
+@contextmanager
+def borrowed(model: nn.Module) -> Iterator[None]:
+    """Puts the model in eval mode, and afterwards undoes every assignment to its modules and their configs."""
+    saved = [(holder, vars(holder)) for holder in (*model.modules(), *_configs(model))]
+    try:
+        for holder, state in saved:
+            object.__setattr__(holder, "__dict__", dict(state))
+            if isinstance(holder, nn.Module):
+                vars(holder).update(training=False, _buffers=dict(holder._buffers), _compiled_call_impl=None)
+        with torch.autocast(model_device(model).type, enabled=False):
+            yield
+    finally:
+        for holder, state in saved:
+            object.__setattr__(holder, "__dict__", state)
+
+
+def use_traceable_code(model: nn.Module) -> None:
+    """Picks, among transformers' equivalent implementations, those that are plain tensor operations."""
+    for config in _configs(model):
+        config._experts_implementation_internal = "batched_mm"
+        if config._attn_implementation != "sdpa":
+            config._attn_implementation_internal = "eager"
+
+
+def _setting(item: Any) -> Hashable:
+    if isinstance(item, PLAIN):
+        return item
+    if isinstance(item, dict):
+        return tuple((key, _setting(entry)) for key, entry in item.items()) if item else ()
+    if isinstance(item, list | tuple | set):
+        return tuple(map(_setting, item))
+    return id(item)
+
+
+# Attributes that do not change the traced forward, or that `structure` describes in its own way.
+UNTRACED = {"training", "_parameters", "_buffers", "generation_config", "use_cache", "gradient_checkpointing"}
+UNTRACED |= {"_gradient_checkpointing_func", "_experts_implementation_internal", "_name_or_path", "architectures"}
+
+
+def structure(model: nn.Module) -> Hashable:
+    """Equal for as long as a traced graph stays right: everything about the model but the values of its weights."""
+    settings = tuple(
+        (type(holder), *((name, _setting(item)) for name, item in vars(holder).items() if name not in UNTRACED))
+        for holder in (*model.modules(), *_configs(model))
+        if not depends_on_length(holder)  # it is not traced, and rewrites its own state
+    )
+    ties: dict[int, str] = {}
+    tensors = tuple(
+        (ties.setdefault(id(tensor), path), tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+        for path, tensor in named_tensors(model).items()
+    )
+    return settings, tensors

@@ -1,0 +1,103 @@
+"""The operators of `torch.ops.mixpass`. They are for inference, and have no gradients."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mixpass.backends import load_backend
+from mixpass.kernels.layout import FP8, CacheLayout
+from mixpass.plan import Plan
+from mixpass.split import SplitAttention
+
+_library = torch.library.Library("mixpass", "FRAGMENT")
+FAKES: dict[Any, Callable[..., Any]] = {}  # for the compiler, which has no example of a cache or a plan
+
+
+def define(fake: Callable[..., Any], mutates: Sequence[str] = ()) -> Callable[[Callable[..., Any]], Any]:
+    """Like `torch.library.custom_op`, without the Python autograd layer that would triple the cost of each call."""
+
+    def register(function: Callable[..., Any]) -> Any:
+        name = function.__name__
+        _library.define(name + torch.library.infer_schema(function, mutates_args=mutates))
+        _library.impl(name, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"mixpass::{name}", fake, lib=_library)
+        overload = getattr(torch.ops.mixpass, name).default
+        FAKES[overload] = fake
+        return overload
+
+    return register
+
+
+def _rows_dense(x: Tensor) -> Tensor:
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def _attention_fake(query: Tensor, latent: Tensor, rope: Tensor, key_up: Any, value_up: Any, *_: Any) -> Tensor:
+    return query.new_empty(*query.shape[:-1], latent.shape[-1] if value_up is None else value_up.shape[1])
+
+
+@define(_attention_fake)
+def latent_attention(
+    query: Tensor,
+    latent: Tensor,
+    rope: Tensor,
+    key_up: Tensor | None,
+    value_up: Tensor | None,
+    sinks: Tensor | None,
+    scale: float,
+    bias: Tensor | None,
+) -> Tensor:
+    """Attention with no cache, to [batch, queries, heads, value].
+
+    query [batch, queries, heads, nope + rope], latent [batch, keys, rank], rope [batch, keys, rope], key_up
+    [heads, nope, rank], value_up [heads, value, rank], sinks [heads], bias [batch, heads, queries, keys] or less.
+    """
+    nope, query_rope = query.split([query.shape[-1] - rope.shape[-1], rope.shape[-1]], dim=-1)
+    if key_up is not None:
+        nope = torch.einsum("bqhn,hnr->bqhr", nope, key_up)
+    scores = torch.einsum("bqhr,bkr->bhqk", torch.cat([nope, query_rope], -1), torch.cat([latent, rope], -1)).float()
+    scores = scores * scale if bias is None else scores * scale + bias
+    lse = scores.logsumexp(dim=-1, keepdim=True)
+    weights = (scores - (lse if sinks is None else lse.logaddexp(sinks[:, None, None]))).exp()
+    out = torch.einsum("bhqk,bkr->bqhr", weights.masked_fill(lse == -torch.inf, 0).to(latent.dtype), latent)
+    return (out if value_up is None else torch.einsum("bqhr,hvr->bqhv", out, value_up)).contiguous()
+
+
+@define(_attention_fake, mutates=["cache"])
+def split_attention(
+    query: Tensor,
+    latent: Tensor,
+    rope: Tensor,
+    key_up: Tensor | None,
+    value_up: Tensor | None,
+    sinks: Tensor | None,
+    scale: float,
+    window: int,
+    cache: Tensor,
+    plan_tensors: Sequence[Tensor],
+    plan_counts: Sequence[int],
+    backend: str,
+) -> Tensor:
+    """Causal `latent_attention` for the packed rows of a step, with no batch axis, over a paged cache.
+
+    The step's latents go to the cache first and are read back from there, so a token sees the same rounded keys
+    however its prompt was chunked, and on either side of the split.
+    """
+    kernels, plan = load_backend(backend), Plan.unpack(plan_tensors, plan_counts)
+    layout = CacheLayout(latent.shape[1], rope.shape[1], FP8 if cache.dtype == torch.uint8 else cache.dtype)
+    kernels.write_cache(cache, layout, _rows_dense(latent), _rows_dense(rope), plan.slots)
+    return SplitAttention(kernels, cache, layout, key_up, value_up, sinks, scale, window)(_rows_dense(query), plan)
+
+
+@define(lambda x, weight, *_: x.new_empty(x.shape[0], weight.shape[0]))
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -> Tensor:
+    """x [T, in] times weight [out, in], plus bias [out]."""
+    return load_backend(backend).linear(_rows_dense(x), weight, bias)
+
+
+@define(lambda x, weight, *_: x.new_empty(x.shape[0], weight.shape[1]))
+def routed_linear(x: Tensor, weight: Tensor, experts: Tensor, backend: str) -> Tensor:
+    """Row `t` of x [T, in] times `weight[experts[t]]`, of weight [experts, out, in]."""
+    return load_backend(backend).routed_linear(_rows_dense(x), weight, experts.contiguous())
