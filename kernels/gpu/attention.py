@@ -107,8 +107,8 @@ def attend(
     ropes = cast(load_rows(row_starts(query_rope, work.tokens, heads), work.valid, shape.rope_width), dtype)
     scale *= LOG2_E
     peak = tl.full((tile.rows,), -3e38, tl.float32)  # finite, so that a row with no key yet meets no inf - inf
-    total = tl.zeros((tile.rows,), tl.float32)
-    out = tl.zeros((tile.rows, tile.columns), tl.float32)
+    total = tl.full((tile.rows,), 0, tl.float32)
+    out = tl.full((tile.rows, tile.columns), 0, tl.float32)
     for start in tl.range(first, end, tile.step):
         positions = start + tl.arange(0, tile.step)
         present = positions < end
@@ -118,13 +118,19 @@ def attend(
         else:
             places = locate(source, positions, present)
         keys, rope_keys, values = fetch(source, places, present, layout)
-        scores = dot(queries, cast(keys, dtype).T) * scale
-        if shape.rope_width:
-            scores += dot(ropes, cast(rope_keys, dtype).T) * scale
+        # Triton lays a dot that feeds another along the rows alone, so at 64 rows both warpgroups would compute all
+        # the scores. Scaling the two dots apart, and masking under a branch, hides the chain from it.
+        scores = dot(queries, cast(keys, dtype).T)
+        if shape.rope_width == 0:
+            scores *= scale
+        elif shape.expanded:
+            scores = dot(ropes, cast(rope_keys, dtype).T, scores) * scale
+        else:
+            scores = scores * scale + dot(ropes, cast(rope_keys, dtype).T) * scale
         if shape.sparse:
-            if reach > 0:
+            if not tile.unchained or reach > 0:
                 scores = tl.where(present[None, :], scores, -float("inf"))
-        elif (start < work.common_first) | (start + tile.step > work.common_end):
+        elif not tile.unchained or (start < work.common_first) | (start + tile.step > work.common_end):
             distance = work.positions[:, None] - positions[None, :]
             scores = tl.where((distance >= 0) & (distance < reach), scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, axis=1))

@@ -83,8 +83,8 @@ def decode_kernel(
 def decode(query: Tensor, query_rope: Tensor, keys: PagedKeys, rows: Rows, scale: float) -> tuple[Tensor, Tensor]:
     (tokens, heads, rank), layout, card = query.shape, keys.layout, card_of(query.device)
     dtype = operand_dtype(query.dtype, layout.workspace_dtype)
-    shape = AttentionShape(heads, rank, layout.rope, rank, False, rows.indices is not None, layout.quantized, dtype)
-    tile = for_attention(card, shape, decoding=True)
+    shape = AttentionShape(heads, rank, layout.rope, rank, False, rows.indices is not None, layout.dtype, dtype)
+    tile = for_attention(card, shape, paged=True)
     programs, most_keys, row_arguments = plan(rows, shape, tile)
     splits = kv_splits(card, programs, most_keys)
     out = query.new_empty(tokens, heads, rank)

@@ -46,5 +46,6 @@ def strided(tensor: Tensor) -> Strided:
 
 def launch(kernel: triton.JITFunction, grid: tuple[int, ...], settings: Settings, out: Tensor, *arguments: Any) -> None:
     """Every kernel takes the tensor that it writes first, and its settings last."""
+    # Without a stated limit, ptxas may settle on fewer registers and spill.
     with torch.cuda.device_of(out):
-        kernel[grid](out, *arguments, settings, num_warps=settings.warps, num_stages=settings.stages)
+        kernel[grid](out, *arguments, settings, num_warps=settings.warps, num_stages=settings.stages, maxnreg=255)

@@ -27,7 +27,7 @@ def merge_kernel(
     total = tl.sum(tl.exp(every_lse - peak))
     empty = total == 0
     total = tl.where(empty, 1.0, total)
-    sums = tl.zeros((tile.rows, tile.columns), tl.float32)
+    sums = tl.full((tile.rows, tile.columns), 0, tl.float32)
     for start in range(0, splits, tile.rows):
         some = start + tl.arange(0, tile.rows)
         weights = tl.exp(tl.load(part_lse + row * splits + some, some < splits, other=-float("inf")) - peak)

@@ -77,8 +77,8 @@ def prefill(query: Tensor, query_rope: Tensor, keys: WorkspaceKeys, rows: Rows, 
     values = keys.keys if keys.values is None else keys.values
     (tokens, heads, key), value = query.shape, values.shape[2]
     dtype = operand_dtype(query.dtype, keys.keys.dtype)
-    shape = AttentionShape(heads, key, query_rope.shape[2], value, expanded, sparse, False, dtype)
-    tile = for_attention(card_of(query.device), shape, decoding=False)
+    shape = AttentionShape(heads, key, query_rope.shape[2], value, expanded, sparse, keys.keys.dtype, dtype)
+    tile = for_attention(card_of(query.device), shape, paged=False)
     programs, _, row_arguments = plan(rows, shape, tile)
     out, lse = query.new_empty(tokens, heads, value), query.new_empty(tokens, heads, dtype=float32)
     inputs = map(strided, (query, query_rope, keys.keys, keys.rope, values))

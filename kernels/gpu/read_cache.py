@@ -20,7 +20,11 @@ def _dequantize(starts: tl.tensor, valid: tl.tensor, layout: tl.constexpr) -> tl
     groups = tl.arange(0, width // group)[None, :]
     scale_starts = (starts + layout.scale_offset).to(tl.pointer_type(tl.float32))
     scales = tl.load(scale_starts[:, None] + groups, valid[:, None] & (groups < layout.groups), other=0.0)
-    codes = load_rows(starts.to(tl.pointer_type(tl.int8)), valid, layout.rank)
+    # After a load of single bytes, Triton would pick a layout for the dots that ldmatrix cannot transpose.
+    columns = tl.arange(0, width // 2)[None, :]
+    wanted = valid[:, None] & (columns < layout.scale_offset // 2)
+    pairs = tl.load(starts.to(tl.pointer_type(tl.int16))[:, None] + columns, wanted, other=0)
+    codes = tl.interleave(pairs.to(tl.int8), (pairs >> 8).to(tl.int8))
     # With its sign kept on top and the rest moved up by 4, a code is the bf16 of 2**-120 times its value.
     small = (codes.to(tl.int16) << 4 & -0x7810).to(tl.bfloat16, bitcast=True)
     values = multiply(small, tl.full((), 127 + 120 << 7, tl.int16).to(tl.bfloat16, bitcast=True))

@@ -41,7 +41,7 @@ def routed_linear_kernel(
         x_starts = row_starts(x, rows, 0)[:, None]
         weight_starts = weight + expert.to(tl.int64) * weight_strides[0] + columns.to(tl.int64) * weight_strides[1]
         in_width = columns[None, :] < outputs
-        total = tl.zeros((tile.rows, tile.columns), tl.float32)
+        total = tl.full((tile.rows, tile.columns), 0, tl.float32)
         for start in range(0, inputs, tile.step):
             inner = start + tl.arange(0, tile.step)
             left = tl.load(x_starts + inner[None, :], valid[:, None] & (inner[None, :] < inputs), other=0.0)

@@ -3,6 +3,7 @@
 No tile depends on a length or a batch, so neither can cause a compilation.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
@@ -34,6 +35,7 @@ class Settings:
     step: int = 1
     warps: int = 4
     stages: int = 1
+    unchained: bool = False  # attention's two matmuls get layouts of their own: see `attention.attend`
 
 
 def padded(width: int) -> int:
@@ -49,7 +51,7 @@ class AttentionShape:
     value_width: int
     expanded: bool  # each head has its own keys and values
     sparse: bool  # rows list their keys
-    quantized: bool
+    stored: torch.dtype  # of the keys in memory
     dtype: torch.dtype  # of the dots' operands
 
     @property
@@ -57,10 +59,70 @@ class AttentionShape:
         """Heads that read the same keys."""
         return 1 if self.expanded else self.heads
 
+    @property
+    def narrow(self) -> bool:
+        """Whether the output of a full tile, 128 rows if expanded and else 64, leaves most registers free."""
+        return self.value_width <= (128 if self.expanded else 256)
+
+
+def _shared_bytes(card: Card, shape: AttentionShape, rows: int, step: int, ahead: int) -> int:
+    """An upper estimate, with `ahead` tiles of keys loading while one is in use."""
+    key, rope, size = padded(shape.key_width), padded(shape.rope_width), shape.dtype.itemsize
+    key_and_value = key + shape.expanded * padded(shape.value_width)
+    loaded = key_and_value * shape.stored.itemsize + rope * max(2, shape.stored.itemsize)
+    if shape.stored != shape.dtype:
+        keys = ahead * loaded + (key_and_value + rope) * size
+    elif _warpgroups(card, rows):  # their dots are asynchronous, and hold on to a tile or two
+        keys = (ahead + 1 + (card.capability >= 100 and not shape.expanded)) * loaded
+    else:
+        keys = max(ahead, 1) * loaded
+    weights = 0 if shape.expanded else rows * step * size
+    return rows * (key + rope) * size + step * keys + weights + 3 * 1024
+
+
+def _warpgroups(card: Card, rows: int) -> bool:
+    """Whether the dots become wgmma or tcgen05, and not mma."""
+    return 90 <= card.capability < 120 and rows >= 64
+
+
+def _candidates(card: Card, shape: AttentionShape, paged: bool) -> Iterator[tuple[int, int, int]]:
+    """Rows, keys in a step and tiles loaded ahead, best first. Larger ones spill registers.
+
+    Triton starts a tile's copy at the end of a turn, so loads overlap the arithmetic only from two tiles ahead.
+    """
+    many_rows = shape.heads > 16 or not (paged or shape.sparse)
+    if shape.dtype == torch.float32:  # no tensor core computes in fp32
+        yield 32 if shape.expanded else 16, 16, 0
+    elif shape.expanded:
+        if shape.narrow and _warpgroups(card, 128):
+            yield 128, 64, 2
+        if shape.narrow or _warpgroups(card, 128):
+            yield 128, 32, 2
+        yield from [(128, 16, 2), (64, 16, 2)]
+    else:
+        if many_rows and _warpgroups(card, 64):
+            if shape.narrow:
+                yield 64, 64, 2
+            if shape.narrow or card.capability == 90:
+                yield 64, 32, 2
+            elif shape.stored == shape.dtype:
+                yield 64, 16, 2
+        elif many_rows and shape.narrow:
+            yield 32, 64, 2
+        yield from [(16, 64, 2), (16, 32, 2), (16, 32, 1)]
+    yield 16, 16, 0
+
 
 @cache
-def for_attention(card: Card, shape: AttentionShape, decoding: bool) -> Settings:
-    return Settings(16, padded(shape.value_width), 32, 8, 2)
+def for_attention(card: Card, shape: AttentionShape, paged: bool) -> Settings:
+    """The best candidate that fits the card's shared memory."""
+    for rows, step, ahead in _candidates(card, shape, paged):
+        if _shared_bytes(card, shape, rows, step, ahead) <= card.shared_bytes:
+            loads_in_a_chain = 2 if paged or shape.sparse else 1  # each has its own stages: the slots, then the keys
+            stages = 1 + ahead * loads_in_a_chain
+            unchained = _warpgroups(card, rows) or (shape.expanded and not shape.narrow)
+            return Settings(rows, padded(shape.value_width), step, 8, stages, unchained)
+    raise ValueError(f"no attention tile for {shape} fits the card's {card.shared_bytes} bytes of shared memory")
 
 
 @lru_cache(maxsize=4096)

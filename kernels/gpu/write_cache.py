@@ -59,7 +59,7 @@ def write_cache_kernel(
         scale_starts = (starts + layout.scale_offset).to(tl.pointer_type(tl.float32))
         store_rows(scale_starts, valid, layout.groups, scales)
         spare: tl.constexpr = (layout.rope_offset - layout.scale_offset) // 4 - layout.groups
-        store_rows(scale_starts + layout.groups, valid, spare, tl.zeros((tile.rows, 4), tl.float32))
+        store_rows(scale_starts + layout.groups, valid, spare, tl.full((tile.rows, 4), 0, tl.float32))
         rope_starts = (starts + layout.rope_offset).to(tl.pointer_type(tl.bfloat16))
         rope_width: tl.constexpr = (layout.bytes_per_token - layout.rope_offset) // 2
     else:

@@ -1,0 +1,182 @@
+"""Compiles the Triton kernels for each card, with no GPU, and prints what the compiler made of them.
+
+The launchers themselves run, on meta tensors, and Triton's JIT compiles what they ask for instead of starting it.
+Meta tensors hold no data, so a launcher that waited for the device would fail here.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from itertools import product
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
+
+from mixpass.kernels.gpu import backend, settings
+from mixpass.kernels.gpu.launch import card_of
+from mixpass.kernels.interface import PagedKeys, Rows, WorkspaceKeys
+from mixpass.kernels.layout import FP8, CacheLayout
+
+CARDS = {card.capability: card for card in (settings.A100, settings.RTX_4090, settings.H100, settings.B200)}
+SIZES = {  # heads, rank, rope, nope, value
+    "v2-lite": (16, 512, 64, 128, 128),
+    "glm-lite": (20, 512, 64, 192, 256),
+    "minicpm": (40, 256, 32, 64, 64),
+    "kimi": (64, 512, 64, 128, 128),
+    "v3": (128, 512, 64, 128, 128),
+    "trained": (9, 256, 128, 32, 64),
+    "tiny": (4, 32, 8, 16, 20),
+    "no-rope": (4, 56, 0, 16, 20),
+}
+OPERATIONS = ["write", "read", "decode", "decode-top-k", "prefill", "prefill-top-k", "prefill-expanded", "experts"]
+TYPES = {  # of the activations and of the cache
+    "bf16/fp8": (torch.bfloat16, FP8),
+    "fp16/fp8": (torch.float16, FP8),
+    "fp32/fp8": (torch.float32, FP8),
+    "bf16": (torch.bfloat16, torch.bfloat16),
+    "fp16": (torch.float16, torch.float16),
+    "fp32": (torch.float32, torch.float32),
+}
+# Requests, tokens in each, length, and rows before them in the step. They make integers 1, odd and multiples of 16.
+STEPS = [(2, 1, 4096, 0), (1, 1, 1, 1), (3, 2, 1001, 3), (16, 16, 32768, 16), (257, 1, 17, 5)]
+
+
+@contextmanager
+def compiling_for(card: settings.Card) -> Iterator[list[CompiledKernel]]:
+    """Gives the distinct kernels that the launches inside need."""
+    kernels: list[CompiledKernel] = []
+    run = triton.JITFunction.run
+
+    def compile_only(function: triton.JITFunction, *arguments: object, warmup: bool, **options: object) -> None:
+        kernel = run(function, *arguments, warmup=True, **options)
+        if kernel not in kernels:
+            kernels.append(kernel)
+
+    driver = SimpleNamespace(
+        get_current_device=lambda: card.capability,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", card.capability, 32),
+    )
+    properties = SimpleNamespace(
+        major=card.capability // 10,
+        minor=card.capability % 10,
+        multi_processor_count=card.processors,
+        shared_memory_per_block_optin=card.shared_bytes,
+    )
+    triton.runtime.driver.set_active(driver)
+    card_of.cache_clear()
+    with (
+        patch.object(triton.JITFunction, "run", compile_only),
+        patch.object(torch.cuda, "get_device_properties", lambda device: properties),
+    ):
+        yield kernels
+
+
+def call(operation: str, size: str, types: str, requests: int, queries: int, length: int, skipped: int) -> None:
+    (heads, rank, rope, nope, value), (dtype, cache_dtype) = SIZES[size], TYPES[types]
+    layout, tokens = CacheLayout(rank, rope, cache_dtype), requests * queries
+    cache = layout.allocate(requests * length, "meta")
+
+    def tail(rows: int, *shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
+        return torch.empty(skipped + rows, *shape, dtype=dtype, device="meta")[skipped:]
+
+    indices = tail(tokens, min(length, 2048)) if operation.endswith("top-k") else None
+    rows = Rows(tail(requests + 1), tail(requests), queries, length, skipped, indices)
+    query = tail(heads, tokens, rank, dtype=dtype).transpose(0, 1)
+    query_nope, query_rope = tail(tokens, heads, nope + rope, dtype=dtype).split([nope, rope], dim=2)
+    latent, rope_key = tail(length, rank + rope, dtype=layout.workspace_dtype).split([rank, rope], dim=1)
+    match operation:
+        case "write":
+            backend.write_cache(cache, layout, query[:, 0], query_rope[:, 0], tail(tokens))
+        case "read":
+            backend.read_cache(cache, layout, tail(tokens))
+        case "decode" | "decode-top-k":
+            backend.decode(query, query_rope, PagedKeys(cache, layout, tail(requests, length // 64 + 1), 64), rows, 1)
+        case "prefill" | "prefill-top-k":
+            backend.prefill(query, query_rope, WorkspaceKeys(latent[:, None], rope_key, None, tail(requests)), rows, 1)
+        case "prefill-expanded":
+            keys, values = tail(length, heads, nope + value, dtype=dtype).split([nope, value], dim=2)
+            backend.prefill(query_nope, query_rope, WorkspaceKeys(keys, rope_key, values, tail(requests)), rows, 1)
+        case "experts":
+            weight = torch.empty(2 * heads, 3 * rank, 4 * rank, dtype=dtype, device="meta")
+            for matrix in weight, weight.mT:
+                backend.routed_linear(
+                    tail(tokens, matrix.shape[2], dtype=dtype), matrix, tail(tokens, dtype=torch.long)
+                )
+
+
+@dataclass(frozen=True)
+class Resources:
+    kernel: str
+    registers: int
+    spilled: int  # bytes
+    shared: int  # bytes
+    tensor_core: str
+    async_loads: bool  # 128-bit copies to shared memory, which overlap the arithmetic
+    loop: int  # instructions in the longest loop
+
+
+def resources(kernel: CompiledKernel) -> Resources:
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+        code = subprocess.run(
+            [triton.knobs.nvidia.nvdisasm.path, "-c", cubin.name], capture_output=True, text=True, check=True
+        ).stdout
+    used = {name: int(count) for name, count in re.findall(r"([A-Z]+):(\d+)", usage)}
+    labels = dict(re.findall(r"(\.L_x_\d+):\s+/\*(\w+)\*/", code))
+    jumps = re.findall(r"/\*(\w+)\*/.*BRA.*(\.L_x_\d+)", code[: code.rindex("EXIT")])
+    loop = max((int(place, 16) - int(labels[label], 16) for place, label in jumps), default=0)
+    ptx = kernel.asm["ptx"]
+    return Resources(
+        kernel.name.removesuffix("_kernel"),
+        used["REG"],
+        used["STACK"] + used["LOCAL"],
+        kernel.metadata.shared,
+        next((name for name in ("tcgen05.mma", "wgmma", "mma.sync") if name in ptx), "none"),
+        "cp.async.cg" in ptx,
+        max(loop, 0) // 16,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cards", nargs="+", type=int, choices=CARDS, default=CARDS)
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=SIZES)
+    parser.add_argument("--types", nargs="+", choices=TYPES, default=["bf16/fp8"])
+    parser.add_argument("--operations", nargs="+", choices=OPERATIONS, default=OPERATIONS)
+    parser.add_argument("--json", action="store_true", help="print a JSON object for each kernel")
+    options = parser.parse_args()
+    if triton.knobs.runtime.interpret:
+        parser.error("unset TRITON_INTERPRET: the interpreter compiles nothing")
+    if not options.json:
+        print(
+            "card   size     types    operation        kernel        registers spilled shared KB tensor core async loop"
+        )
+    for capability, size, types, operation in product(options.cards, options.sizes, options.types, options.operations):
+        with compiling_for(CARDS[capability]) as kernels:
+            for step in STEPS:
+                call(operation, size, types, *step)
+        for used in map(resources, kernels):
+            if options.json:
+                print(json.dumps({"card": capability, "operation": operation, **asdict(used)}))
+                continue
+            print(
+                f"sm_{capability:<3} {size:8} {types:8} {operation:16} {used.kernel:13} {used.registers:9} {used.spilled:7}"
+                f" {used.shared / 1024:9.1f} {used.tensor_core:11} {used.async_loads!s:5} {used.loop:4}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
