@@ -48,6 +48,8 @@ TYPES = {  # of the activations and of the cache
 }
 # Requests, tokens in each, length, and rows before them in the step. They make integers 1, odd and multiples of 16.
 STEPS = [(2, 1, 4096, 0), (1, 1, 1, 1), (3, 2, 1001, 3), (16, 16, 32768, 16), (257, 1, 17, 5)]
+HEADINGS = "sm", "size", "types", "operation", "kernel", "registers", "spilled", "shared", "dots", "async", "loop"
+ROW = "{:4}{:9}{:9}{:17}{:14}{:>9}{:>8}{:>8} {:12}{:6}{:>4}"
 
 
 @contextmanager
@@ -160,22 +162,14 @@ def main() -> None:
     if triton.knobs.runtime.interpret:
         parser.error("unset TRITON_INTERPRET: the interpreter compiles nothing")
     if not options.json:
-        print(
-            "card   size     types    operation        kernel        registers spilled shared KB tensor core async loop"
-        )
+        print(ROW.format(*HEADINGS))
     for capability, size, types, operation in product(options.cards, options.sizes, options.types, options.operations):
         with compiling_for(CARDS[capability]) as kernels:
             for step in STEPS:
                 call(operation, size, types, *step)
         for used in map(resources, kernels):
-            if options.json:
-                print(json.dumps({"card": capability, "operation": operation, **asdict(used)}))
-                continue
-            print(
-                f"sm_{capability:<3} {size:8} {types:8} {operation:16} {used.kernel:13} {used.registers:9} {used.spilled:7}"
-                f" {used.shared / 1024:9.1f} {used.tensor_core:11} {used.async_loads!s:5} {used.loop:4}",
-                flush=True,
-            )
+            row = {"card": capability, "size": size, "types": types, "operation": operation, **asdict(used)}
+            print(json.dumps(row) if options.json else ROW.format(*map(str, row.values())), flush=True)
 
 
 if __name__ == "__main__":

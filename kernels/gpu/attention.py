@@ -1,7 +1,8 @@
 """What decode and prefill share: which rows and keys a program takes, and the online softmax over them.
 
 A tile's rows are (token, head) pairs that read the same keys. Dense rows run through a request's tokens, so a tile
-is full at any head count; with top-k indices they are the heads of one token.
+is full at any head count; with top-k indices they are the heads of one token. The grid is (tiles of rows, splits of
+their keys, heads with keys of their own).
 """
 
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from mixpass.kernels.interface import Rows
 
 # These change from step to step, so Triton must not compile for their values or addresses.
 ROW_ARGUMENTS = ["query_starts", "lengths", "indices", "reach", "tiles"]
+NO_WINDOW = 2**30
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -27,14 +29,18 @@ def operand_dtype(query: torch.dtype, keys: torch.dtype) -> torch.dtype:
 
 
 def plan(rows: Rows, shape: AttentionShape, tile: Settings) -> tuple[int, int, tuple[Any, ...]]:
-    """The number of programs, the most keys that a row reads, and the values of ROW_ARGUMENTS."""
+    """The number of programs, the most keys that a row reads, and the values of ROW_ARGUMENTS.
+
+    `reach` is the window, or the length of a top-k list. `tiles` is the number that each owner of rows may need.
+    """
     if rows.indices is None:
-        owners, reach = len(rows.lengths), rows.window or rows.max_length
+        owners, reach = len(rows.lengths), min(rows.window or NO_WINDOW, NO_WINDOW)
         tiles, keys = triton.cdiv(rows.max_queries * shape.group, tile.rows), min(reach, rows.max_length)
     else:
         owners, reach = rows.indices.shape
         tiles, keys = triton.cdiv(shape.group, tile.rows), reach
-    return owners * tiles, keys, (rows.query_starts, rows.lengths, rows.indices, reach, tiles)
+    lists = (None if part is None else part.contiguous() for part in (rows.query_starts, rows.lengths, rows.indices))
+    return owners * tiles, keys, (*lists, reach, tiles)
 
 
 class Work(NamedTuple):
@@ -45,9 +51,10 @@ class Work(NamedTuple):
     heads: Any  # [rows]
     valid: Any  # [rows]
     positions: Any  # [rows], each one's last key
-    first: Any  # the keys that any row reads are first:end
+    reach: Any
+    first: Any  # this split of the keys that any row reads
     end: Any
-    common_first: Any  # those that all rows read
+    common_first: Any  # the keys that all rows read
     common_end: Any
 
 
@@ -74,9 +81,19 @@ def find_work(
     highest = tl.minimum(past + (top + tile.rows - 1) // shape.group, length - 1)
     first = tl.maximum(lowest + 1 - reach, 0)
     end = tl.where(top < count * shape.group, highest + 1, 0)
-    heads = pairs % shape.group
+    share = tl.cdiv(tl.maximum(end - first, 0), tl.num_programs(1) * tile.step) * tile.step
+    first += tl.program_id(1) * share
     return Work(
-        owner, start + tokens, heads, tokens < count, past + tokens, first, end, highest + 1 - reach, lowest + 1
+        owner=owner,
+        tokens=start + tokens,
+        heads=pairs % shape.group + tl.program_id(2),
+        valid=tokens < count,
+        positions=past + tokens,
+        reach=reach,
+        first=first,
+        end=tl.minimum(first + share, end),
+        common_first=highest + 1 - reach,
+        common_end=lowest + 1,
     )
 
 
@@ -84,40 +101,35 @@ def find_work(
 def attend(
     query: Strided,
     query_rope: Strided,
-    heads: tl.tensor,
+    scale: tl.tensor,
+    work: Work,
+    indices: tl.tensor,
+    source: tl.tuple,
     locate: tl.constexpr,
     fetch: tl.constexpr,
-    source: tl.tuple,
-    indices: tl.tensor,
-    reach: tl.tensor,
-    work: Work,
-    first: tl.tensor,
-    end: tl.tensor,
-    scale: tl.tensor,
-    layout: tl.constexpr,
     shape: tl.constexpr,
     tile: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The output and log-sum-exp over the keys first:end.
+    """The output and log-sum-exp of a program's work.
 
     `locate` turns positions into places in `source`, and `fetch` gives the keys, rope keys and values there.
     """
     dtype: tl.constexpr = triton_dtype(shape.dtype)
-    queries = cast(load_rows(row_starts(query, work.tokens, heads), work.valid, shape.key_width), dtype)
-    ropes = cast(load_rows(row_starts(query_rope, work.tokens, heads), work.valid, shape.rope_width), dtype)
+    queries = cast(load_rows(row_starts(query, work.tokens, work.heads), work.valid, shape.key_width), dtype)
+    ropes = cast(load_rows(row_starts(query_rope, work.tokens, work.heads), work.valid, shape.rope_width), dtype)
     scale *= LOG2_E
     peak = tl.full((tile.rows,), -3e38, tl.float32)  # finite, so that a row with no key yet meets no inf - inf
     total = tl.full((tile.rows,), 0, tl.float32)
     out = tl.full((tile.rows, tile.columns), 0, tl.float32)
-    for start in tl.range(first, end, tile.step):
+    for start in tl.range(work.first, work.end, tile.step):
         positions = start + tl.arange(0, tile.step)
-        present = positions < end
+        present = positions < work.end
         if shape.sparse:
-            places = tl.load(indices + work.owner.to(tl.int64) * reach + positions, present, other=-1)
+            places = tl.load(indices + work.owner.to(tl.int64) * work.reach + positions, present, other=-1)
             present = places >= 0
         else:
             places = locate(source, positions, present)
-        keys, rope_keys, values = fetch(source, places, present, layout)
+        keys, rope_keys, values = fetch(source, places, present, shape)
         # Triton lays a dot that feeds another along the rows alone, so at 64 rows both warpgroups would compute all
         # the scores. Scaling the two dots apart, and masking under a branch, hides the chain from it.
         scores = dot(queries, cast(keys, dtype).T)
@@ -128,11 +140,11 @@ def attend(
         else:
             scores = scores * scale + dot(ropes, cast(rope_keys, dtype).T) * scale
         if shape.sparse:
-            if not tile.unchained or reach > 0:
+            if not tile.unchained or work.reach > 0:  # always, but known only at run time
                 scores = tl.where(present[None, :], scores, -float("inf"))
         elif not tile.unchained or (start < work.common_first) | (start + tile.step > work.common_end):
             distance = work.positions[:, None] - positions[None, :]
-            scores = tl.where((distance >= 0) & (distance < reach), scores, -float("inf"))
+            scores = tl.where((distance >= 0) & (distance < work.reach), scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, axis=1))
         weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, axis=1)

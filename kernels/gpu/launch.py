@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mixpass.kernels.gpu.numerics import INTERPRETED
 from mixpass.kernels.gpu.settings import H100, Card, Settings
+from mixpass.kernels.layout import CacheLayout
 
 
 @cache
@@ -27,18 +28,28 @@ class Strided(NamedTuple):
     head_stride: Any
 
 
-def strided(tensor: Tensor) -> Strided:
-    """Copies a tensor whose address or strides are no multiples of 16. At real sizes they all are.
+def slot_stride(cache: Tensor, layout: CacheLayout) -> int:
+    """Refuses a cache of another layout, which a kernel would misread in silence."""
+    dtype = torch.uint8 if layout.quantized else layout.dtype
+    if (cache.dtype, cache.shape[1:], cache.stride(-1)) != (dtype, (layout.bytes_per_token // dtype.itemsize,), 1):
+        raise ValueError(f"a {cache.dtype} tensor of shape {list(cache.shape)} is not a cache of {layout}")
+    return cache.stride(0)
+
+
+def strided(tensor: Tensor, *shape: int) -> Strided:
+    """Checks the shape, and copies a tensor whose address or strides are no multiples of 16. At real sizes they are.
 
     Triton needs that for 128-bit loads, and would compile again whenever a new batch changed it.
     """
+    if tensor.shape != shape:
+        raise ValueError(f"a tensor has shape {list(tensor.shape)}, where the other arguments call for {list(shape)}")
     if tensor.dim() == 2:
         tensor = tensor[:, None]
     rows, heads, width = tensor.shape
     row_stride, head_stride = tensor.stride(0) if rows > 1 else 0, tensor.stride(1) if heads > 1 else 0
     if not width:
         return Strided(tensor.new_empty(1), 0, 0)
-    if (tensor.data_ptr() | row_stride | head_stride) % 16:
+    if (tensor.data_ptr() | row_stride | head_stride) % 16 or tensor.stride(2) != 1:
         tensor = tensor.new_empty(rows, heads, width + -width % 16)[..., :width].copy_(tensor)
         row_stride, head_stride = tensor.stride()[:2]
     return Strided(tensor, row_stride, head_stride)

@@ -18,7 +18,8 @@ def _locate(source: tl.tuple, positions: tl.tensor, present: tl.tensor) -> tl.te
 
 @triton.jit
 def _fetch(source: tl.tuple, places: tl.tensor, present: tl.tensor, shape: tl.constexpr) -> tl.tuple:
-    _, head, keys, rope, values = source
+    _, keys, rope, values = source
+    head = tl.program_id(2)
     key_tile = load_rows(row_starts(keys, places, head), present, shape.key_width)
     value_tile = load_rows(row_starts(values, places, head), present, shape.value_width) if shape.expanded else key_tile
     return key_tile, load_rows(row_starts(rope, places, 0), present, shape.rope_width), value_tile
@@ -45,27 +46,9 @@ def prefill_kernel(
 ) -> None:
     work = find_work(query_starts, lengths, reach, tiles, shape, tile)
     if work.end > 0 or shape.sparse:  # the grid is sized for the longest chunk
-        key_head = tl.program_id(1)
-        heads = work.heads + key_head
-        source = (0 if shape.sparse else tl.load(starts + work.owner), key_head, keys, rope, values)
-        result, result_lse = attend(
-            query,
-            query_rope,
-            heads,
-            _locate,
-            _fetch,
-            source,
-            indices,
-            reach,
-            work,
-            work.first,
-            work.end,
-            scale,
-            shape,
-            shape,
-            tile,
-        )
-        rows = work.tokens.to(tl.int64) * shape.heads + heads
+        source = (tl.load(starts + work.owner, not shape.sparse), keys, rope, values)
+        result, result_lse = attend(query, query_rope, scale, work, indices, source, _locate, _fetch, shape, tile)
+        rows = work.tokens.to(tl.int64) * shape.heads + work.heads
         tl.store(lse + rows, result_lse, work.valid)
         store_rows(out + rows * shape.value_width, work.valid, shape.value_width, result)
 
@@ -75,13 +58,17 @@ def prefill(query: Tensor, query_rope: Tensor, keys: WorkspaceKeys, rows: Rows, 
     if expanded and sparse:
         raise ValueError("top-k indices need the absorbed form, but the workspace has values for each head")
     values = keys.keys if keys.values is None else keys.values
-    (tokens, heads, key), value = query.shape, values.shape[2]
+    (tokens, heads, key), (count, rope), value = query.shape, keys.rope.shape, values.shape[2]
     dtype = operand_dtype(query.dtype, keys.keys.dtype)
-    shape = AttentionShape(heads, key, query_rope.shape[2], value, expanded, sparse, keys.keys.dtype, dtype)
+    shape = AttentionShape(heads, key, rope, value, expanded, sparse, keys.keys.dtype, dtype)
     tile = for_attention(card_of(query.device), shape, paged=False)
     programs, _, row_arguments = plan(rows, shape, tile)
     out, lse = query.new_empty(tokens, heads, value), query.new_empty(tokens, heads, dtype=float32)
-    inputs = map(strided, (query, query_rope, keys.keys, keys.rope, values))
-    grid = programs, heads // shape.group
-    launch(prefill_kernel, grid, tile, out, lse, *inputs, keys.starts, *row_arguments, float(scale), shape)
+    key_heads = heads if expanded else 1
+    queries = strided(query, tokens, heads, key), strided(query_rope, tokens, heads, rope)
+    key_view = strided(keys.keys, count, key_heads, key)
+    value_view = strided(values, count, key_heads, value) if expanded else key_view
+    workspace = key_view, strided(keys.rope, count, rope), value_view, keys.starts.contiguous()
+    arguments = out, lse, *queries, *workspace, *row_arguments, float(scale), shape
+    launch(prefill_kernel, (programs, 1, key_heads), tile, *arguments)
     return out, lse

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mixpass.kernels import layout as formats
-from mixpass.kernels.gpu.launch import launch
+from mixpass.kernels.gpu.launch import launch, slot_stride
 from mixpass.kernels.gpu.numerics import cast, multiply
 from mixpass.kernels.gpu.settings import for_rows
 from mixpass.kernels.gpu.tiles import load_rows, padded, store_rows
@@ -50,13 +50,13 @@ def read_cache_kernel(
     cache: tl.tensor,
     slots: tl.tensor,
     count: tl.tensor,
-    slot_stride: tl.constexpr,
+    stride: tl.constexpr,
     layout: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0) * tile.rows + tl.arange(0, tile.rows)
     valid = rows < count
-    latent, rope = load_tokens(cache + tl.load(slots + rows, valid).to(tl.int64) * slot_stride, valid, layout)
+    latent, rope = load_tokens(cache + tl.load(slots + rows, valid).to(tl.int64) * stride, valid, layout)
     starts = workspace + rows.to(tl.int64) * (layout.rank + layout.rope)
     store_rows(starts, valid, layout.rank, latent)
     store_rows(starts + layout.rank, valid, layout.rope, rope)
@@ -65,6 +65,6 @@ def read_cache_kernel(
 def read_cache(cache: Tensor, layout: CacheLayout, slots: Tensor) -> Tensor:
     workspace = cache.new_empty(len(slots), layout.rank + layout.rope, dtype=layout.workspace_dtype)
     tile = for_rows(layout.rank)
-    arguments = cache, slots, len(slots), cache.stride(0), layout
+    arguments = cache, slots.contiguous(), len(slots), slot_stride(cache, layout), layout
     launch(read_cache_kernel, (triton.cdiv(len(slots), tile.rows),), tile, workspace, *arguments)
     return workspace

@@ -59,6 +59,6 @@ def routed_linear(x: Tensor, weight: Tensor, experts: Tensor) -> Tensor:
     bounds = torch.searchsorted(ascending, torch.arange(count + 1, device=x.device), out_int32=True)
     out = x.new_full((len(x), outputs), torch.nan)
     tiles = len(x) // tile.rows + min(count, len(x))  # each expert in use may end in a partial tile
-    arguments = strided(x), weight, weight.stride(), order, bounds, count, outputs, inputs
+    arguments = strided(x, len(experts), inputs), weight, weight.stride(), order, bounds, count, outputs, inputs
     launch(routed_linear_kernel, (tiles * triton.cdiv(outputs, tile.columns),), tile, out, *arguments)
     return out

@@ -9,6 +9,8 @@ from functools import cache, lru_cache
 
 import torch
 
+from mixpass.kernels.layout import CacheLayout
+
 MAX_SPLITS = 128
 SPLIT_KEYS = 128  # the fewest keys worth a program; also what a program's start and merge are taken to cost
 
@@ -53,6 +55,10 @@ class AttentionShape:
     sparse: bool  # rows list their keys
     stored: torch.dtype  # of the keys in memory
     dtype: torch.dtype  # of the dots' operands
+
+    @property
+    def layout(self) -> CacheLayout:
+        return CacheLayout(self.key_width, self.rope_width, self.stored)
 
     @property
     def group(self) -> int:

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mixpass.kernels import layout as formats
-from mixpass.kernels.gpu.launch import Strided, launch, strided
+from mixpass.kernels.gpu.launch import Strided, launch, slot_stride, strided
 from mixpass.kernels.gpu.numerics import widen
 from mixpass.kernels.gpu.settings import for_rows
 from mixpass.kernels.gpu.tiles import load_rows, row_starts, store_rows
@@ -44,13 +44,13 @@ def write_cache_kernel(
     rope: Strided,
     slots: tl.tensor,
     count: tl.tensor,
-    slot_stride: tl.constexpr,
+    stride: tl.constexpr,
     layout: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0) * tile.rows + tl.arange(0, tile.rows)
     valid = rows < count
-    starts = cache + tl.load(slots + rows, valid).to(tl.int64) * slot_stride
+    starts = cache + tl.load(slots + rows, valid).to(tl.int64) * stride
     values = load_rows(row_starts(latent, rows, 0), valid, layout.rank)
     if layout.quantized:
         # Each part is written up to the next one's start, so that the padding is zero.
@@ -70,6 +70,7 @@ def write_cache_kernel(
 
 
 def write_cache(cache: Tensor, layout: CacheLayout, latent: Tensor, rope: Tensor, slots: Tensor) -> None:
-    tile = for_rows(layout.rank)
-    arguments = strided(latent), strided(rope), slots, len(slots), cache.stride(0), layout
-    launch(write_cache_kernel, (triton.cdiv(len(slots), tile.rows),), tile, cache, *arguments)
+    tile, count = for_rows(layout.rank), len(slots)
+    tokens = strided(latent, count, layout.rank), strided(rope, count, layout.rope)
+    arguments = *tokens, slots.contiguous(), count, slot_stride(cache, layout), layout
+    launch(write_cache_kernel, (triton.cdiv(count, tile.rows),), tile, cache, *arguments)
