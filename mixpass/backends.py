@@ -37,7 +37,7 @@ def choose_backend(name: str, device: torch.device) -> str:
         raise ConfigError('backend="triton" needs the triton package, which runs on Linux only')
     if name == "triton" and device.type != "cuda" and not (device.type == "cpu" and _interpreting()):
         raise ConfigError(
-            f'backend="triton" needs a model on a CUDA device, or TRITON_INTERPRET=1 on the CPU; this one is on {device}'
+            f'backend="triton" needs a model on a GPU, or on the CPU with TRITON_INTERPRET=1; this one is on {device}'
         )
     return name
 

@@ -1,0 +1,3 @@
+from mixpass.cli import main
+
+raise SystemExit(main())

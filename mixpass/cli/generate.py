@@ -1,0 +1,81 @@
+"""`mixpass generate`"""
+
+import argparse
+import json
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+from mixpass.cli.arguments import compile_options
+from mixpass.cli.prompts import Prompt, read_prompts
+from mixpass.errors import RequestError
+
+
+def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    named = {name: getattr(arguments, name) for name in ("temperature", "top_p", "top_k")}
+    sampling = {name: setting for name, setting in named.items() if setting is not None}
+    if arguments.temperature == 0:
+        if len(sampling) > 1:
+            raise RequestError("--top-p and --top-k are for sampling, which --temperature 0 turns off")
+        sampling = {"do_sample": False}
+    elif sampling:
+        sampling["do_sample"] = True
+    return {**sampling, "max_new_tokens": arguments.max_new_tokens}
+
+
+def _token_ids(tokenizer: Any, record: dict[str, Any], raw: bool) -> list[int]:
+    if "prompt" in record and not record["prompt"]:
+        raise RequestError("the prompt is empty")
+    if "messages" in record and (raw or not tokenizer.chat_template):
+        raise RequestError('"messages" needs a chat template, which the tokenizer lacks or --raw turned off')
+    try:
+        if raw or not tokenizer.chat_template:
+            return list(tokenizer(record["prompt"]).input_ids)
+        messages = record.get("messages") or [{"role": "user", "content": record["prompt"]}]
+        return list(tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"])
+    except Exception as error:
+        raise RequestError(f"the tokenizer rejects it: {error}") from error
+
+
+def _write(arguments: argparse.Namespace, prompts: list[Prompt], index: int, result: dict[str, Any]) -> None:
+    place, record = prompts[index]
+    if "error" in result:
+        tqdm.write(f"mixpass: {place}: {result['error']}", file=sys.stderr)
+    if arguments.json or arguments.file:
+        tqdm.write(json.dumps({"index": index, "input": record, **result}))
+    elif "text" in result:
+        tqdm.write(result["text"] if len(prompts) == 1 else f"[{index + 1}] {record['prompt']}\n{result['text']}\n")
+    sys.stdout.flush()
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """A prompt that fails is reported, and costs the others nothing; the exit status is then 1."""
+    options, settings = compile_options(arguments), _settings(arguments)
+    prompts = [Prompt(f"prompt {number}", {"prompt": text}) for number, text in enumerate(arguments.prompts, start=1)]
+    prompts += read_prompts(arguments.file) if arguments.file else []
+    if not prompts:
+        raise RequestError(f"{arguments.file} holds no prompt" if arguments.file else "give a PROMPT, or --file")
+    from mixpass.cli.loading import compile_model, load_model, load_tokenizer  # slow, so after the checks above
+
+    tokenizer = load_tokenizer(arguments)
+    engine = compile_model(load_model(arguments), options).engine
+    indices, failed = {}, False
+    for index, prompt in enumerate(prompts):
+        seed = None if arguments.seed is None else arguments.seed + index
+        try:
+            token_ids = _token_ids(tokenizer, prompt.record, arguments.raw)
+            indices[engine.submit(token_ids, seed=seed, tokenizer=tokenizer, **settings)] = index
+        except RequestError as error:
+            failed = True
+            _write(arguments, prompts, index, {"finish_reason": "error", "error": str(error)})
+    with tqdm(total=len(indices), desc="Generating", unit="prompt", disable=None, leave=False) as bar:
+        while engine.busy:
+            for request in engine.step().requests:
+                if request.finish_reason:
+                    failed |= request.error is not None
+                    text = tokenizer.decode(request.tokens, skip_special_tokens=True)
+                    result = {"error": str(request.error)} if request.error else {"text": text}
+                    _write(arguments, prompts, indices[request], {"finish_reason": request.finish_reason, **result})
+                    bar.update()
+    return int(failed)

@@ -1,0 +1,38 @@
+"""Loads and compiles the model that a command names."""
+
+import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import mixpass
+from mixpass.cli.progress import waiting
+
+
+@contextmanager
+def _loading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise mixpass.ConfigError(f"cannot load {what}: {error}") from error
+
+
+def load_tokenizer(arguments: argparse.Namespace) -> Any:
+    with _loading(f"the tokenizer of {arguments.model}"):
+        return AutoTokenizer.from_pretrained(arguments.model, trust_remote_code=False)
+
+
+def load_model(arguments: argparse.Namespace) -> Any:
+    with _loading(arguments.model):
+        device = torch.device(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        torch.empty(0, device=device)  # an absent device fails here, before any download
+        model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=arguments.dtype, trust_remote_code=False)
+        return model.to(device)
+
+
+def compile_model(model: Any, options: dict[str, Any]) -> Any:
+    with waiting("Compiling (about a minute the first time; the result is cached)"):
+        return mixpass.compile(model, **options)

@@ -1,0 +1,62 @@
+"""Reads prompts and text from files."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mixpass.errors import RequestError
+
+JSON_LINES = (".jsonl", ".ndjson", ".json")
+
+
+class Prompt(NamedTuple):
+    place: str  # for messages
+    record: dict[str, Any]  # has "prompt" or "messages"; the rest is copied to the result
+
+
+def read_text(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise RequestError(
+            f"{path} is not UTF-8 text ({error.reason} at byte {error.start}): save it as UTF-8"
+        ) from None
+    if "\0" in text:
+        raise RequestError(f"{path} holds NUL characters, as UTF-16 text does: save it as UTF-8")
+    return text
+
+
+def _is_chat(messages: Any) -> bool:
+    def is_message(message: Any) -> bool:
+        return isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))
+
+    return isinstance(messages, list) and bool(messages) and all(map(is_message, messages))
+
+
+def _record(line: str, place: str) -> dict[str, Any]:
+    try:
+        record = json.loads(line)
+    except json.JSONDecodeError as error:
+        raise RequestError(
+            f"{place} is not JSON ({error.msg}, column {error.colno}): write one object a line"
+        ) from None
+    record = {"prompt": record} if isinstance(record, str) else record
+    if not isinstance(record, dict) or ("prompt" in record) == ("messages" in record):
+        raise RequestError(f'{place} must be an object with either "prompt" or "messages"')
+    if not (isinstance(record["prompt"], str) if "prompt" in record else _is_chat(record["messages"])):
+        raise RequestError(
+            f'{place}: "prompt" must be text, and "messages" a list of objects with "role" and "content"'
+        )
+    return record
+
+
+def read_prompts(path: Path) -> list[Prompt]:
+    prompts = []
+    # Not splitlines(), which also breaks at form feeds and Unicode separators inside a prompt.
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
+        place = f"{path}, line {number}"
+        if line.strip():
+            prompts.append(
+                Prompt(place, _record(line, place) if path.suffix.lower() in JSON_LINES else {"prompt": line})
+            )
+    return prompts
