@@ -1,0 +1,48 @@
+import pytest
+import torch
+
+from mixpass.kernels.gpu.settings import (
+    A100,
+    B200,
+    H100,
+    MAX_SPLITS,
+    RTX_4090,
+    AttentionShape,
+    for_attention,
+    kv_splits,
+)
+from tests.kernels.cases import SIZES, decode_case, prefill_case
+
+
+@pytest.mark.parametrize(
+    ("card", "programs", "keys", "splits"),
+    [
+        (H100, 1, 100, 1),  # too few keys to share
+        (H100, 1, 2**20, MAX_SPLITS),
+        (H100, 12, 11 * 1024, 11),  # one program for each SM
+        (A100, 12, 9 * 1024, 9),
+        (H100, 132, 32768, 1),
+        (H100, 88, 3 * 4096, 3),  # two full waves beat one that leaves a third of the SMs idle
+        (H100, 0, 0, 1),
+    ],
+)
+def test_splits_fill_the_card(card, programs, keys, splits):
+    assert kv_splits(card, programs, keys) == splits
+
+
+def test_a_width_that_fits_no_tile_is_refused():
+    shape = AttentionShape(16, 4096, 64, 4096, False, False, torch.float32, torch.float32)
+    with pytest.raises(ValueError, match="shared memory"):
+        for_attention(RTX_4090, shape, paged=True)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a real card runs its own tiles")
+@pytest.mark.parametrize(("card", "size"), [(A100, "trained"), (RTX_4090, "glm-lite"), (B200, "v2-lite")])
+def test_other_cards_tiles_give_the_same_answers(backend, monkeypatch, card, size):
+    """The interpreter otherwise stands for an H100."""
+    for kernel in "decode", "prefill":
+        monkeypatch.setattr(f"mixpass.kernels.gpu.{kernel}.card_of", lambda device: card)
+    size, requests = SIZES[size], [(3, 70)]
+    decode_case(size, requests, window=40).check(backend, "cpu")
+    prefill_case(size, requests).check(backend, "cpu")
+    prefill_case(size._replace(heads=1), [(70, 90)], expanded=True, window=40).check(backend, "cpu")
