@@ -12,7 +12,7 @@
 namespace mixpass {
 namespace {
 
-constexpr Index TILE_KEYS = 48, BLOCK_QUERIES = 192;
+constexpr Index TILE_KEYS = 72, BLOCK_QUERIES = 192;
 constexpr float INF = std::numeric_limits<float>::infinity();
 
 struct KeySource {
@@ -26,10 +26,6 @@ struct KeySource {
   virtual void prefetch(Index place, Index head) const = 0;
 };
 
-void prefetch_bytes(const char* first, Index bytes) {
-  for (Index i = 0; i < bytes; i += 64) __builtin_prefetch(first + i, 0, 2);
-}
-
 struct PagedSource final : KeySource {
   const PagedKeys& keys;
 
@@ -37,9 +33,9 @@ struct PagedSource final : KeySource {
     expanded = false, places = keys.cache.slots, place_name = "slot";
   }
   Index place(Index request, Index position) const override {
-    const Index page = position / keys.page_size;
+    const uint32_t page_size = keys.page_size, page = uint32_t(position) / page_size;  // 64-bit division is slow
     check_index("page table column", page, keys.pages);
-    return keys.page_table[request * keys.pages + page] * keys.page_size + position % keys.page_size;
+    return keys.page_table[request * keys.pages + page] * keys.page_size + uint32_t(position) % page_size;
   }
   void read(Index slot, Index, float* key, float*) const override { keys.cache.read(slot, key); }
   void prefetch(Index slot, Index) const override { prefetch_bytes(keys.cache.at(slot), keys.cache.row_bytes); }
@@ -207,7 +203,7 @@ class Worker {
     if (span.first < all.first || span.end > all.end) mask(first, count, span);
     soften(first, count, keys);
     for (Index column = 0; column < width_; column += PANEL) {
-      prefetch(3);
+      prefetch(ceil_div(TILE_KEYS * PANEL, width_));
       outer({scores_.data, 1, scores_.stride}, value_rows.from(0, column), out_.from(first, column), count,
             std::min(PANEL, width_ - column), keys, true);
     }
@@ -309,7 +305,7 @@ std::vector<Task> whole_blocks(const Attention& attention, bool expanded) {
 }
 
 void attend(const Attention& attention, const KeySource& source) {
-  constexpr Index TASKS_PER_WORKER = 4, LEAST_SPLIT_KEYS = 4 * TILE_KEYS;
+  constexpr Index TASKS_PER_WORKER = 4, LEAST_SPLIT_KEYS = 2 * TILE_KEYS;
   const std::vector<Task> blocks = whole_blocks(attention, source.expanded);
   Index scores = 0, most_queries = 0;
   for (const Task& whole : blocks) {

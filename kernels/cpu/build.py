@@ -106,7 +106,7 @@ def _build_and_load(instruction_set: str, library: Path) -> None:
     # A fresh folder holds nothing from a killed build, and the library appears in the cache whole or not at all.
     with tempfile.TemporaryDirectory(prefix="build-", dir=library.parent) as folder, _ninja_on_path():
         try:
-            built = cpp_extension.load(
+            cpp_extension.load(
                 _namespace(instruction_set),
                 [str(source) for source in sorted(SOURCES.glob("*.cpp"))],
                 extra_cflags=_flags(instruction_set),
@@ -118,7 +118,8 @@ def _build_and_load(instruction_set: str, library: Path) -> None:
                 f"The native CPU kernels failed to build with {compiler!r}. "
                 f"Set CXX to a recent GCC or Clang, {WAY_OUT}.\n{error}"
             ) from error
-        os.replace(built, library)
+        (built,) = Path(folder).glob("*.so")  # torch numbers the name after a failed attempt
+        built.replace(library)
 
 
 @contextmanager

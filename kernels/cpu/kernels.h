@@ -87,7 +87,10 @@ void prefill(const Attention& attention, const WorkspaceKeys& keys);
 void head_linear(const Array& x, const Weights& weights, const char* bias, const Array& out);
 void routed_linear(const Array& x, const Weights& weights, const int64_t* experts, const Array& out);
 
-// Throws unless 0 <= index < size.
-void check_index(const char* name, Index index, Index size);
+[[noreturn]] void throw_out_of_range(const char* name, Index index, Index size);
+
+inline void check_index(const char* name, Index index, Index size) {
+  if (index < 0 || index >= size) throw_out_of_range(name, index, size);
+}
 
 }  // namespace mixpass

@@ -8,11 +8,10 @@
 namespace mixpass {
 namespace {
 
-// A task is a block of rows by a strip of outputs.
-constexpr Index BLOCK_ROWS = 128, STRIP = 96;
-constexpr Index L2_FLOATS = 80'000;   // how much of a block is multiplied before moving on in depth
-constexpr Index MOST_DOT_ROWS = 12;   // with more, vectors that run along the rows are full enough to be faster
-constexpr Index TRANSPOSED_DEPTH = 64;
+// A task is a block of rows by a strip of outputs, of at most these sizes.
+constexpr Index BLOCK_ROWS = 128, STRIP = 96, TRANSPOSED_STRIP = 512;
+constexpr Index L2_FLOATS = 80'000;  // how much of a block is multiplied before moving on in depth
+constexpr Index TRANSPOSED_DEPTH = 32;
 
 // Rows that meet the same matrix: `first` onwards, or those listed in `order` from there.
 struct Block {
@@ -36,11 +35,11 @@ struct Product {
 
 class Worker {
  public:
-  explicit Worker(const Product& product) : product_(product), depth_(product.weights.in) {
+  Worker(const Product& product, Index strip) : product_(product), strip_(strip), depth_(product.weights.in) {
     const Index rows = std::min(BLOCK_ROWS, round_up(product.x.rows, PANEL));
     x_.stride = staged_.stride = padded_stride(depth_);
     by_output_.stride = padded_stride(rows);
-    by_row_.stride = padded_stride(STRIP);
+    by_row_.stride = padded_stride(strip);
     scratch({{&x_.data, rows * x_.stride},
              {&staged_.data, std::max(OUTER_ROWS * staged_.stride, TRANSPOSED_DEPTH * by_row_.stride)},
              {&by_output_.data, STRIP * by_output_.stride},
@@ -49,13 +48,13 @@ class Worker {
 
   void run(const Block& block, Index first_output) {
     const Weights& weights = product_.weights;
-    const Index outputs = std::min(STRIP, weights.out - first_output);
+    const Index outputs = std::min(strip_, weights.out - first_output);
     const Stored matrix{weights.data + block.matrix * weights.matrix_stride, weights.type, weights.stride};
     if (block_ != &block) load(block);
     if (weights.transposed) {
       multiply_transposed(matrix.from(0, first_output), outputs);
     } else {
-      if (block.rows <= MOST_DOT_ROWS) {
+      if (prefers_dot(block.rows, depth_)) {
         dot(matrix.from(first_output), x_, by_output_, outputs, block.rows, depth_);
       } else {
         multiply_panels(matrix.from(first_output), outputs);
@@ -74,7 +73,7 @@ class Worker {
   void load(const Block& block) {
     block_ = &block;
     const bool transposed = product_.weights.transposed;
-    if (transposed || block.rows <= MOST_DOT_ROWS) {
+    if (transposed || prefers_dot(block.rows, depth_)) {
       for (Index i = 0; i < block.rows; ++i) {
         product_.x.read(row(i), block.head, x_[i]);
         if (!transposed) arrange_for_dot(product_.weights.type, x_[i], depth_);
@@ -106,24 +105,29 @@ class Worker {
     }
   }
 
+  // Here the vectors run along the outputs, and the activations are broadcast.
   void multiply_transposed(Stored weights, Index outputs) {
     const Matrix widened{staged_.data, by_row_.stride};
-    const Index bytes = outputs * size_of(weights.type);
-    for (Index k = 0; k < depth_; k += TRANSPOSED_DEPTH) {
-      const Index depth = std::min(TRANSPOSED_DEPTH, depth_ - k);
-      for (Index i = 0; i < depth; ++i) {
-        const char* stored = weights.from(k + i).data;
-        for (Index next = bytes; next < 2 * bytes; next += 64) __builtin_prefetch(stored + next, 0, 2);
-        to_floats(weights.type, stored, widened[i], outputs);
+    const Index rows = block_->rows, piece = rows < 4 ? TRANSPOSED_DEPTH / 4 : TRANSPOSED_DEPTH;
+    const Index bytes = outputs * size_of(weights.type), columns = round_up(ceil_div(outputs, piece), PANEL);
+    const Index share = ceil_div(piece, ceil_div(outputs, columns));
+    for (Index k = 0; k < depth_; k += piece) {
+      const Index depth = std::min(piece, depth_ - k);
+      for (Index i = 0; i < depth; ++i) to_floats(weights.type, weights.from(k + i).data, widened[i], outputs);
+      const char* upcoming =
+          k + depth < depth_ ? weights.from(k + depth).data : weights.data + product_.weights.matrix_stride;
+      for (Index n = 0; n < outputs; n += columns) {
+        for (Index i = 0; i < share; ++i, upcoming += weights.stride) prefetch_bytes(upcoming, bytes);
+        outer({x_.data + k, x_.stride, 1}, widened.from(0, n), by_row_.from(0, n), rows,
+              std::min(columns, outputs - n), depth, k > 0);
       }
-      outer({x_.data + k, x_.stride, 1}, widened, by_row_, block_->rows, outputs, depth, k > 0);
     }
   }
 
   void save(Index first_output, Index outputs) {
     const Array& out = product_.out;
     const Index offset = first_output * size_of(out.type);
-    float bias[STRIP];
+    float bias[TRANSPOSED_STRIP];
     if (product_.bias) to_floats(out.type, product_.bias + offset, bias, outputs);
     for (Index i = 0; i < block_->rows; ++i) {
       if (depth_ == 0) std::fill_n(by_row_[i], outputs, 0.f);
@@ -135,19 +139,28 @@ class Worker {
   }
 
   const Product& product_;
-  const Index depth_;
+  const Index strip_, depth_;
   const Block* block_ = nullptr;  // the one in `x_`
   Matrix x_, staged_, by_output_, by_row_;
 };
 
+// The widest that gives each worker two tasks, in whole tiles.
+Index strip_for(const Weights& weights, Index blocks, Index workers) {
+  const Index outputs = ceil_div(weights.out, ceil_div(2 * workers, blocks));
+  if (weights.transposed) return std::min(TRANSPOSED_STRIP, round_up(outputs, 64));
+  return std::min(STRIP, round_up(outputs, 4 * OUTER_ROWS));
+}
+
 void multiply(const Product& product) {
   constexpr Index READ_COST = 8;  // of a weight, in multiply-adds
   const Weights& weights = product.weights;
-  const Index blocks = product.blocks.size(), strips = ceil_div(weights.out, STRIP);
-  const Index work = (product.x.rows * product.x.heads + READ_COST * blocks) * weights.out * weights.in;
-  parallel(blocks * strips, workers_for(work), [&](Tasks& tasks) {
-    Worker worker(product);
-    for (Index task; tasks.take(task);) worker.run(product.blocks[task / strips], task % strips * STRIP);
+  const Index blocks = product.blocks.size();
+  if (blocks == 0 || weights.out == 0) return;
+  const Index workers = workers_for((product.x.rows * product.x.heads + READ_COST * blocks) * weights.out * weights.in);
+  const Index strip = strip_for(weights, blocks, workers), strips = ceil_div(weights.out, strip);
+  parallel(blocks * strips, workers, [&](Tasks& tasks) {
+    Worker worker(product, strip);
+    for (Index task; tasks.take(task);) worker.run(product.blocks[task / strips], task % strips * strip);
   });
 }
 

@@ -7,8 +7,8 @@
 
 namespace mixpass {
 
-void check_index(const char* name, Index index, Index size) {
-  TORCH_CHECK_INDEX(0 <= index && index < size, name, " ", index, " is out of range: there are ", size);
+void throw_out_of_range(const char* name, Index index, Index size) {
+  C10_THROW_ERROR(IndexError, c10::str(name, " ", index, " is out of range: there are ", size));
 }
 
 namespace {
@@ -117,7 +117,9 @@ Rows rows_of(Index count, const Tensor& query_starts, const Tensor& lengths, Ind
   TORCH_CHECK_VALUE(starts[0] == 0 && starts[requests] == count && std::is_sorted(starts, starts + requests + 1),
                     "query_starts must rise from 0 to the number of query rows, ", count);
   TORCH_CHECK_VALUE(window >= 0, "window must not be negative: ", window);
-  if (indices) return {starts, sizes, requests, 0, true, indices_of("indices", *indices, {count, ANY}), indices->size(1)};
+  if (indices) {
+    return {starts, sizes, requests, 0, true, indices_of("indices", *indices, {count, ANY}), indices->size(1)};
+  }
   for (Index i = 0; i < requests; ++i) {
     TORCH_CHECK_VALUE(sizes[i] >= 0, "lengths must not be negative: request ", i, " has ", sizes[i]);
   }

@@ -45,6 +45,15 @@ INLINE void store(void* to, V value) {
 
 INLINE Floats splat(float value) { return value - Floats{}; }  // unlike x + 0, x - 0 folds away
 
+// On AVX2 a full tile takes every register. Left to choose the instruction, GCC reloads operands and spills sums.
+INLINE void multiply_add(Floats& sum, Floats a, Floats b) {
+#if defined(__AVX2__) && VECTOR_LANES == 8
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#else
+  sum += a * b;
+#endif
+}
+
 template <class V>
 INLINE V select(Ints mask, V yes, V no) {
   return V((mask & Ints(yes)) | (~mask & Ints(no)));

@@ -37,7 +37,8 @@ void convert(const From* from, To* to, Index count) {
 // The next of the near-equal pieces, of at most `most`, that make up `left`. A very thin tile stalls on its own sums.
 INLINE Index even_piece(Index left, Index most) {
   if (left <= most) return left;
-  return left <= 2 * most ? (left + 1) / 2 : most;
+  if (left <= 2 * most) return ceil_div(left, 2);
+  return left <= 3 * most ? ceil_div(left, 3) : most;
 }
 
 template <int ROWS, int VECTORS>
@@ -74,11 +75,14 @@ __attribute__((noinline)) void outer_tile(const Scalars& a, Matrix b, Matrix c, 
 
 constexpr int DOT_ROWS = REGISTERS == 32 ? 6 : 3, DOT_COLUMNS = 4;
 
+// Opaque to the compiler, so that it is loaded when needed: a full tile has no register to spare for it.
+__attribute__((used)) Words high_bits = Words{} + 0xffff0000;
+
 // One of the two vectors in a step. For bf16 they are its even and its odd elements, which cost one instruction each.
 template <class T>
 INLINE Floats load_half_step(const T* from, int half) {
   if constexpr (std::is_same_v<T, BFloat16>) {
-    return Floats(half ? load<Words>(from) & 0xffff0000 : load<Words>(from) << 16);
+    return Floats(half ? load<Words>(from) & high_bits : load<Words>(from) << 16);
   } else {
     return load_floats(from + half * LANES);
   }
@@ -94,7 +98,7 @@ __attribute__((noinline)) void dot_tile(const Stored& a, Matrix b, Matrix c, Ind
   const Index whole = depth / DOT_STEP * DOT_STEP;
   if (whole < depth) {
     std::memset(rest, 0, sizeof rest);
-    for (int i = 0; i < DOT_ROWS; ++i) std::memcpy(rest[i], row[i] + whole, (depth - whole) * sizeof(T));
+    UNROLL for (int i = 0; i < DOT_ROWS; ++i) std::memcpy(rest[i], row[i] + whole, (depth - whole) * sizeof(T));
   }
   Floats sums[DOT_ROWS][COLUMNS] = {};
   const auto step = [&](Index k, auto source) __attribute__((always_inline)) {
@@ -103,7 +107,7 @@ __attribute__((noinline)) void dot_tile(const Stored& a, Matrix b, Matrix c, Ind
       UNROLL for (int i = 0; i < DOT_ROWS; ++i) loaded[i] = load_half_step(source(i), half);
       UNROLL for (int j = 0; j < COLUMNS; ++j) {
         const Floats other = load_floats(b[j] + k + half * LANES);
-        UNROLL for (int i = 0; i < DOT_ROWS; ++i) sums[i][j] += loaded[i] * other;
+        UNROLL for (int i = 0; i < DOT_ROWS; ++i) multiply_add(sums[i][j], loaded[i], other);
       }
       asm volatile("" ::: "memory");  // load again: there is no register to keep a value for the other half
     }
@@ -162,9 +166,13 @@ void arrange_for_dot(Type type, float* row, Index depth) {
   std::fill(row + depth, row + round_up(depth, DOT_STEP), 0.f);
   if (type != Type::BF16) return;
   for (float* step = row; step < row + depth; step += DOT_STEP) {
-    float plain[DOT_STEP];
-    std::memcpy(plain, step, sizeof plain);
-    for (int i = 0; i < LANES; ++i) step[i] = plain[2 * i], step[LANES + i] = plain[2 * i + 1];
+    Quad plain[DOT_STEP / 4];
+    UNROLL for (int i = 0; i < DOT_STEP / 4; ++i) plain[i] = load<Quad>(step + 4 * i);
+    UNROLL for (int i = 0; i < LANES / 4; ++i) {
+      const Quad a = plain[2 * i], b = plain[2 * i + 1];
+      store(step + 4 * i, Quad{a[0], a[2], b[0], b[2]});
+      store(step + LANES + 4 * i, Quad{a[1], a[3], b[1], b[3]});
+    }
   }
 }
 

@@ -25,8 +25,14 @@ struct Stored {
   Type type;
   Index stride;
 
-  Stored from(Index row, Index column = 0) const { return {data + row * stride + column * size_of(type), type, stride}; }
+  Stored from(Index row, Index column = 0) const {
+    return {data + row * stride + column * size_of(type), type, stride};
+  }
 };
+
+INLINE void prefetch_bytes(const char* first, Index bytes) {
+  for (Index i = 0; i < bytes; i += 64) __builtin_prefetch(first + i, 0, 2);
+}
 
 // Works in blocks of 4 by 4, so both matrices need room for sizes rounded up to that.
 void transpose(Matrix from, Matrix to, Index rows, Index columns);
@@ -45,6 +51,9 @@ struct Scalars {
 void outer(Scalars a, Matrix b, Matrix c, Index rows, Index columns, Index depth, bool add, Stored upcoming = {});
 
 constexpr Index DOT_STEP = 2 * LANES;
+
+// Few columns leave the vectors of `outer` part empty, while a great depth makes up for the final sums of `dot`.
+constexpr bool prefers_dot(Index columns, Index depth) { return columns <= (depth < 64 * LANES ? 12 : 28); }
 
 // Readies a row of `b` for `dot` with an `a` of that type, in place. It needs room for a multiple of DOT_STEP.
 void arrange_for_dot(Type type, float* row, Index depth);

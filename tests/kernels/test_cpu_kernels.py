@@ -1,0 +1,170 @@
+"""Every build that this CPU can run, at one thread and at several, on sizes that straddle the tiles."""
+
+import platform
+import random
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+
+from mixpass.kernels import reference
+from mixpass.kernels.cpu import backend, build
+from mixpass.kernels.layout import FP8, CacheLayout
+from tests.kernels.cases import BF16, F16, F32, SIZES, Size, decode_case, embedded, ints, prefill_case
+
+RUNNABLE = {
+    "avx512": ["avx512", "avx2", "portable"],
+    # "wide" has AVX-512's vectors and tiles, on the instructions that the compiler has by default.
+    "avx2": ["avx2", "portable", "wide"],
+    "portable": ["portable", "wide"],
+}[build.native_instruction_set()]
+
+
+@pytest.fixture(params=RUNNABLE)
+def instruction_set(request, monkeypatch):
+    monkeypatch.setitem(build.INSTRUCTION_SETS, "wide", ("-DVECTOR_LANES=16", "-O1"))
+    monkeypatch.setattr(backend, "load", lambda: build.load(request.param))
+    monkeypatch.setattr(backend, "FAST_BF16_MATMUL", False)
+
+
+@pytest.fixture(params=[1, 3])
+def threads(request, monkeypatch):
+    """Only the kernels get the threads: the twins' many small ops would spend their time waking them."""
+
+    def threaded(kernel):
+        def call(*arguments):
+            before = torch.get_num_threads()
+            torch.set_num_threads(request.param)
+            try:
+                return kernel(*arguments)
+            finally:
+                torch.set_num_threads(before)
+
+        return call
+
+    for name in build.Ops._fields:
+        monkeypatch.setattr(backend, name, threaded(getattr(backend, name)))
+
+
+def whole_numbers(*shape, dtype):
+    """Their sums of products are exact in fp32, so every order of summing rounds to the same result."""
+    return embedded(torch.randint(-8, 9, shape).to(dtype))
+
+
+def check_product(kernel, *arguments):
+    exact = getattr(reference, kernel)(
+        *(t.float() if t is not None and t.is_floating_point() else t for t in arguments)
+    )
+    assert torch.equal(getattr(backend, kernel)(*arguments), exact.to(arguments[0].dtype))
+
+
+@pytest.mark.usefixtures("instruction_set", "threads")
+@pytest.mark.parametrize("dtype", [F32, BF16, F16])
+def test_products_are_exact(dtype):
+    rng = random.Random(str(dtype))
+    for rows in [0, 1, 2, 3, 5, 9, 12, 13, 16, 27, 29, 50, 70, 135]:
+        shallow = rng.choice([0, 1, 7, 32, 100]), rng.choice([1, 96, 107, 530])
+        deep = rng.choice([512, 1031, 1400]), rng.choice([5, 23, 101])
+        for inputs, outputs in shallow, deep:
+            count = rng.choice([1, 2])
+            x = whole_numbers(rows, count, inputs, dtype=dtype)
+            plain = whole_numbers(count, outputs, inputs, dtype=dtype)
+            for weight in plain, embedded(plain.mT).mT:
+                check_product("linear", x[:, 0], weight[0], whole_numbers(outputs, dtype=dtype))
+                check_product("head_linear", x, weight)
+                check_product("routed_linear", x[:, 0], weight, torch.randint(count, (rows,)))
+
+
+@pytest.mark.usefixtures("instruction_set", "threads")
+@pytest.mark.parametrize("seed", range(8))
+def test_attention_on_random_shapes(seed):
+    rng = random.Random(seed)
+    heads = rng.choice([1, 4, 9, 13, 16, 20, 70])
+    size = Size(
+        heads, rng.choice([32, 56, 131, 256]), rng.choice([0, 8, 30]), rng.choice([16, 33]), rng.choice([20, 65])
+    )
+    requests = [(queries, queries + rng.choice([0, 71, 300])) for queries in rng.choices([1, 2, 5, 30], k=3)]
+    sparsity = rng.choice([{}, {"window": rng.choice([1, 50, 150])}, {"top_k": rng.choice([9, 200])}])
+    dtype = rng.choice([F32, BF16, F16])
+    decode_case(size, requests, dtype, rng.choice([FP8, dtype]), rng.choice([1, 16]), **sparsity).check(backend, "cpu")
+    prefill_case(size, requests, dtype, **sparsity).check(backend, "cpu")
+    long_chunk = prefill_case(size, [(230, 250)], dtype, expanded=True, window=sparsity.get("window", 0))
+    long_chunk.check(backend, "cpu")
+
+
+@pytest.mark.usefixtures("instruction_set", "threads")
+@pytest.mark.parametrize("options", [{}, {"window": 700}, {"top_k": 600}])
+def test_one_request_split_over_its_keys(options):
+    decode_case(SIZES["v2-lite"], [(2, 1000)], F32, F32, **options).check(backend, "cpu")
+    prefill_case(SIZES["tiny"], [(40, 2000)], F32, **options).check(backend, "cpu")
+
+
+@pytest.mark.usefixtures("threads")
+def test_a_split_keeps_a_nan_and_a_threads_error():
+    case = decode_case(SIZES["v2-lite"], [(1, 1000)], F32, F32)
+    case.keys.cache[case.keys.page_table[0, 50] * 16, -1] = torch.nan
+    assert all(result.isnan().all() for result in case.run(backend))
+    case.keys.page_table[0, 50] = -1
+    with pytest.raises(IndexError, match="slot -16"):
+        case.run(backend)
+
+
+def assert_same_values(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def stored(kernels, layout, latent):
+    cache = layout.allocate(len(latent), "cpu")
+    kernels.write_cache(cache, layout, latent, latent[:, : layout.rope], ints(range(len(latent))))
+    return cache
+
+
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_conversions_of_every_16_bit_value_and_tie(dtype):
+    values = torch.arange(1 << 16).short().view(dtype)
+    assert_same_values(stored(backend, CacheLayout(256, 0, F32), values.view(-1, 256)).flatten(), values.float())
+    ties = (values[:-1].double() / 2 + values[1:].double() / 2).float()
+    overflowing = torch.tensor([65519, 65520, 1e10, 3.4e38])
+    near = torch.cat([values.float(), ties, ties * (1 + 2**-23), ties * (1 - 2**-23), overflowing])[None]
+    assert_same_values(stored(backend, CacheLayout(near.shape[1], 0, dtype), near), near.to(dtype))
+
+
+@pytest.mark.usefixtures("instruction_set", "threads")
+@pytest.mark.parametrize("rank", [3, 128, 200])
+def test_fp8_rows_at_every_magnitude_and_every_code(rank):
+    layout = CacheLayout(rank, 3, FP8)
+    latent = (torch.rand(270, rank) - 0.5) ** 5 * 32 * torch.arange(-142, 128).exp2()[:, None]
+    cache = stored(backend, layout, latent)
+    assert torch.equal(cache, stored(reference, layout, latent))
+    cache[:, :rank] = torch.arange(len(cache) * rank).view(-1, rank).byte()
+    slots = ints(range(len(cache)))
+    assert_same_values(backend.read_cache(cache, layout, slots), reference.read_cache(cache, layout, slots))
+
+
+def test_calls_from_several_python_threads():
+    case = decode_case(SIZES["trained"], [(1, 300), (2, 100)])
+    cases = [replace(case, query=torch.randn_like(case.query)) for _ in range(8)]
+    with ThreadPoolExecutor(2) as pool:
+        together = list(pool.map(lambda each: each.run(backend), cases))
+    torch.testing.assert_close(together, [each.run(backend) for each in cases])
+
+
+def test_large_bf16_linears_go_to_torch_where_it_is_fast(monkeypatch):
+    ops, seen = build.load(), []
+    spy = ops._replace(linear=lambda x, *rest: seen.append((len(x), x.dtype)) or ops.linear(x, *rest))
+    monkeypatch.setattr(backend, "load", lambda: spy)
+    monkeypatch.setattr(backend, "FAST_BF16_MATMUL", True)
+    for rows, dtype in (31, BF16), (32, BF16), (32, F32):
+        check_product("linear", whole_numbers(rows, 3, dtype=dtype), whole_numbers(5, 3, dtype=dtype), None)
+    assert seen == [(31, BF16), (32, F32)]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
+def test_avx512_compiles():
+    """tiles.cpp uses all of simd.h's code for an instruction set."""
+    source = build.SOURCES / "tiles.cpp"
+    command = ["c++", "-std=c++17", *build.FLAGS, *build.INSTRUCTION_SETS["avx512"], "-O1", "-S", "-o", "-", source]
+    assert "%zmm" in subprocess.run(command, check=True, capture_output=True, text=True).stdout
