@@ -16,8 +16,8 @@ from tests.kernels.cases import BF16, F16, F32, SIZES, Size, decode_case, embedd
 
 RUNNABLE = {
     "avx512": ["avx512", "avx2", "portable"],
-    # "wide" has AVX-512's vectors and tiles, on the instructions that the compiler has by default.
-    "avx2": ["avx2", "portable", "wide"],
+    "avx2": ["avx2", "portable"],
+    # "wide" has AVX-512's vectors and tiles, on any CPU. ATEN_CPU_CAPABILITY=default picks this line.
     "portable": ["portable", "wide"],
 }[build.native_instruction_set()]
 
