@@ -49,6 +49,7 @@ class Work(NamedTuple):
     owner: Any  # the request
     tokens: Any  # [rows]
     heads: Any  # [rows]
+    outputs: Any  # [rows], token * heads + head
     valid: Any  # [rows]
     positions: Any  # [rows], each one's last key
     reach: Any
@@ -87,7 +88,9 @@ def find_work(
         owner=owner,
         tokens=start + tokens,
         heads=pairs % shape.group + tl.program_id(2),
-        valid=tokens < count,
+        # With no division in them, these two need not be kept in registers through the loop.
+        outputs=start * shape.heads + pairs * (shape.heads // shape.group) + tl.program_id(2),
+        valid=pairs < count * shape.group,
         positions=past + tokens,
         reach=reach,
         first=first,

@@ -54,7 +54,7 @@ def decode_kernel(
     source = (cache, stride, page_table + work.owner.to(tl.int64) * table_stride, page_size)
     result, result_lse = attend(query, query_rope, scale, work, indices, source, _locate, _fetch, shape, tile)
     splits = tl.num_programs(1)
-    rows = (work.tokens.to(tl.int64) * shape.heads + work.heads) * splits + tl.program_id(1)
+    rows = work.outputs.to(tl.int64) * splits + tl.program_id(1)
     tl.store(lse + rows, result_lse, work.valid)
     if splits == 1:
         store_rows(out + rows * shape.value_width, work.valid, shape.value_width, result)

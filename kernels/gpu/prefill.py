@@ -48,7 +48,7 @@ def prefill_kernel(
     if work.end > 0 or shape.sparse:  # the grid is sized for the longest chunk
         source = (tl.load(starts + work.owner, not shape.sparse), keys, rope, values)
         result, result_lse = attend(query, query_rope, scale, work, indices, source, _locate, _fetch, shape, tile)
-        rows = work.tokens.to(tl.int64) * shape.heads + work.heads
+        rows = work.outputs.to(tl.int64)
         tl.store(lse + rows, result_lse, work.valid)
         store_rows(out + rows * shape.value_width, work.valid, shape.value_width, result)
 
