@@ -75,6 +75,6 @@ def decode(query: Tensor, query_rope: Tensor, keys: PagedKeys, rows: Rows, scale
     queries = strided(query, tokens, heads, rank), strided(query_rope, tokens, heads, layout.rope)
     pages = keys.cache, keys.page_table.contiguous(), keys.page_table.shape[1]
     constants = slot_stride(keys.cache, layout), keys.page_size, shape
-    arguments = out, parts, lse, *queries, *pages, *row_arguments, float(scale), *constants
-    launch(decode_kernel, (programs, splits), tile, *arguments)
+    arguments = parts, lse, *queries, *pages, *row_arguments, float(scale), *constants
+    launch(decode_kernel, (programs, splits), tile, out, *arguments)
     return out, merge(out, parts, lse) if splits > 1 else lse.squeeze(2)

@@ -16,7 +16,7 @@ from mixpass.kernels.layout import CacheLayout
 def card_of(device: torch.device) -> Card:
     if INTERPRETED:
         return H100
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack the last field
     return Card(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
 
 

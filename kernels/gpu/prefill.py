@@ -69,6 +69,6 @@ def prefill(query: Tensor, query_rope: Tensor, keys: WorkspaceKeys, rows: Rows, 
     key_view = strided(keys.keys, count, key_heads, key)
     value_view = strided(values, count, key_heads, value) if expanded else key_view
     workspace = key_view, strided(keys.rope, count, rope), value_view, keys.starts.contiguous()
-    arguments = out, lse, *queries, *workspace, *row_arguments, float(scale), shape
-    launch(prefill_kernel, (programs, 1, key_heads), tile, *arguments)
+    arguments = lse, *queries, *workspace, *row_arguments, float(scale), shape
+    launch(prefill_kernel, (programs, 1, key_heads), tile, out, *arguments)
     return out, lse

@@ -102,7 +102,7 @@ def _candidates(card: Card, shape: AttentionShape, paged: bool) -> Iterator[tupl
     elif shape.expanded:
         if shape.narrow and _warpgroups(card, 128):
             yield 128, 64, 2
-        if shape.narrow or _warpgroups(card, 128):
+        if shape.narrow or card.capability == 90:
             yield 128, 32, 2
         yield from [(128, 16, 2), (64, 16, 2)]
     else:
@@ -126,7 +126,7 @@ def for_attention(card: Card, shape: AttentionShape, paged: bool) -> Settings:
         if _shared_bytes(card, shape, rows, step, ahead) <= card.shared_bytes:
             loads_in_a_chain = 2 if paged or shape.sparse else 1  # each has its own stages: the slots, then the keys
             stages = 1 + ahead * loads_in_a_chain
-            unchained = _warpgroups(card, rows) or (shape.expanded and not shape.narrow)
+            unchained = _warpgroups(card, rows) or (shape.expanded and shape.value_width > 64)  # chained, it spills
             return Settings(rows, padded(shape.value_width), step, 8, stages, unchained)
     raise ValueError(f"no attention tile for {shape} fits the card's {card.shared_bytes} bytes of shared memory")
 

@@ -61,11 +61,10 @@ def write_cache_kernel(
         spare: tl.constexpr = (layout.rope_offset - layout.scale_offset) // 4 - layout.groups
         store_rows(scale_starts + layout.groups, valid, spare, tl.full((tile.rows, 4), 0, tl.float32))
         rope_starts = (starts + layout.rope_offset).to(tl.pointer_type(tl.bfloat16))
-        rope_width: tl.constexpr = (layout.bytes_per_token - layout.rope_offset) // 2
     else:
         store_rows(starts, valid, layout.rank, values)
         rope_starts = starts + layout.rank
-        rope_width: tl.constexpr = layout.rope
+    rope_width: tl.constexpr = (layout.bytes_per_token - layout.rope_offset) // 2 if layout.quantized else layout.rope
     store_rows(rope_starts, valid, rope_width, load_rows(row_starts(rope, rows, 0), valid, layout.rope))
 
 
