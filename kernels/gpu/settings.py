@@ -9,7 +9,7 @@ from functools import cache, lru_cache
 
 import torch
 
-from mixpass.kernels.layout import CacheLayout
+from mixpass.kernels.layout import FP8, CacheLayout
 
 MAX_SPLITS = 128
 SPLIT_KEYS = 128  # the fewest keys worth a program; also what a program's start and merge are taken to cost
@@ -109,9 +109,9 @@ def _candidates(card: Card, shape: AttentionShape, paged: bool) -> Iterator[tupl
         if many_rows and _warpgroups(card, 64):
             if shape.narrow:
                 yield 64, 64, 2
-            if shape.narrow or card.capability == 90:
+            if shape.narrow or (card.capability == 90 and shape.stored in (shape.dtype, FP8)):
                 yield 64, 32, 2
-            elif shape.stored == shape.dtype:
+            elif card.capability == 90 or (shape.stored == shape.dtype and not paged):
                 yield 64, 16, 2
         elif many_rows and shape.narrow:
             yield 32, 64, 2
