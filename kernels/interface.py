@@ -9,7 +9,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from mixpass.kernels.layout import CacheLayout
+from mixpass.kernels.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class PagedKeys:
     """Token `i` of request `r` is in slot `page_table[r, i // page_size] * page_size + i % page_size`."""
 
     cache: Tensor
-    layout: CacheLayout
+    layout: Layout
     page_table: Tensor  # [R, pages]; entries for pages that no row reads hold anything
     page_size: int  # any size from 1
 
@@ -61,10 +61,10 @@ class Backend(Protocol):
     key gives 0 and -inf. Slots that no row reads may hold NaN. The query's dtype need not be the keys'.
     """
 
-    def write_cache(self, cache: Tensor, layout: CacheLayout, latent: Tensor, rope: Tensor, slots: Tensor) -> None:
+    def write_cache(self, cache: Tensor, layout: Layout, latent: Tensor, rope: Tensor, slots: Tensor) -> None:
         """Stores latent [T, rank] and rope [T, rope] in slots [T]. A NaN or infinity must read back as non-finite."""
 
-    def read_cache(self, cache: Tensor, layout: CacheLayout, slots: Tensor) -> Tensor:
+    def read_cache(self, cache: Tensor, layout: Layout, slots: Tensor) -> Tensor:
         """The workspace [N, rank + rope] of slots [N], in `layout.workspace_dtype`."""
 
     def decode(
@@ -76,6 +76,15 @@ class Backend(Protocol):
         self, query: Tensor, query_rope: Tensor, keys: WorkspaceKeys, rows: Rows, scale: float
     ) -> tuple[Tensor, Tensor]:
         """Attention of query [T, H, rank or nope] and query_rope [T, H, rope] on a workspace."""
+
+    def index_scores(
+        self, query: Tensor, weights: Tensor, keys: PagedKeys, requests: Tensor, counts: Tensor, width: int
+    ) -> Tensor:
+        """An indexer's scores [T, width] in fp32, never holding a rows x heads x keys tensor.
+
+        Row `t` of query [T, H, rank] scores key `i` of request `requests[t]` as the sum over heads of fp32 weights
+        [T, H] times relu(query . key), and as -inf from `counts[t]` on. The keys have a `CacheLayout` with no rope.
+        """
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """x [T, in] times weight [out, in], plus bias [out], all of one dtype."""

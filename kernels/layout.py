@@ -1,6 +1,7 @@
 """How one token's latent and rope key lie in the cache."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -8,6 +9,9 @@ from torch import Tensor
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 SCALE_GROUP = 128
+SCALE_SIXTEENTHS = range(9, 17)  # the significands that a scale may have
+ERROR_STEPS = 64  # rounding errors are summed as whole 1/64ths, so that every backend picks the same scale
+COMPACT_SCALE_GROUP = 64
 # A floor for the scales: it keeps an all-zero group finite, and dequantised values out of bf16's subnormals.
 MIN_SCALE_EXPONENT = -100
 
@@ -21,9 +25,10 @@ class CacheLayout:
     """A cache is one 2-D tensor with a row for each slot; slot `page * page_size + i` is token `i` of that page.
 
     With `dtype` FP8 a row is bytes: `rank` e4m3 values, an fp32 scale for each 128 of them, and `rope` bf16 values.
-    Each part starts on a 16-byte boundary, so rank 512 with rope 64 is FlashMLA's 656-byte format. A scale is the
-    least power of two that brings its group within +-448. Dequantising to bf16 is then exact, and the decode and
-    prefill paths see the very same keys.
+    Each part starts on a 16-byte boundary, so rank 512 with rope 64 is FlashMLA's 656-byte format. A scale has
+    four significant bits, as e4m3 has, so dequantising to bf16 is exact and the decode and prefill paths see the very
+    same keys. Of the eight such scales that just bring a group within +-448, the one with the least squared error is
+    taken. That is as accurate as the inexact `peak / 448`; a power of two alone costs 15 to 40% more KL.
 
     With any other `dtype` a row is the latent, then the rope key, in that type.
     """
@@ -62,3 +67,53 @@ class CacheLayout:
         """Uninitialised, so that a CPU commits memory only for the pages in use."""
         dtype = torch.uint8 if self.quantized else self.dtype
         return torch.empty(slots, self.bytes_per_token // dtype.itemsize, dtype=dtype, device=device)
+
+
+@dataclass(frozen=True)
+class CompactLayout:
+    """DeepSeek-V4's fp8 format, for a latent whose last `tail` columns carry rope. There is no separate rope key.
+
+    The cache is bytes, with a row for each `page_size` slots. A row holds each slot's data, then each slot's scales.
+    The data are `rank - tail` e4m3 values and then `tail` bf16 values, each part from a 16-byte boundary. The scales
+    are a ue8m0 byte for each 64 of the e4m3 values, padded to 8 bytes: 127 plus the exponent of the least power of two
+    that brings the group within +-448, or 255, which reads as NaN, if the group is not finite. Rank 512 with a tail of
+    64 is FlashMLA's 584-byte format.
+
+    `page_size` is how slots are stored; it need not be the page size by which a page table addresses them.
+    """
+
+    rank: int
+    tail: int
+    page_size: int
+
+    rope: ClassVar[int] = 0
+    dtype: ClassVar[torch.dtype] = FP8
+    quantized: ClassVar[bool] = True
+    workspace_dtype: ClassVar[torch.dtype] = torch.bfloat16
+
+    @property
+    def groups(self) -> int:
+        return -(-(self.rank - self.tail) // COMPACT_SCALE_GROUP)
+
+    @property
+    def tail_offset(self) -> int:
+        return _aligned(self.rank - self.tail)
+
+    @property
+    def data_bytes(self) -> int:
+        return self.tail_offset + _aligned(2 * self.tail)
+
+    @property
+    def scale_bytes(self) -> int:
+        return -(-self.groups // 8) * 8
+
+    @property
+    def bytes_per_token(self) -> int:
+        return self.data_bytes + self.scale_bytes
+
+    def allocate(self, slots: int, device: torch.device | str) -> Tensor:
+        row = _aligned(self.page_size * self.bytes_per_token)
+        return torch.empty(-(-slots // self.page_size), row, dtype=torch.uint8, device=device)
+
+
+Layout = CacheLayout | CompactLayout

@@ -1,5 +1,6 @@
 """The plain torch twin of every kernel. `interface.Backend` has the shapes."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -7,7 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mixpass.kernels.interface import PagedKeys, Rows, WorkspaceKeys
-from mixpass.kernels.layout import FP8, FP8_MAX, MIN_SCALE_EXPONENT, SCALE_GROUP, CacheLayout
+from mixpass.kernels.layout import (
+    COMPACT_SCALE_GROUP,
+    ERROR_STEPS,
+    FP8,
+    FP8_MAX,
+    MIN_SCALE_EXPONENT,
+    SCALE_GROUP,
+    SCALE_SIXTEENTHS,
+    CacheLayout,
+    CompactLayout,
+    Layout,
+)
 
 ROWS_AT_ONCE = 128  # bounds the score matrix
 
@@ -23,22 +35,73 @@ def _spread(scales: Tensor, rank: int) -> Tensor:
     return scales.repeat_interleave(SCALE_GROUP, dim=1)[:, :rank]
 
 
-def write_cache(cache: Tensor, layout: CacheLayout, latent: Tensor, rope: Tensor, slots: Tensor) -> None:
+def _grouped(values: Tensor, group: int) -> Tensor:
+    return F.pad(values.float(), (0, -values.shape[1] % group)).unflatten(1, (-1, group))
+
+
+def _exponent(peak: Tensor) -> Tensor:
+    """Of the least power of two that brings `peak` within fp8's range."""
+    return (peak.double() / FP8_MAX).log2().ceil().clamp(min=MIN_SCALE_EXPONENT)
+
+
+def _quantize(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """The e4m3 values of groups [T, G, 128], in fp32, and their scales [T, G]. A tie goes to the first significand."""
+    peak = groups.abs().amax(dim=2, keepdim=True)
+    power = _exponent(peak).exp2().float()
+    groups, peak = groups / power, peak / power
+    significands = torch.tensor(SCALE_SIXTEENTHS, device=groups.device).view(-1, 1, 1, 1) / 16
+    scales = torch.where(peak > FP8_MAX * significands, 2 * significands, significands)
+    candidates = (groups * (1 / scales)).to(FP8).float()
+    errors = ((groups - candidates * scales).abs() * ERROR_STEPS).int()
+    best = (errors * errors).sum(dim=3, keepdim=True).argmin(dim=0, keepdim=True)
+    return candidates.take_along_dim(best, dim=0)[0], (scales.gather(0, best)[0] * power)[..., 0]
+
+
+def _compact_parts(cache: Tensor, layout: CompactLayout) -> tuple[Tensor, Tensor, Tensor]:
+    """Views [pages, page size, width] of the e4m3 values as bytes, the bf16 tails and the scales."""
+    sizes = layout.data_bytes, layout.scale_bytes
+    parts = cache[:, : layout.page_size * sum(sizes)].split([layout.page_size * size for size in sizes], dim=1)
+    data, scales = (part.unflatten(1, (layout.page_size, -1)) for part in parts)
+    tails = data[..., layout.tail_offset :].view(torch.bfloat16)[..., : layout.tail]
+    return data[..., : layout.rank - layout.tail], tails, scales[..., : layout.groups]
+
+
+def _write_compact(cache: Tensor, layout: CompactLayout, latent: Tensor, slots: Tensor) -> None:
+    values, tails, scales = _compact_parts(cache, layout)
+    place, width = (slots // layout.page_size, slots % layout.page_size), values.shape[2]
+    groups = _grouped(latent[:, :width], COMPACT_SCALE_GROUP)
+    exponent = _exponent(groups.abs().amax(dim=2))
+    values[place] = (groups / exponent.exp2().float()[..., None]).flatten(1)[:, :width].to(FP8).view(torch.uint8)
+    tails[place] = latent[:, width:].bfloat16()
+    scales[place] = (exponent + 127).nan_to_num(255, 255).to(torch.uint8)
+
+
+def _read_compact(cache: Tensor, layout: CompactLayout, slots: Tensor) -> Tensor:
+    values, tails, scales = (
+        part[slots // layout.page_size, slots % layout.page_size] for part in _compact_parts(cache, layout)
+    )
+    scales = scales.view(torch.float8_e8m0fnu).float().repeat_interleave(COMPACT_SCALE_GROUP, dim=1)
+    return torch.cat([(values.view(FP8).float() * scales[:, : values.shape[1]]).bfloat16(), tails], dim=1)
+
+
+def write_cache(cache: Tensor, layout: Layout, latent: Tensor, rope: Tensor, slots: Tensor) -> None:
+    if isinstance(layout, CompactLayout):
+        return _write_compact(cache, layout, latent, slots)
     if not layout.quantized:
         cache[slots] = torch.cat([latent, rope], dim=1).to(cache.dtype)
         return
-    groups = F.pad(latent.float(), (0, -layout.rank % SCALE_GROUP)).unflatten(1, (layout.groups, SCALE_GROUP))
-    peak = groups.abs().amax(dim=2)
-    exponent = (peak.double() / FP8_MAX).log2().ceil().clamp(min=MIN_SCALE_EXPONENT)
+    quantized, chosen = _quantize(_grouped(latent, SCALE_GROUP))
     rows = cache.new_zeros(len(slots), cache.shape[1])
     values, scales, rope_key = _parts(rows, layout)
-    scales.copy_(exponent.exp2())
-    values.copy_(latent.float() / _spread(scales, layout.rank))
+    scales.copy_(chosen)
+    values.copy_(quantized.flatten(1)[:, : layout.rank])
     rope_key.copy_(rope)
     cache[slots] = rows
 
 
-def read_cache(cache: Tensor, layout: CacheLayout, slots: Tensor) -> Tensor:
+def read_cache(cache: Tensor, layout: Layout, slots: Tensor) -> Tensor:
+    if isinstance(layout, CompactLayout):
+        return _read_compact(cache, layout, slots)
     if not layout.quantized:
         return cache[slots]
     values, scales, rope = _parts(cache[slots], layout)
@@ -85,15 +148,18 @@ def _attend(
     return out, lse
 
 
-def decode(query: Tensor, query_rope: Tensor, keys: PagedKeys, rows: Rows, scale: float) -> tuple[Tensor, Tensor]:
-    def locate(request: int, positions: Tensor) -> Tensor:
-        return keys.page_table[request, positions // keys.page_size] * keys.page_size + positions % keys.page_size
+def _slots(keys: PagedKeys, request: int, positions: Tensor) -> Tensor:
+    return keys.page_table[request, positions // keys.page_size] * keys.page_size + positions % keys.page_size
 
+
+def decode(query: Tensor, query_rope: Tensor, keys: PagedKeys, rows: Rows, scale: float) -> tuple[Tensor, Tensor]:
     def fetch(slots: Tensor) -> tuple[Tensor, Tensor]:
         tokens = read_cache(keys.cache, keys.layout, slots)[:, None]
         return tokens, tokens[..., : keys.layout.rank]
 
-    return _attend(torch.cat([query, query_rope], dim=2), rows, scale, keys.layout.rank, locate, fetch)
+    return _attend(
+        torch.cat([query, query_rope], dim=2), rows, scale, keys.layout.rank, functools.partial(_slots, keys), fetch
+    )
 
 
 def prefill(query: Tensor, query_rope: Tensor, keys: WorkspaceKeys, rows: Rows, scale: float) -> tuple[Tensor, Tensor]:
@@ -107,6 +173,21 @@ def prefill(query: Tensor, query_rope: Tensor, keys: WorkspaceKeys, rows: Rows, 
         return torch.cat([keys.keys[places], rope], dim=2), values[places]
 
     return _attend(torch.cat([query, query_rope], dim=2), rows, scale, values.shape[2], locate, fetch)
+
+
+def index_scores(
+    query: Tensor, weights: Tensor, keys: PagedKeys, requests: Tensor, counts: Tensor, width: int
+) -> Tensor:
+    scores = query.new_full((len(query), width), -torch.inf, dtype=torch.float32)
+    for request in requests.unique().tolist():
+        rows = requests == request
+        positions = torch.arange(int(counts[rows].max()), device=query.device)
+        held = read_cache(keys.cache, keys.layout, _slots(keys, request, positions)).float()
+        total = scores.new_zeros(int(rows.sum()), len(held))
+        for head, weight in zip(query[rows].float().unbind(1), weights[rows].unbind(1), strict=True):
+            total += (head @ held.T).relu() * weight[:, None]
+        scores[rows, : len(held)] = total.masked_fill(positions >= counts[rows, None], -torch.inf)
+    return scores
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -13,6 +13,7 @@ from transformers import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from mixpass.errors import RequestError
+from mixpass.plan import GroupKind
 from mixpass.runtime.batch import Batch, Chunk
 from mixpass.runtime.engine import Engine
 from mixpass.runtime.runner import Runner
@@ -144,6 +145,8 @@ def forward(engine: Engine, *args: Any, **kwargs: Any) -> Any:
     if not 0 <= input_ids.min() <= input_ids.max() < vocabulary:
         raise RequestError(f"input_ids holds an id outside the vocabulary of {vocabulary}")
     engine.refresh()
+    if "position_ids" not in given and any(isinstance(kind, GroupKind) for kind in engine.runner.program.kinds):
+        rows = [row._replace(shift=0) for row in rows]  # a model that groups its tokens counts them without padding
     width = input_ids.shape[1]
     length = int(given["position_ids"].max()) + 1 if "position_ids" in given else width
     logits = _logits(engine.runner, input_ids, rows, min(given.get("logits_to_keep", 0) or width, width), length)

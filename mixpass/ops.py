@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from mixpass.backends import load_backend
-from mixpass.kernels.layout import FP8, CacheLayout
-from mixpass.plan import Plan
-from mixpass.split import SplitAttention
+from mixpass.cache import layout_of
+from mixpass.plan import CachePlan
+from mixpass.split import Keys, SplitAttention
 
 _library = torch.library.Library("mixpass", "FRAGMENT")
 FAKES: dict[Any, Callable[..., Any]] = {}  # for the compiler, which has no example of a cache or a plan
@@ -30,7 +30,7 @@ def define(fake: Callable[..., Any], mutates: Sequence[str] = ()) -> Callable[[C
     return register
 
 
-def _rows_dense(x: Tensor) -> Tensor:
+def rows_dense(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
@@ -65,17 +65,26 @@ def latent_attention(
     return (out if value_up is None else torch.einsum("bqhr,hvr->bqhv", out, value_up)).contiguous()
 
 
-@define(_attention_fake, mutates=["cache"])
+def _split_fake(query: Tensor, latent: Tensor, rope: Any, entries: Any, selected: Any, *others: Any) -> Tensor:
+    return _attention_fake(query, latent, rope, *others)
+
+
+@define(_split_fake, mutates=["cache", "entry_cache"])
 def split_attention(
     query: Tensor,
     latent: Tensor,
-    rope: Tensor,
+    rope: Tensor | None,
+    entries: Tensor | None,
+    selected: Tensor | None,
     key_up: Tensor | None,
     value_up: Tensor | None,
     sinks: Tensor | None,
     scale: float,
     window: int,
+    dense_up_to: int,
+    tail: int,
     cache: Tensor,
+    entry_cache: Tensor | None,
     plan_tensors: Sequence[Tensor],
     plan_counts: Sequence[int],
     backend: str,
@@ -83,21 +92,39 @@ def split_attention(
     """Causal `latent_attention` for the packed rows of a step, with no batch axis, over a paged cache.
 
     The step's latents go to the cache first and are read back from there, so a token sees the same rounded keys
-    however its prompt was chunked, and on either side of the split.
+    however its prompt was chunked, and on either side of the split. Compressed `entries` go to a second cache, which
+    joins the same softmax. `selected` picks among the entries if there are any, and else among the tokens.
+    `split.Keys` explains `window` and `dense_up_to`, and `CacheSpec` explains `tail`.
     """
-    kernels, plan = load_backend(backend), Plan.unpack(plan_tensors, plan_counts)
-    layout = CacheLayout(latent.shape[1], rope.shape[1], FP8 if cache.dtype == torch.uint8 else cache.dtype)
-    kernels.write_cache(cache, layout, _rows_dense(latent), _rows_dense(rope), plan.slots)
-    return SplitAttention(kernels, cache, layout, key_up, value_up, sinks, scale, window)(_rows_dense(query), plan)
+    kernels = load_backend(backend)
+
+    def written(cache: Tensor, number: int, latent: Tensor, rope: Tensor | None, *reading: Any) -> Keys:
+        rope = latent[:, :0] if rope is None else rope
+        layout, plan = (
+            layout_of(cache, latent.shape[1], rope.shape[1], tail),
+            CachePlan.unpack(plan_tensors, plan_counts, number),
+        )
+        if len(plan.slots):
+            kernels.write_cache(cache, layout, rows_dense(latent), rows_dense(rope), plan.slots)
+        return Keys(kernels, cache, layout, plan, scale, *reading)
+
+    if entries is None or entry_cache is None:
+        sources = [written(cache, 0, latent, rope, window, selected, dense_up_to)]
+    else:
+        sources = [
+            written(cache, 0, latent, rope, window),
+            written(entry_cache, 1, entries, None, 0, selected, dense_up_to, True),
+        ]
+    return SplitAttention(sources, key_up, value_up, sinks)(rows_dense(query))
 
 
 @define(lambda x, weight, *_: x.new_empty(x.shape[0], weight.shape[0]))
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -> Tensor:
     """x [T, in] times weight [out, in], plus bias [out]."""
-    return load_backend(backend).linear(_rows_dense(x), weight, bias)
+    return load_backend(backend).linear(rows_dense(x), weight, bias)
 
 
 @define(lambda x, weight, *_: x.new_empty(x.shape[0], weight.shape[1]))
 def routed_linear(x: Tensor, weight: Tensor, experts: Tensor, backend: str) -> Tensor:
     """Row `t` of x [T, in] times `weight[experts[t]]`, of weight [experts, out, in]."""
-    return load_backend(backend).routed_linear(_rows_dense(x), weight, experts.contiguous())
+    return load_backend(backend).routed_linear(rows_dense(x), weight, experts.contiguous())

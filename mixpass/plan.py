@@ -1,36 +1,21 @@
-"""A step's boundaries and slots, worked out once on the host for all attention layers of one kind."""
+"""A step's boundaries and slots as the ops take them. A plan is made once a step, for all layers of its kind."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
-Ints = NDArray[np.integer]
+from mixpass.addressing import Ints, Requests, Space, StepLayout, starts_of
 
 
-@dataclass(frozen=True)
-class AttentionKind:
-    """What a plan depends on. `expandable` is false where attention only has an absorbed form."""
+class HostPlan(NamedTuple):
+    """Flat lists, since an operator can take those."""
 
-    heads: int
-    rank: int
-    rope: int
-    nope: int
-    value: int
-    window: int
-    expandable: bool
-
-    def saving_by_expanding(self, queries: Ints, keys: Ints) -> Ints:
-        """Multiply-adds for each head, absorbed less expanded.
-
-        Absorbing projects each query and pays the latent's width for each pair; expanding projects each key.
-        """
-        projection = self.rank * (self.nope + self.value)
-        pairs = queries * np.minimum(keys - (queries - 1) // 2, self.window or keys)
-        return pairs * (2 * self.rank - self.nope - self.value) - (keys - queries) * projection
+    arrays: list[Ints]
+    counts: list[int]
+    workspace_tokens: int = 0
 
 
 class Section(NamedTuple):
@@ -39,6 +24,7 @@ class Section(NamedTuple):
     query_starts: Tensor
     lengths: Tensor
     requests: Tensor  # for each row
+    visible: Tensor  # for each row, how many of its request's items it may read
     starts: Tensor  # prefill: where each request's keys begin in the workspace
     places: Tensor  # prefill: the slot of each workspace row; decode: the page table
     rows: int
@@ -46,80 +32,125 @@ class Section(NamedTuple):
     max_length: int
 
 
-SECTION_TENSORS, SECTION_COUNTS = 5, 3
+SECTION_TENSORS, SECTION_COUNTS = 6, 3
 
 
-class Plan(NamedTuple):
+class CachePlan(NamedTuple):
     """The rows of a step are `expanded`, then `absorbed`, which make the prefill head, then the `decode` tail."""
 
-    slots: Tensor
+    slots: Tensor  # to write
     page_size: int
     expanded: Section
     absorbed: Section
     decode: Section
 
     @classmethod
-    def unpack(cls, tensors: Sequence[Tensor], counts: Sequence[int]) -> "Plan":
-        """From the flat lists that an operator can take."""
-        sections = (
-            Section._make(
-                [*tensors[1 + i * SECTION_TENSORS :][:SECTION_TENSORS], *counts[1 + i * SECTION_COUNTS :][:3]]
-            )
-            for i in range(3)
+    def unpack(cls, tensors: Sequence[Tensor], counts: Sequence[int], number: int = 0) -> "CachePlan":
+        """The plan for the op's cache `number`."""
+        tensor, count = (
+            iter(tensors[number * (1 + 3 * SECTION_TENSORS) :]),
+            iter(counts[number * (1 + 3 * SECTION_COUNTS) :]),
         )
-        return cls(tensors[0], counts[0], *sections)
+        slots, page_size = next(tensor), next(count)
+        fields = [tensor] * SECTION_TENSORS + [count] * SECTION_COUNTS
+        return cls(slots, page_size, *(Section._make(map(next, fields)) for _ in range(3)))
+
+
+def _keys(requests: Requests, window: int) -> Ints:
+    """How many cached items each request's rows read between them."""
+    return np.minimum(requests.lengths, requests.queries + window - 1) if window else requests.lengths
+
+
+def _cache_plan(step: StepLayout, space: Space, expanded: int) -> HostPlan:
+    everyone, visible = step.requests(space), step.visible(space.ratio)
+    row_starts, boundary = starts_of(everyone.queries), len(everyone.queries) - step.decodes
+    arrays, counts = [everyone.last_slots(everyone.fresh)], [everyone.page_size]
+    for first, last, in_place in (
+        (0, expanded, False),
+        (expanded, boundary, False),
+        (boundary, len(row_starts) - 1, True),
+    ):
+        requests, rows = everyone[first:last], slice(row_starts[first], row_starts[last])
+        lengths = requests.lengths if in_place else _keys(requests, space.window)
+        places = requests.page_table if in_place else requests.last_slots(lengths)
+        owners = step.owners[rows] - first
+        arrays += [starts_of(requests.queries), lengths, owners, visible[rows], starts_of(lengths)[:-1], places]
+        counts += [len(owners), int(requests.queries.max(initial=0)), int(lengths.max(initial=0))]
+    return HostPlan(arrays, counts, int(_keys(everyone[:boundary], space.window).sum()))
 
 
 @dataclass(frozen=True)
-class Requests:
-    """The requests of a step, in row order."""
+class AttentionKind:
+    heads: int
+    rank: int
+    rope: int
+    nope: int
+    value: int
+    expandable: bool  # false where attention has only an absorbed form
+    window: int = 0
+    top_k: int = 0  # keys that an indexer selects: entries if there are any, else tokens
+    dense_up_to: int = 0  # the length up to which that is all of them
+    ratio: int = 0  # tokens for each entry of a second, compressed cache
 
-    queries: Ints  # new tokens
-    lengths: Ints  # tokens in all, the new ones included
-    page_table: Ints
-    page_size: int
+    def _expanded_requests(self, requests: Requests) -> int:
+        """How many leading requests to expand, by multiply-adds.
 
-    def __getitem__(self, part: slice) -> "Requests":
-        return Requests(self.queries[part], self.lengths[part], self.page_table[part], self.page_size)
+        Absorbing projects each query and pays the latent's width for each pair; expanding projects each key.
+        """
+        queries, keys = requests.queries, _keys(requests, self.window)
+        pairs = queries * np.minimum(keys - (queries - 1) // 2, self.window or keys)
+        savings = pairs * (2 * self.rank - self.nope - self.value) - (keys - queries) * self.rank * (
+            self.nope + self.value
+        )
+        if self.top_k:  # the expanded kernel is dense
+            savings = savings[: np.append(keys > self.dense_up_to, True).argmax()]
+        return int(starts_of(savings).argmax())
 
-    def last_positions(self, counts: Ints) -> tuple[Ints, Ints]:
-        """The request and the position of the last `counts` tokens of each request."""
-        owners = np.repeat(np.arange(len(counts)), counts)
-        return owners, np.arange(len(owners)) + (self.lengths - np.cumsum(counts))[owners]
-
-    def last_slots(self, counts: Ints) -> Ints:
-        owners, positions = self.last_positions(counts)
-        pages, offsets = np.divmod(positions, self.page_size)
-        return self.page_table[owners, pages] * self.page_size + offsets
-
-    def keys(self, window: int) -> Ints:
-        """How many cached tokens each request's rows read between them."""
-        return np.minimum(self.lengths, self.queries + window - 1) if window else self.lengths
-
-
-def _starts(counts: Ints) -> Ints:
-    return np.concatenate([[0], np.cumsum(counts)])
+    def plan(self, step: StepLayout) -> HostPlan:
+        space = Space(self.window)
+        head = step.requests(space)[: len(step.tokens.queries) - step.decodes]
+        own = _cache_plan(step, space, self._expanded_requests(head) if self.expandable else 0)
+        if not self.ratio:
+            return own
+        entries = _cache_plan(step, Space(ratio=self.ratio), 0)
+        return HostPlan(own.arrays + entries.arrays, own.counts + entries.counts, own[2] + entries[2])
 
 
-def _section(requests: Requests, lengths: Ints, places: Ints) -> tuple[list[Ints], list[int]]:
-    queries = requests.queries
-    arrays = [_starts(queries), lengths, np.repeat(np.arange(len(queries)), queries), _starts(lengths)[:-1], places]
-    return arrays, [int(queries.sum()), int(queries.max(initial=0)), int(lengths.max(initial=0))]
+@dataclass(frozen=True)
+class IndexKind:
+    """An indexer with a key for each `ratio` tokens."""
+
+    ratio: int
+
+    def plan(self, step: StepLayout) -> HostPlan:
+        keys = step.requests(Space(ratio=self.ratio))
+        arrays = [keys.last_slots(keys.fresh), keys.page_table, step.owners, step.visible(self.ratio), step.positions]
+        return HostPlan(arrays, [keys.page_size, int(keys.lengths.max())])
 
 
-def make_plan(kind: AttentionKind, requests: Requests, decodes: int) -> tuple[list[Ints], list[int]]:
-    """The arrays and counts of a `Plan` whose last `decodes` requests read the cache in place."""
-    boundary = len(requests.queries) - decodes
-    keys = requests.keys(kind.window)
-    savings = _starts(kind.saving_by_expanding(requests.queries[:boundary], keys[:boundary]))
-    expanded = int(savings.argmax()) if kind.expandable else 0
-    arrays, counts = [requests.last_slots(requests.queries)], [requests.page_size]
-    sections = [
-        _section(requests[part], keys[part], requests[part].last_slots(keys[part]))
-        for part in (slice(expanded), slice(expanded, boundary))
-    ]
-    tail = requests[boundary:]
-    for section_arrays, section_counts in (*sections, _section(tail, tail.lengths, tail.page_table)):
-        arrays += section_arrays
-        counts += section_counts
-    return [array.astype(np.int32) for array in arrays], counts
+@dataclass(frozen=True)
+class GroupKind:
+    """Groups that start every `ratio` tokens, each seen with the tokens before it: `span` in all."""
+
+    ratio: int
+    span: int
+
+    def plan(self, step: StepLayout) -> HostPlan:
+        tokens = step.requests(Space(self.span))
+        owners, groups = completed_groups(step, self.ratio)
+        positions = (groups[:, None] + 1) * self.ratio - np.arange(self.span, 0, -1)
+        held = positions - (step.tokens.lengths - tokens.lengths)[owners, None]
+        slots = np.where(positions >= 0, tokens.slots(owners[:, None], held.clip(0)), -1)
+        return HostPlan([tokens.last_slots(tokens.fresh), slots], [])
+
+
+def completed_groups(step: StepLayout, ratio: int) -> tuple[Ints, Ints]:
+    """The request and the number of each group that ends in this step.
+
+    If none does, group -1 stands in, which is all zeros and is never stored: a kernel cannot run on no rows.
+    """
+    rows = np.flatnonzero((step.positions + 1) % ratio == 0)
+    return (step.owners[rows], step.positions[rows] // ratio) if len(rows) else (np.array([0]), np.array([-1]))
+
+
+Kind = AttentionKind | IndexKind | GroupKind

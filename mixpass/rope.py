@@ -36,11 +36,17 @@ def regime(module: Any, length: int) -> Hashable:
     )
 
 
+def private_copy(module: Any) -> Any:
+    """The module keeps its last frequencies, and the model must stay as it was."""
+    twin = copy.copy(module)
+    twin._buffers = {name: buffer.clone() for name, buffer in module._buffers.items()}
+    return twin
+
+
 def _at_length(
     module: Any, call: Callable[[Any, Tensor], list[Tensor]], positions: Tensor, length: int
 ) -> list[Tensor]:
-    twin = copy.copy(module)  # the module keeps its last frequencies, and the model must stay as it was
-    twin._buffers = {name: buffer.clone() for name, buffer in module._buffers.items()}
+    twin = private_copy(module)
     if any(name != "longrope" for name in _rope_types(module).values()):
         call(twin, positions.new_zeros(1, 1))  # a short sequence makes dynamic rope forget a longer one
     return [table[:, :-1] for table in call(twin, torch.nn.functional.pad(positions, (0, 1), value=length - 1))]

@@ -178,13 +178,15 @@ def element(node: Node, index: Index) -> Any:
     return _truth(formula) if value(node).dtype == torch.bool else _number(formula)
 
 
-def position_offset(node: Node, length: Size) -> int | None:
-    """`c` if the node holds c, c + 1, c + 2 and so on, `length` of them and nothing else."""
+def counting(node: Node, length: Size) -> tuple[int, int] | None:
+    """The first number and the step, if the node holds `length` evenly spaced whole numbers and nothing else."""
     if [extent for extent in shape(node) if extent != 1] != [length] or value(node).dtype == torch.bool:
         return None
     at = index_symbol("position")
     try:
-        offset = element(node, tuple(0 if extent == 1 else at for extent in shape(node))) - at
+        formula = sympy.expand(element(node, tuple(0 if extent == 1 else at for extent in shape(node))))
     except Refusal:
         return None
-    return int(offset) if offset.is_number and offset.is_finite and offset == int(offset) else None
+    first, step = formula - formula.coeff(at) * at, formula.coeff(at)
+    whole = all(number.is_number and number.is_finite and (number - int(number)).is_zero for number in (first, step))
+    return (int(first), int(step)) if whole and step else None

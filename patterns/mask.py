@@ -12,9 +12,9 @@ HEAD, QUERY, KEY = (index_symbol(name) for name in ("head", "query", "key"))
 DISTANCE = sympy.Symbol("distance", integer=True)
 
 
-def bias_formula(bias: Node, first_key: int | sympy.Expr = 0) -> sympy.Expr:
-    """What a mask [batch, heads, queries, keys] adds to the score of HEAD, QUERY and the key `first_key + KEY`."""
-    index = (0, HEAD, QUERY, first_key + KEY)
+def bias_formula(bias: Node) -> sympy.Expr:
+    """What a mask [batch, heads, queries, keys] adds to the score of HEAD, QUERY and KEY."""
+    index = (0, HEAD, QUERY, KEY)
     try:
         return element(bias, tuple(0 if extent == 1 else at for extent, at in zip(shape(bias), index, strict=True)))
     except Refusal as refusal:

@@ -12,7 +12,7 @@ from torch.fx import Graph, Node, map_arg
 from torch.fx.node import map_aggregate
 
 from mixpass.ops import FAKES
-from mixpass.patterns.graph import Size, aten, inputs, is_size, op, operand, shape, size, value, varies
+from mixpass.patterns.graph import MOVES, Size, aten, inputs, is_size, op, operand, shape, size, value, varies
 
 SIZE_OPS: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
@@ -118,6 +118,15 @@ class Builder:
     def replay(self, step: Node, source: Node) -> Node:
         """The op of `step` on another first argument."""
         return self(step.target, source, *step.args[1:], **step.kwargs)
+
+    def moved(self, node: Node, steps: Sequence[Node]) -> Node:
+        """Only the moves among `steps`: scales are folded elsewhere, and the kernels choose their own precision."""
+        for step in steps:
+            if op(step) is aten.reshape:
+                node = self.reshape(node, *shape(step))
+            elif op(step) in MOVES:
+                node = self.replay(step, node)
+        return node
 
     def reshape(self, node: Node, *extents: Size) -> Node:
         if op(node) is aten.reshape and shape(node) != extents:

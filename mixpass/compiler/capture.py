@@ -1,6 +1,7 @@
 """Traces a model's own forward, on one sequence of symbolic length and with no cache, to a functional ATen graph."""
 
 import functools
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ from mixpass.compiler.likeness import Survey, find_layers, tensors_in
 from mixpass.compiler.stamp_layers import TracedLayer, stamp_layer
 from mixpass.model import borrowed, context_length, model_device, named_tensors, use_traceable_code
 from mixpass.patterns.graph import aten, op
+
+LONG = 1 << 17
 
 LayerRunner = Callable[..., Any]
 
@@ -116,8 +119,19 @@ class _LayerReuse:
 
 
 @contextmanager
+def _quiet_fakes() -> Iterator[None]:
+    """Fake tensors log a traceback for each error that they raise, and the error is reported anyway."""
+    logger = logging.getLogger(FakeTensorMode.__module__)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
+
+
+@contextmanager
 def _instrumented(model: Any, scopes: _Scopes, run_layer: LayerRunner) -> Iterator[list[HostCall]]:
-    with borrowed(model), torch.no_grad(), _compiling_state_context(), sdpa_kernel(SDPBackend.MATH):
+    with borrowed(model), torch.no_grad(), _compiling_state_context(), sdpa_kernel(SDPBackend.MATH), _quiet_fakes():
         use_traceable_code(model)
         calls = install_host_calls(model)
         layers = find_layers(model)
@@ -168,8 +182,18 @@ def _lift_weights(module: GraphModule, model: nn.Module, mode: FakeTensorMode) -
 
 
 def capture(model: Any) -> Capture:
-    # Trace at a length that takes every branch meant for long sequences, and that is a multiple of no block size.
-    longest = context_length(model)
+    """Traces at a length that takes every branch meant for long sequences, or as long as the model's tables reach."""
+    context = context_length(model)
+    try:
+        return _capture(model, max(context, LONG))
+    except CaptureError:
+        if context >= LONG:
+            raise
+        return _capture(model, context)
+
+
+def _capture(model: Any, longest: int) -> Capture:
+    # A prime is a multiple of no block size.
     example = torch.zeros(1, sympy.prevprime(max(longest, 8)), dtype=torch.long, device=model_device(model))
 
     def logits(input_ids: Tensor) -> Tensor:
@@ -182,17 +206,14 @@ def capture(model: Any) -> Capture:
             logits(fake)
 
     shape_env, reuse = ShapeEnv(), _LayerReuse(survey)
-    scopes, mode = (
-        _Scopes(shape_env),
-        FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True, static_shapes=True),
-    )
+    scopes = _Scopes(shape_env)
+    mode = FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True, static_shapes=True)
     dynamic = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.STATIC, DimDynamic.DYNAMIC])
     input_ids = mode.from_tensor(example, static_shapes=False, symbolic_context=dynamic)
     length = input_ids.shape[1].node.expr  # type: ignore[attr-defined]
     with _instrumented(model, scopes, reuse.layer) as calls, mode:
-        module = make_fx(dispatch_functionalize(logits, FunctionalTensorMode()), {aten.polar.default: _polar})(
-            input_ids
-        )
+        functional = dispatch_functionalize(logits, FunctionalTensorMode())
+        module = make_fx(functional, decomposition_table={aten.polar.default: _polar})(input_ids)
 
     graph = module.graph
     (ids,) = graph.find_nodes(op="placeholder")

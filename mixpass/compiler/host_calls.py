@@ -16,8 +16,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from mixpass.compiler import markers
 from mixpass.compiler.builder import Builder, add_input, prune, replace
 from mixpass.compiler.likeness import tensors_in
-from mixpass.patterns.graph import operand, value
-from mixpass.rope import depends_on_length, rope_tables
+from mixpass.patterns.graph import Refusal, Size, operand, shape, value
+from mixpass.recurrent import RecurrentCall, find_recurrent
+from mixpass.rope import depends_on_length, private_copy, rope_tables
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class RopeCall:
         return rope_tables(module, lambda *args: tensors_in(self.forward(*args)), positions, step["rope_lengths"])
 
 
-HostCall = RopeCall
+HostCall = RopeCall | RecurrentCall
 
 
 def _numbered(calls: list[HostCall], call: HostCall) -> int:
@@ -49,10 +50,17 @@ def _trace_rope(calls: list[HostCall], module: nn.Module, *args: Any, **kwargs: 
     (_, _), (_, like), (_, positions), *options = named.items()
     call = RopeCall(like.dtype, tuple(options))
     with _disable_current_modes():
-        sample = call.forward(module, torch.zeros(1, 1, dtype=torch.long, device=positions.device))
+        sample = call.forward(private_copy(module), torch.zeros(1, 1, dtype=torch.long, device=positions.device))
     tables = [positions.new_empty(1, positions.shape[1], *t.shape[2:], dtype=t.dtype) for t in tensors_in(sample)]
     results = iter(markers.opaque([positions], tables, _numbered(calls, call)))
     return pytree.tree_map_only(Tensor, lambda _: next(results), sample)
+
+
+def _trace_recurrent(calls: list[HostCall], call: RecurrentCall, *args: Any, **kwargs: Any) -> Tensor:
+    hidden_states, *others = tensors_in((args, kwargs))
+    if others:
+        raise TypeError("a recurrent layer must take no tensor but its hidden states")
+    return markers.opaque([hidden_states], [hidden_states], _numbered(calls, call))[0]
 
 
 def install_host_calls(model: nn.Module) -> list[HostCall]:
@@ -60,14 +68,17 @@ def install_host_calls(model: nn.Module) -> list[HostCall]:
     calls: list[HostCall] = []
     for module in model.modules():
         if depends_on_length(module):
-            module._buffers = {name: buffer.clone() for name, buffer in module.named_buffers(recurse=False)}
             module.forward = functools.partial(_trace_rope, calls, module)
+    for module, call in find_recurrent(model).items():
+        module.forward = functools.partial(_trace_recurrent, calls, call)
     return calls
 
 
-def bind_host_calls(graph: Graph) -> None:
+def bind_host_calls(graph: Graph, length: Size) -> None:
     build = Builder(graph)
     for node in graph.find_nodes(op="call_function", target=markers.opaque):
+        if shape(operand(node)[0])[:2] != (1, length):
+            raise Refusal(node, "it runs outside the graph, so it must be given one row for each token")
         path, number = node.meta["scope"], operand(node, 2)
         function = add_input(graph, f"host_call_{number}", ("calls", number))
         module = add_input(graph, path.replace(".", "_"), ("modules", path))

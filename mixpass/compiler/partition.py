@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from mixpass import ops
+from mixpass import ops, sparse_ops
 from mixpass.compiler.trim_logits import keep_rows, with_embeddings
 from mixpass.patterns.graph import (
     ancestors,
@@ -31,7 +31,14 @@ from mixpass.patterns.graph import (
     varies,
 )
 
-BETWEEN_PIECES = {ops.split_attention, operator.call, with_embeddings, keep_rows}
+BETWEEN_PIECES = {
+    ops.split_attention,
+    sparse_ops.select_keys,
+    sparse_ops.group_tokens,
+    operator.call,
+    with_embeddings,
+    keep_rows,
+}
 
 
 def runs_between_pieces(node: Node) -> bool:
@@ -163,10 +170,19 @@ class _Assembler:
             self.known[result] = self.main.call_function(operator.getitem, (call, index))
 
 
+def _segment(node: Node) -> tuple[bool, str | None, Any]:
+    """Equal for neighbours that belong in one piece: those of one layer, with rows for the same tokens or groups."""
+    if _outside(node):
+        return True, None, None
+    fake = value(node) if isinstance(value(node), Tensor) else value(node)[0]
+    lengths = (size(extent) for extent in fake.shape if not isinstance(size(extent), int))
+    return False, node.meta.get("layer"), next(lengths).as_coeff_Mul()[1]  # type: ignore[union-attr]
+
+
 def partition(graph: Graph, positions: Node) -> Partition:
     assembler = _Assembler(positions)
     work = [node for node in graph.nodes if node.op == "call_function" and (varies(node) or _outside(node))]
-    for (outside, _), run in itertools.groupby(work, key=lambda node: (_outside(node), node.meta.get("layer"))):
+    for (outside, *_), run in itertools.groupby(work, key=_segment):
         members = list(run)
         if outside:
             for node in members:

@@ -8,24 +8,28 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from mixpass.cache import CacheSpec
 from mixpass.compiler import markers
-from mixpass.compiler.builder import Builder, add_input, prune
+from mixpass.compiler.builder import add_input, prune
 from mixpass.compiler.capture import Capture, CaptureError, capture
 from mixpass.compiler.fuse_attention import fuse_attention
 from mixpass.compiler.host_calls import HostCall, bind_host_calls
 from mixpass.compiler.lower_complex import lower_complex
 from mixpass.compiler.normalize import normalize
-from mixpass.compiler.page_attention import Paging, page_attention
+from mixpass.compiler.page_attention import page_attention
+from mixpass.compiler.page_groups import page_groups
+from mixpass.compiler.paging import Paging
 from mixpass.compiler.partition import Partition, partition, runs_between_pieces
 from mixpass.compiler.positions import feed_positions
 from mixpass.compiler.report import Finding, Report
 from mixpass.compiler.route_linears import route_linears
 from mixpass.compiler.trim_logits import admit_embeddings, trim_logits
 from mixpass.patterns.attention import match_attention
-from mixpass.patterns.graph import Refusal, aten, dynamic_dims, shape, value
+from mixpass.patterns.graph import Refusal, aten, dynamic_dims, operand, value
 from mixpass.patterns.guards import first_excluded_length
 from mixpass.patterns.tokenwise import prove_tokenwise
-from mixpass.plan import AttentionKind
+from mixpass.plan import Kind
+from mixpass.recurrent import RecurrentCall
 
 
 @dataclass(frozen=True)
@@ -35,22 +39,27 @@ class Program:
     partition: Partition
     weights: list[str | Tensor]
     calls: list[HostCall]
-    kinds: list[AttentionKind]
-    caches: list[tuple[int, int, torch.dtype]]  # rank, rope and unquantised dtype
+    kinds: list[Kind]
+    caches: list[CacheSpec]
     vocab_size: int
     logits_dtype: torch.dtype
     takes_embeddings: bool
 
+    @property
+    def rewindable(self) -> bool:
+        """Whether the pages are all that a request leaves behind."""
+        recurrent = any(isinstance(call, RecurrentCall) for call in self.calls)
+        return not recurrent and not any(cache.space.window for cache in self.caches)
+
 
 def _rewrite_attention(graph: Graph, paging: Paging, report: Report) -> None:
-    build = Builder(graph, reuse=True)
     softmaxes = graph.find_nodes(op="call_function", target=aten._softmax.default)
     for softmax in [node for node in softmaxes if len(dynamic_dims(node)) > 1]:
         try:
             match = match_attention(softmax)
             if isinstance(match, Refusal):
                 raise match
-            kind = page_attention(build, fuse_attention(build, match), paging)
+            kind = page_attention(fuse_attention(paging.build, match), paging)
             report.findings.append(Finding(softmax.meta["scope"], kind))
         except Refusal as refusal:
             report.refuse(softmax.meta["scope"], refusal.reason)
@@ -59,9 +68,15 @@ def _rewrite_attention(graph: Graph, paging: Paging, report: Report) -> None:
     prune(graph)
 
 
-def _check_guards(captured: Capture, report: Report) -> None:
+def _report_recurrent(captured: Capture, report: Report) -> None:
+    for node in captured.graph.find_nodes(op="call_function", target=markers.opaque):
+        if isinstance(captured.calls[operand(node, 2)], RecurrentCall):
+            report.findings.append(Finding(node.meta["scope"]))
+
+
+def _check_guards(captured: Capture, shortest: int, report: Report) -> None:
     for guard, path in captured.guards:
-        if (length := first_excluded_length(guard, captured.length, 2, captured.longest)) is not None:
+        if (length := first_excluded_length(guard, captured.length, shortest, captured.longest)) is not None:
             condition = guard.xreplace({captured.length: sympy.Symbol("length")})
             reason = f"it takes another branch at {length} tokens than at {captured.longest} (it tests {condition})"
             return report.refuse(path or "the model's forward", reason)
@@ -83,21 +98,23 @@ def rewrite(model: Any, backend: str) -> tuple[Report, Program | None]:
     input_ids = add_input(graph, "input_ids", ("step", "input_ids"))
     normalize(graph)
     lower_complex(graph)
-    paging = Paging(backend, captured.length)
+    paging = Paging(graph, captured.length, backend)
+    page_groups(paging)
     _rewrite_attention(graph, paging, report)
     if report.supported:
         positions = add_input(graph, "positions", ("step", "positions"), value(input_ids)[0])
-        feed_positions(graph, positions)
-        bind_host_calls(graph)
+        feed_positions(graph, [positions, *paging.counters])
+        _report_recurrent(captured, report)
         try:
+            bind_host_calls(graph, captured.length)
             prove_tokenwise(graph, _has_contract)
-            _check_guards(captured, report)
+            _check_guards(captured, paging.shortest, report)
         except Refusal as refusal:
             report.refuse(refusal.scope, refusal.reason)
     if not report.supported:
         return report, None
     logits = value(graph.output_node().all_input_nodes[0])
-    caches = [(shape(latent)[1], shape(rope)[1], value(latent).dtype) for latent, rope in paging.caches]
+    caches = list(paging.caches.values())
     route_linears(graph, backend)
     takes_embeddings = admit_embeddings(graph, input_ids)
     trim_logits(graph, captured.length)

@@ -10,18 +10,24 @@ SHOWN_REFUSALS = 3
 
 @dataclass(frozen=True)
 class Finding:
-    """A module, by its path, that was rewritten (`kind`) or refused (`reason`)."""
+    """A module, by its path, that was rewritten (`kind`), refused (`reason`), or kept as a recurrent layer."""
 
     path: str
     kind: AttentionKind | None = None
     reason: str | None = None
 
     def __str__(self) -> str:
-        if (kind := self.kind) is None:
+        if self.reason:
             return f"{self.path}: refused: {self.reason}"
+        if (kind := self.kind) is None:
+            return f"{self.path}: kept: a recurrent layer, with a state for each request"
         reads = f"sliding window of {kind.window}" if kind.window else "dense causal"
+        if kind.ratio:
+            reads += f" with {f'the top {kind.top_k} of its' if kind.top_k else 'all'} entries of {kind.ratio} tokens"
+        elif kind.top_k:
+            reads = f"sparse top-{kind.top_k}"
         sizes = f"{kind.heads} heads, latent {kind.rank}, rope {kind.rope}, nope {kind.nope}, value {kind.value}"
-        return f"{self.path}: rewritten: {reads} MLA, {sizes}"
+        return f"{self.path}: rewritten: MLA, {reads}; {sizes}"
 
 
 @dataclass

@@ -45,7 +45,7 @@ def probe(runner: "Runner") -> None:
     errors = difference.norm(dim=1) / expected.norm(dim=1).clamp(min=1e-20)
     # The median forgives the odd token that rounding sends to another expert.
     error = errors.quantile(0.5).item()
-    if not error <= TOLERANCE[min(4, *(dtype.itemsize for *_, dtype in runner.program.caches))]:
+    if not error <= TOLERANCE[min(4, *(cache.dtype.itemsize for cache in runner.program.caches))]:
         raise UnsupportedModelError(
             f"mixpass cannot rewrite this model: on a probe, the rewritten graph's logits differ from the model's by "
             f"{error:.1%}. Its forward does something that tracing does not show, such as keeping state between calls."

@@ -1,11 +1,10 @@
-"""Runs steps: it owns the compiled program, the weights bound to it, and the cache."""
+"""Runs steps: it owns the compiled program, the weights bound to it, and the memory of the requests."""
 
 import copy
 import dataclasses
 from collections.abc import Hashable
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -13,27 +12,23 @@ from mixpass.backends import choose_backend, load_backend
 from mixpass.compiler.lower import lower
 from mixpass.compiler.programs import program_for
 from mixpass.config import Options
-from mixpass.errors import ConfigError, RequestError
-from mixpass.kernels.layout import FP8, CacheLayout
+from mixpass.errors import RequestError
 from mixpass.model import context_length, model_device, named_tensors, structure
 from mixpass.rope import depends_on_length, regime
 from mixpass.runtime.batch import Batch
 from mixpass.runtime.inputs import step_inputs
+from mixpass.runtime.memory import Memory
 from mixpass.runtime.probe import probe
 
 CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 512, 8192
-CPU_MEMORY_SHARE, GPU_MEMORY_SHARE = 0.5, 0.7  # of what is free; the rest is for activations and the caller
-MAX_SLOTS = 2**31 - 1
 
 
 class Runner:
     def __init__(self, model: Any, options: Options) -> None:
         self.model, self.options = model, options
         self.compilations = 0
-        self.rewindable = True
-        self.hidden_states = torch.empty(0)
+        self.hidden_states = torch.empty(0)  # of the last step's rows, as the output head reads them
         self._structure: Hashable = None
-        self._caches: list[Tensor] = []
         self.refresh()
 
     def refresh(self) -> bool:
@@ -50,17 +45,16 @@ class Runner:
         return changed
 
     def _compile(self, current: Hashable) -> None:
-        self.release()
         self.device = model_device(self.model)
         backend = choose_backend(self.options.backend, self.device)
         self.program = program_for(self.model, current, backend)
-        self.vocab_size = self.program.vocab_size
-        self._size_cache()
-        load_backend(backend)
+        self.vocab_size, self.rewindable = self.program.vocab_size, self.program.rewindable
         default_tokens = GPU_BATCH_TOKENS if self.device.type == "cuda" else CPU_BATCH_TOKENS
         self.batch_max_tokens = self.options.batch_max_tokens or default_tokens
-        self.most_tokens = max(self.batch_max_tokens, default_tokens)  # smaller budgets share the compiled code
-        self._pieces = lower(self.program.partition.pieces, self.options.compiler, self.most_tokens)
+        self._most_tokens = max(self.batch_max_tokens, default_tokens)  # smaller budgets share the compiled code
+        self._size_memory()
+        load_backend(backend)
+        self._pieces = lower(self.program.partition.pieces, self.options.compiler, self._most_tokens)
         self.compilations += len(self._pieces)
 
     def _bind(self) -> None:
@@ -72,74 +66,40 @@ class Runner:
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             self._derived = self.program.partition.derive(self._weights)
 
-    def _size_cache(self) -> None:
-        options = self.options
-        quantized = options.kv_cache_dtype == "fp8"
-        self._layouts = [
-            CacheLayout(rank, rope, FP8 if quantized else dtype) for rank, rope, dtype in self.program.caches
-        ]
-        self.cache_bytes_per_token = sum(layout.bytes_per_token for layout in self._layouts)
-        tokens = options.max_cache_tokens
-        if tokens is None:
-            if self.device.type == "cuda":
-                budget = GPU_MEMORY_SHARE * torch.cuda.mem_get_info(self.device)[0]
-            else:
-                budget = CPU_MEMORY_SHARE * psutil.virtual_memory().available
-            # Twice the context, since transformers lets a sequence outgrow it.
-            useful = max(options.max_running_requests, Options.max_running_requests) * 2 * context_length(self.model)
-            tokens = min(int(budget) // self.cache_bytes_per_token, max(useful, options.page_size), MAX_SLOTS)
-        if not options.page_size <= tokens <= MAX_SLOTS:
-            raise ConfigError(
-                f"a cache must hold from one page ({options.page_size} tokens) to {MAX_SLOTS}, not {tokens}"
-            )
-        self.num_pages = tokens // options.page_size
+    def _size_memory(self) -> None:
+        vars(self).pop("memory", None)  # the old cache must not count against the new one
+        self.memory = Memory(
+            self.program.caches, self.options, self.device, context_length(self.model), self._most_tokens
+        )
+        self.num_pages, self.cache_bytes_per_token = self.memory.num_pages, self.memory.bytes_per_token
 
     def unquantized(self, requests: int, length: int) -> "Runner":
-        """A runner on the same program, with a cache of its own that is never quantised."""
-        other = copy.copy(self)
-        page_size = Options.page_size
-        tokens = requests * -(-length // page_size) * page_size
-        other.options = dataclasses.replace(
-            self.options,
-            kv_cache_dtype="auto",
-            page_size=page_size,
-            max_cache_tokens=tokens,
-            max_running_requests=requests,
-        )
-        other.release()
-        other._size_cache()
+        """A runner on the same program, with room for so many requests in a cache that is never quantised."""
+        other, page_size = copy.copy(self), Options.page_size
+        sizes = {"max_cache_tokens": requests * -(-length // page_size) * page_size, "max_running_requests": requests}
+        other.options = dataclasses.replace(self.options, kv_cache_dtype="auto", page_size=page_size, **sizes)  # type: ignore[arg-type]
+        other._size_memory()
         return other
 
     def release(self) -> None:
         """Frees the cache; the next step allocates it again."""
-        self._caches = []
-
-    def _allocate(self) -> None:
-        slots = self.num_pages * self.options.page_size
-        try:
-            self._caches = [layout.allocate(slots, self.device) for layout in self._layouts]
-        except RuntimeError as error:
-            gigabytes = slots * self.cache_bytes_per_token / 1e9
-            raise ConfigError(
-                f"no memory for a cache of {slots} tokens ({gigabytes:.1f} GB): lower max_cache_tokens"
-            ) from error
+        self.memory.release()
 
     def rope_regime(self, length: int) -> Hashable:
+        """Equal for lengths that get the same rope."""
         return tuple(regime(module, length) for module in self._ropes)
 
     @torch.inference_mode(False)
     @torch.no_grad()
     def run(self, batch: Batch) -> tuple[Tensor, int]:
         """The logits [rows that asked for them, vocabulary], and the number of tokens dequantised."""
-        if not self._caches:
-            self._allocate()
-        program, options = self.program, self.options
-        step, dequantized = step_inputs(batch, program.kinds, options.page_size, options.split_decode_attn, self.device)
-        if step["embeddings"] is not None and not program.takes_embeddings:
+        program = self.program
+        if not program.takes_embeddings and any(chunk.embeddings is not None for chunk in batch.chunks):
             raise RequestError("this model reads its token ids after the embedding, so it cannot take inputs_embeds")
+        step, dequantized = step_inputs(batch, program.kinds, self.options, self.memory, self.device)
         with torch.autocast(self.device.type, enabled=False):
             logits, hidden_states = program.partition.main.forward(
-                step, self._weights, self._derived, self._caches, self._pieces, program.calls, self._modules
+                step, self._weights, self._derived, self.memory.caches, self._pieces, program.calls, self._modules
             )
         self.hidden_states = hidden_states[0]
         return logits[0, : sum(chunk.logit_rows for chunk in batch.chunks)], dequantized

@@ -1,0 +1,33 @@
+"""What each of a program's caches holds, and how it is stored."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mixpass.addressing import Space
+from mixpass.kernels.layout import FP8, CacheLayout, CompactLayout, Layout
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    rank: int
+    rope: int
+    dtype: torch.dtype  # of what is written
+    space: Space
+    tail: int = 0  # last columns of the latent that carry rope, where there is no separate rope key
+    quantizable: bool = True
+
+    def layout(self, quantized: bool, page_size: int) -> Layout:
+        if not (quantized and self.quantizable):
+            return CacheLayout(self.rank, self.rope, self.dtype)
+        return CompactLayout(self.rank, self.tail, page_size) if self.tail else CacheLayout(self.rank, self.rope, FP8)
+
+
+def layout_of(cache: Tensor, rank: int, rope: int, tail: int = 0) -> Layout:
+    """The layout with which `cache` was allocated."""
+    if cache.dtype != torch.uint8:
+        return CacheLayout(rank, rope, cache.dtype)
+    if not tail:
+        return CacheLayout(rank, rope, FP8)
+    return CompactLayout(rank, tail, cache.shape[1] // CompactLayout(rank, tail, 1).bytes_per_token)

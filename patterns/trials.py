@@ -1,0 +1,61 @@
+"""Index arithmetic that is too tangled for a formula is run, on lengths beyond every number that it mentions."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import sympy
+import torch
+from torch.fx import Node, map_arg
+
+from mixpass.patterns.graph import Refusal, Size, ancestors, aten, is_size, op, shape, size, value
+
+LONGEST_TRIAL = 20_000
+Verdict = TypeVar("Verdict")
+
+
+def ratio_of(extent: Size, length: sympy.Symbol) -> int | None:
+    """`r` if `extent` is the number of groups of r tokens, a last partial one included."""
+    if isinstance(extent, int) or extent.free_symbols != {length}:
+        return None
+
+    def at(tokens: int) -> int:
+        return int(extent.xreplace({length: sympy.Integer(tokens)}))
+
+    ratio = round(2**40 / max(1, at(2**40)))
+    return ratio if ratio and all(at(n) == -(-n // ratio) for n in (2 * ratio - 1, 2 * ratio, 2 * ratio + 1)) else None
+
+
+class Trials:
+    """Like layers repeat the same arithmetic, so each verdict is kept."""
+
+    def __init__(self, length: sympy.Symbol) -> None:
+        self.length = length
+        self._verdicts: dict[Hashable, Any] = {}
+
+    def verdict(self, result: Node, source: Node | None, at_least: int, judge: Callable[[int], Verdict]) -> Verdict:
+        """What `judge` says of `result` as a function of `source`, given a length from which to try."""
+        nodes = sorted(ancestors([result], stop=lambda node: node is source))
+        numbers = {node: number for number, node in enumerate(nodes)}
+
+        def describe(node: Node) -> Any:
+            if node is source or node.op != "call_function":
+                return shape(node), value(node).dtype
+            return node.target, map_arg((node.args, node.kwargs), lambda n: size(n) if is_size(n) else [numbers[n]])
+
+        key = (repr(list(map(describe, nodes))), at_least)
+        if key not in self._verdicts:
+            shortest = max(
+                at_least, *(number for node in nodes if node is not source for number in _thresholds(node)), 0
+            )
+            if shortest > LONGEST_TRIAL:
+                raise Refusal(result, f"its choice of keys could change at {shortest} tokens, too many to try")
+            self._verdicts[key] = judge(shortest)
+        return self._verdicts[key]  # type: ignore[no-any-return]
+
+
+def _thresholds(node: Node) -> list[int]:
+    """The numbers with which a position may be compared."""
+    counts = isinstance(value(node), torch.Tensor) and not value(node).is_floating_point()
+    if not counts or op(node) is aten.slice:
+        return []
+    return [abs(int(number)) for number in node.args if isinstance(number, int | float) and abs(number) < 2**31 - 1]
