@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mixpass.kernels import reference
 from mixpass.kernels.interface import PagedKeys, Rows, WorkspaceKeys
-from mixpass.kernels.layout import FP8, CacheLayout
+from mixpass.kernels.layout import FP8, CacheLayout, CompactLayout
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 
@@ -20,6 +20,7 @@ class Size(NamedTuple):
     rope: int
     nope: int
     value: int
+    tail: int = 0  # with one, an fp8 cache has the compact layout
 
 
 SIZES = {
@@ -32,6 +33,12 @@ SIZES = {
     "minicpm": Size(40, 256, 32, 64, 64),
     "kimi": Size(64, 512, 64, 128, 128),
     "v3": Size(128, 512, 64, 128, 128),
+}
+COMPACT_SIZES = {
+    "tiny": Size(4, 32, 0, 32, 32, tail=8),
+    "ragged": Size(3, 171, 0, 171, 171, tail=22),  # an odd count of e4m3 values, and a partial scale group
+    "v4-flash": Size(64, 512, 0, 512, 512, tail=64),
+    "v4-pro": Size(128, 512, 0, 512, 512, tail=64),
 }
 
 
@@ -74,8 +81,8 @@ def poisoned_cache(layout, slots):
 
 def latents(count, rank):
     """Each scale group has a size of its own, so that mixing up the scales shows."""
-    sizes = 0.1 * 0.5 ** torch.randint(0, 3, (count, -(-rank // 128)))
-    return torch.randn(count, rank) * sizes.repeat_interleave(128, dim=1)[:, :rank]
+    sizes = 0.1 * 0.5 ** torch.randint(0, 3, (count, -(-rank // 64)))
+    return torch.randn(count, rank) * sizes.repeat_interleave(64, dim=1)[:, :rank]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,9 +145,11 @@ def _attention(size, width, dtype, keys, rows, margin):
     return Attention(query[..., :width], query[..., width:], keys, rows, 20 / (width + size.rope) ** 0.5)
 
 
-def decode_case(size, requests, dtype=BF16, cache_dtype=FP8, page_size=16, window=0, top_k=0, margin=0):
-    """Pages are shuffled. Unread slots hold NaN, and unread page-table entries point far outside the cache."""
-    layout = CacheLayout(size.rank, size.rope, cache_dtype)
+def paged_keys(layout, requests, page_size, window=0):
+    """The keys, and each request's slots. Pages are shuffled.
+
+    Unread slots hold NaN, and unread page-table entries point far outside the cache.
+    """
     width = max(length for _, length in requests) // page_size + 2
     pages = torch.randperm(len(requests) * width).view(-1, width) + 1
     cache = poisoned_cache(layout, (pages.numel() + 1) * page_size)
@@ -151,10 +160,17 @@ def decode_case(size, requests, dtype=BF16, cache_dtype=FP8, page_size=16, windo
         table[request, page] = pages[request, page].int()
         slots = pages[request, page] * page_size + positions % page_size
         reference.write_cache(
-            cache, layout, latents(len(slots), size.rank), torch.randn(len(slots), size.rope) / 10, slots
+            cache, layout, latents(len(slots), layout.rank), torch.randn(len(slots), layout.rope) / 10, slots
         )
         places.append(slots)
-    keys = PagedKeys(cache, layout, table, page_size)
+    return PagedKeys(cache, layout, table, page_size), places
+
+
+def decode_case(size, requests, dtype=BF16, cache_dtype=FP8, page_size=16, window=0, top_k=0, margin=0, stored_page=0):
+    layout = CacheLayout(size.rank, size.rope, cache_dtype)
+    if size.tail and layout.quantized:
+        layout = CompactLayout(size.rank, size.tail, stored_page or page_size)
+    keys, places = paged_keys(layout, requests, page_size, window)
     return _attention(size, size.rank, dtype, keys, _rows(requests, window, top_k, places), margin)
 
 
@@ -180,3 +196,35 @@ def prefill_case(size, requests, dtype=BF16, keys_dtype=None, expanded=False, wi
         keys, values = workspace(size.heads, size.nope + size.value).split([size.nope, size.value], dim=2)
     rows = _rows(requests, window, top_k, places)
     return _attention(size, keys.shape[2], dtype, WorkspaceKeys(keys, rope, values, ints(starts)), rows, margin)
+
+
+@dataclasses.dataclass(frozen=True)
+class Indexer:
+    """The arguments of `index_scores`."""
+
+    query: Tensor
+    weights: Tensor
+    keys: PagedKeys
+    requests: Tensor
+    counts: Tensor
+    width: int
+
+    def run(self, backend, device="cpu"):
+        return backend.index_scores(*vars(moved(self, device)).values()).cpu()
+
+    def check(self, backend, device):
+        """Neither the query nor the keys may be rounded, whatever their types: tf32 is thirty times worse."""
+        exact = self.run(reference)
+        largest = exact.nan_to_num(neginf=0).abs().max().item()
+        torch.testing.assert_close(self.run(backend, device), exact, atol=1e-5 * largest, rtol=0)
+
+
+def indexer_case(heads, rank, rows, dtype=F32, cache_dtype=FP8, page_size=16, spare=0, margin=0):
+    """`rows` lists each row's (request, count). The scores are `spare` wider than the greatest count."""
+    requests, counts = zip(*rows, strict=True)
+    lengths = [max((count for own, count in rows if own == request), default=0) for request in range(max(requests) + 1)]
+    keys, _ = paged_keys(CacheLayout(rank, 0, cache_dtype), [(1, length) for length in lengths], page_size)
+    query, weights = torch.randn(len(rows), heads, rank).to(dtype), torch.randn(len(rows), heads)
+    if margin:
+        query, weights = embedded(query.transpose(0, 1), margin).transpose(0, 1), embedded(weights, margin)
+    return Indexer(query, weights, keys, ints(requests), ints(counts), max(counts) + spare)

@@ -5,7 +5,7 @@ import torch
 
 from mixpass.kernels import reference
 from mixpass.kernels.layout import FP8
-from tests.kernels.cases import BF16, F16, F32, SIZES, decode_case, ints
+from tests.kernels.cases import BF16, COMPACT_SIZES, F16, F32, SIZES, decode_case, ints
 
 TINY = SIZES["tiny"]
 MIXED = [(1, 1), (3, 70), (2, 2)]  # (queries, length) of each request
@@ -16,6 +16,23 @@ SPARSITIES = {"dense": {}, "window": {"window": 19}, "top-k": {"top_k": 45}}
 @pytest.mark.parametrize("top_k", [0, 40])
 def test_every_size_on_the_fp8_cache(backend, device, size, top_k):
     decode_case(SIZES[size], [(1, 75), (2, 17)], page_size=64, top_k=top_k).check(backend, device)
+
+
+@pytest.mark.parametrize("size", COMPACT_SIZES)
+@pytest.mark.parametrize("sparsity", [{"window": 128}, {"top_k": 40}], ids=["window", "top-k"])
+def test_every_size_on_the_compact_cache(backend, device, size, sparsity):
+    decode_case(COMPACT_SIZES[size], [(1, 150), (2, 17)], page_size=64, **sparsity).check(backend, device)
+
+
+@pytest.mark.parametrize("sparsity", SPARSITIES)
+@pytest.mark.parametrize(("dtype", "page_size", "stored_page"), [(BF16, 1, 1), (F16, 16, 3), (F32, 5, 64), (F32, 2, 1)])
+def test_the_compact_cache_has_a_page_size_of_its_own(backend, device, sparsity, dtype, page_size, stored_page):
+    options = {"page_size": page_size, "stored_page": stored_page, "margin": 3, **SPARSITIES[sparsity]}
+    decode_case(COMPACT_SIZES["tiny"], MIXED, dtype, **options).check(backend, device)
+
+
+def test_a_long_list_on_the_compact_cache(backend, device):
+    decode_case(COMPACT_SIZES["v4-flash"]._replace(heads=2), [(1, 1100)], top_k=1024).check(backend, device)
 
 
 @pytest.mark.parametrize("size", ["tiny", "no-rope", "ragged", "trained", "v2-lite"])
@@ -68,11 +85,11 @@ def test_scores_too_large_for_a_plain_exponential(backend, device):
     torch.testing.assert_close((out, lse), case.run(reference), atol=1e-4, rtol=1e-5)
 
 
-@pytest.mark.parametrize("cache_dtype", [FP8, F32])
+@pytest.mark.parametrize(("size", "cache_dtype"), [(TINY, FP8), (TINY, F32), (COMPACT_SIZES["tiny"], FP8)])
 @pytest.mark.parametrize("length", [20, 600])
-def test_a_nan_key_spoils_its_own_request_only(backend, device, cache_dtype, length):
-    case = decode_case(TINY, [(1, length), (1, 20)], F32, cache_dtype)
-    token, slot = torch.zeros(1, 40), ints([int(case.keys.page_table[0, 0]) * 16])
+def test_a_nan_key_spoils_its_own_request_only(backend, device, size, cache_dtype, length):
+    case = decode_case(size, [(1, length), (1, 20)], F32, cache_dtype)
+    token, slot = torch.zeros(1, 32 + size.rope), ints([int(case.keys.page_table[0, 0]) * 16])
     token[0, 5] = torch.nan
     reference.write_cache(case.keys.cache, case.keys.layout, token[:, :32], token[:, 32:], slot)
     out, _ = case.run(backend, device)

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.kernels.cases import BF16, F16, F32, SIZES, prefill_case
+from tests.kernels.cases import BF16, COMPACT_SIZES, F16, F32, SIZES, prefill_case
 
 TINY = SIZES["tiny"]
 MIXED = [(1, 1), (3, 3), (2, 131)]  # (queries, length) of each request
@@ -21,6 +21,17 @@ def test_every_size(backend, device, size, form):
     if form == "expanded":  # its heads are independent, so their number adds only time
         size = size._replace(heads=size.heads % 3 + 2)
     prefill_case(size, requests, **FORMS[form]).check(backend, device)
+
+
+@pytest.mark.parametrize("form", ["absorbed-window", "top-k"])
+def test_a_wide_latent_with_no_rope_key(backend, device, form):
+    prefill_case(COMPACT_SIZES["v4-flash"], [(3, 70)], **FORMS[form]).check(backend, device)
+
+
+@pytest.mark.parametrize("form", ["absorbed", "top-k", "expanded"])
+def test_aligned_views_of_one_workspace(backend, device, form):
+    """Unlike misaligned ones, a backend may read these where they lie. NaN lies between their rows."""
+    prefill_case(SIZES["minicpm"]._replace(heads=2), MIXED, margin=16, **FORMS[form]).check(backend, device)
 
 
 @pytest.mark.parametrize("size", ["no-rope", "ragged", "trained", "v2-lite"])
