@@ -10,6 +10,7 @@ from mixpass.backends import load_backend
 from mixpass.cache import layout_of
 from mixpass.plan import CachePlan
 from mixpass.split import Keys, SplitAttention
+from mixpass.stateless import attend
 
 _library = torch.library.Library("mixpass", "FRAGMENT")
 FAKES: dict[Any, Callable[..., Any]] = {}  # for the compiler, which has no example of a cache or a plan
@@ -54,15 +55,7 @@ def latent_attention(
     query [batch, queries, heads, nope + rope], latent [batch, keys, rank], rope [batch, keys, rope], key_up
     [heads, nope, rank], value_up [heads, value, rank], sinks [heads], bias [batch, heads, queries, keys] or less.
     """
-    nope, query_rope = query.split([query.shape[-1] - rope.shape[-1], rope.shape[-1]], dim=-1)
-    if key_up is not None:
-        nope = torch.einsum("bqhn,hnr->bqhr", nope, key_up)
-    scores = torch.einsum("bqhr,bkr->bhqk", torch.cat([nope, query_rope], -1), torch.cat([latent, rope], -1)).float()
-    scores = scores * scale if bias is None else scores * scale + bias
-    lse = scores.logsumexp(dim=-1, keepdim=True)
-    weights = (scores - (lse if sinks is None else lse.logaddexp(sinks[:, None, None]))).exp()
-    out = torch.einsum("bhqk,bkr->bqhr", weights.masked_fill(lse == -torch.inf, 0).to(latent.dtype), latent)
-    return (out if value_up is None else torch.einsum("bqhr,hvr->bqhv", out, value_up)).contiguous()
+    return attend(query, latent, rope, key_up, value_up, sinks, scale, bias)
 
 
 def _split_fake(query: Tensor, latent: Tensor, rope: Any, entries: Any, selected: Any, *others: Any) -> Tensor:

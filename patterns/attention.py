@@ -15,8 +15,9 @@ from torch.fx import Node
 
 from mixpass.patterns.evaluate import LEAF_SPAN, Evaluator, Path
 from mixpass.patterns.graph import Refusal, Size, numel, operand, shape, varies
+from mixpass.patterns.key_axis import FEW_KEYS, FewKeys, Place
 from mixpass.patterns.latent import check_is_latent, find_latent
-from mixpass.patterns.scores import MaskTerm, Scores, split_scores, weighted_sum
+from mixpass.patterns.scores import Gain, MaskTerm, ProductTerm, Scores, split_scores, weighted_sum
 
 Order = tuple[int, ...]  # a permutation of (batch, head, query)
 
@@ -42,6 +43,7 @@ class Product:
     swapped: bool
     factor: float
     columns: tuple[Column, ...]
+    gains: tuple[Gain, ...] = ()
 
     @property
     def row_operand(self) -> Node:
@@ -66,15 +68,40 @@ class AttentionMatch:
     latent: Node | None
 
 
+def _not_over_keys(softmax: Node) -> Refusal:
+    return Refusal(softmax, "its softmax is not over the keys, the axis that the product with the values sums over")
+
+
+def _evaluator(softmax: Node, scores: Scores) -> Evaluator:
+    """Where the number of keys is fixed, as in torch.compile's first graph, one that labels a few of them."""
+    keys = shape(scores.node)[-1]
+    if not isinstance(keys, int) or keys <= FEW_KEYS:
+        return Evaluator()
+    few = FewKeys(keys)
+    weighted, side = weighted_sum(softmax)
+    summed = (Place(-1), Place(-2))
+    if shape(operand(weighted, side))[summed[side].dim] != keys:
+        raise _not_over_keys(softmax)
+    if few.along(Path.behind(operand(weighted, side)), summed[side]) != Place(-1):
+        raise _not_over_keys(softmax)
+    few.to_leaves(Path.behind(operand(weighted, 1 - side)), summed[1 - side])
+    for term in scores.products:
+        place = few.along(term.path, Place(-1))
+        few.to_leaves(Path.behind(operand(term.path.source, int(place.dim == -1))), place)
+    return few
+
+
 class _Reader:
     """Reads the matmuls around a softmax, given which of the scores' axes are heads and queries."""
 
-    def __init__(self, scores: Scores, heads_first: bool) -> None:
-        self.evaluator = Evaluator()
+    def __init__(self, scores: Scores, heads_first: bool, evaluator: Evaluator) -> None:
+        self.evaluator = evaluator
         self.heads_first = heads_first
         batch, first, second, keys = (1, 1, *shape(scores.node))[-4:]
         self.sizes = (batch, first, second, keys) if heads_first else (batch, second, first, keys)
-        self.counts = [self.evaluator.number(extent) for extent in self.sizes]
+        self.counts = [evaluator.number(extent) for extent in self.sizes]
+        if isinstance(evaluator, FewKeys):
+            self.counts[3] = FEW_KEYS
 
     def arrange(self, labels: Tensor) -> Tensor:
         """Score-shaped labels as [batch, heads, queries, keys]."""
@@ -97,7 +124,7 @@ class _Reader:
         labels = labels.reshape(-1, *labels.shape[-2:])
         labels = (labels.mT if keys_last else labels)[groups[:, :, 0]]  # [batch, heads, keys, width]
         sources, offsets = labels // LEAF_SPAN, labels % LEAF_SPAN
-        widths = torch.tensor([self.evaluator.number(numel(leaf)) // (batch * keys) for leaf in leaves])[sources]
+        widths = torch.tensor([math.prod(self.evaluator.shape(leaf)) // (batch * keys) for leaf in leaves])[sources]
         index = offsets - widths * torch.arange(batch * keys).view(batch, 1, keys, 1)
         if (sources != sources[:1, :1, :1]).any() or (index != index[:1, :, :1]).any():
             raise Refusal(
@@ -108,8 +135,8 @@ class _Reader:
         pairs = zip(sources[0, 0, 0].tolist(), index[0, :, 0].T.tolist(), strict=True)
         return tuple(Column(leaves[source], tuple(heads)) for source, heads in pairs)
 
-    def score_product(self, path: Path) -> Product:
-        node = path.source
+    def score_product(self, term: ProductTerm) -> Product:
+        path, node = term.path, term.path.source
         height, width = self.evaluator.shape(node)[-2:]
         labels = self.arrange(self.evaluator.move(self.evaluator.numbered(node), path.steps))
         group, down, across = labels // (height * width), labels // width % height, labels % width
@@ -120,7 +147,7 @@ class _Reader:
                 queries, keys = (Path.behind(operand(node, side)) for side in ((1, 0) if swapped else (0, 1)))
                 columns = self.columns(node, keys, not swapped, group[..., 0])
                 factor = path.factor * queries.factor * keys.factor
-                return Product(node, self.order(node, rows[..., 0]), swapped, factor, columns)
+                return Product(node, self.order(node, rows[..., 0]), swapped, factor, columns, term.gains)
         raise Refusal(node, "its scores are shuffled before the softmax")
 
     def value_product(self, softmax: Node) -> Product:
@@ -129,6 +156,8 @@ class _Reader:
         numbered = self.evaluator.numbered(softmax)
         labels = self.evaluator.move(numbered, Path.behind(operand(node, side)).steps)
         labels = labels.mT if side else labels
+        if (labels // numbered.shape[-1]).diff().any():
+            raise _not_over_keys(softmax)
         expected = self.arrange(numbered)[..., :keys]
         if labels.numel() == expected.numel() and labels.shape[-1] == keys:
             found = labels.reshape(-1, keys)
@@ -149,8 +178,8 @@ class _Reader:
 
 
 def _match(softmax: Node, scores: Scores, reader: _Reader) -> AttentionMatch:
-    products = tuple(reader.score_product(path) for path in scores.products)
     output = reader.value_product(softmax)
+    products = tuple(map(reader.score_product, scores.products))
     keys = [column for product in products for column in product.columns]
     if all(column.shared for column in output.columns) and set(output.columns) <= set(keys):
         if not all(column.shared for column in keys):
@@ -160,7 +189,7 @@ def _match(softmax: Node, scores: Scores, reader: _Reader) -> AttentionMatch:
         projected = [column.leaf for column in (*keys, *output.columns) if not column.shared]
         if any(column.shared for column in output.columns) or all(column.shared for column in keys):
             raise Refusal(softmax, "its keys and values are separate projections that all heads share, not a latent")
-        latent = find_latent(projected, reader.counts[0] * reader.counts[3], reader.evaluator)
+        latent = find_latent(projected, reader.sizes[0] * reader.sizes[3])
         check_is_latent(latent, [product.row_operand for product in products])
     sinks = scores.sinks and reader.sinks(scores.sinks)
     masks = tuple(scores.masks)
@@ -170,11 +199,12 @@ def _match(softmax: Node, scores: Scores, reader: _Reader) -> AttentionMatch:
 def match_attention(softmax: Node) -> AttentionMatch | Refusal:
     try:
         scores = split_scores(softmax)
+        evaluator = _evaluator(softmax, scores)
     except Refusal as refusal:
         return refusal
     refusals = [Refusal(softmax, "its scores have other axes than batch, heads, queries and keys")]
     for heads_first in (True, False) if len(shape(scores.node)) <= 4 else ():
-        reader = _Reader(scores, heads_first)
+        reader = _Reader(scores, heads_first, evaluator)
         if isinstance(reader.sizes[1], int):
             try:
                 return _match(softmax, scores, reader)

@@ -3,18 +3,19 @@
 import math
 from collections.abc import Sequence
 
-import torch
+import sympy
 from torch.fx import Node
 
-from mixpass.patterns.evaluate import Evaluator
 from mixpass.patterns.graph import (
     MATMULS,
     MOVES,
     Refusal,
+    Size,
     ancestors,
     aten,
     inputs,
     is_float_cast,
+    numel,
     op,
     op_name,
     operand,
@@ -25,14 +26,21 @@ from mixpass.patterns.graph import (
 PROJECTIONS = {aten.mm, aten.bmm, aten.addmm}
 
 
-def _is_affine(node: Node, rows: int, evaluator: Evaluator) -> bool:
+def _keeps_order(move: Node) -> bool:
+    if op(move) is aten.permute:
+        source = shape(operand(move))
+        dims = [dim % len(source) for dim in operand(move, 1) if source[dim] != 1]
+        return dims == sorted(dims)
+    return op(move) is aten.reshape or numel(move) == numel(operand(move))
+
+
+def _is_affine(node: Node, rows: Size) -> bool:
     """Whether each of the node's `rows` is one and the same affine function of that row of its varying inputs."""
     if is_float_cast(node):
         return True
     if op(node) in MOVES:
-        labels = evaluator.numbered(operand(node))
-        return torch.equal(evaluator.move(labels, [node]).flatten(), labels.flatten())
-    if math.prod(evaluator.shape(node)[:-1]) != rows:
+        return _keeps_order(node)
+    if sympy.expand(math.prod(shape(node)[:-1]) - rows) != 0:
         return False
     fixed = [source for source in inputs(node) if not varies(source)]
     if op(node) in PROJECTIONS:
@@ -52,12 +60,12 @@ def _is_row(node: object) -> bool:
     return isinstance(node, Node) and not varies(node) and all(extent == 1 for extent in shape(node)[:-1])
 
 
-def find_latent(projected: Sequence[Node], rows: int, evaluator: Evaluator) -> Node:
+def find_latent(projected: Sequence[Node], rows: Size) -> Node:
     """The last node that all of `projected` are computed from, each through at least one matmul."""
     frontier = dict.fromkeys(projected, False)  # node -> whether a matmul lies between it and every use
     while len(frontier) > 1 or not all(frontier.values()):
         node = max(frontier)
-        if not _is_affine(node, rows, evaluator):
+        if not _is_affine(node, rows):
             raise Refusal(
                 node,
                 "its keys and values are not linear up-projections of one latent, as in DeepSeek-style attention: "
@@ -67,7 +75,7 @@ def find_latent(projected: Sequence[Node], rows: int, evaluator: Evaluator) -> N
         for source in filter(varies, inputs(node)):
             frontier[source] = frontier.get(source, True) and behind_matmul
     (latent,) = frontier
-    while op(latent) in MOVES and _is_affine(latent, rows, evaluator):
+    while op(latent) in MOVES and _is_affine(latent, rows):
         latent = operand(latent)
     return latent
 

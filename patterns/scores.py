@@ -3,17 +3,19 @@
 import operator
 from dataclasses import dataclass, field
 
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from mixpass.patterns.evaluate import Path
 from mixpass.patterns.graph import (
     MATMULS,
     MOVES,
     Refusal,
+    ancestors,
     arguments,
     aten,
     inputs,
     is_float_cast,
+    numel,
     op,
     op_name,
     operand,
@@ -38,42 +40,80 @@ class MaskTerm:
     fill_where: bool = True
 
 
+Gain = tuple[Node, int]  # a mul or div by a tensor of one element, and which of its operands that is
+
+
+@dataclass(frozen=True)
+class ProductTerm:
+    """A matmul, the way from it to the scores, and the scales on that way which are tensors."""
+
+    path: Path
+    gains: tuple[Gain, ...]
+
+
 @dataclass
 class Scores:
     """The softmax's input is the sum of `products` and `masks`, with `sinks` as one more column."""
 
     node: Node
-    products: list[Path] = field(default_factory=list)
+    products: list[ProductTerm] = field(default_factory=list)
     masks: list[MaskTerm] = field(default_factory=list)
     sinks: Node | None = None
 
 
-def _holds_product(node: object) -> bool:
-    if not varies(node):
-        return False
-    assert isinstance(node, Node)
+SUMS = (aten.add, aten.sub, aten.where, aten.masked_fill)
+
+
+def _is_product(node: Node) -> bool:
+    return op(node) in MATMULS and all(map(varies, node.args))
+
+
+def _gain_side(node: Node) -> int | None:
+    sides = {aten.mul: (1, 0), aten.div: (1,)}.get(op(node), ()) if not node.kwargs else ()
+    return next((side for side in sides if isinstance(gain := node.args[side], Node) and numel(gain) == 1), None)
+
+
+def _holds_product(node: Node) -> bool:
     source = Path.behind(node).source
-    if op(source) in (aten.add, aten.where, aten.masked_fill):
-        return any(_holds_product(term) for term in inputs(source))
-    return op(source) in MATMULS and all(varies(factor) for factor in source.args)
+    if (side := _gain_side(source)) is not None:
+        return _holds_product(operand(source, 1 - side))
+    return any(map(_holds_product, inputs(source))) if op(source) in SUMS else _is_product(source)
 
 
-def _collect(scores: Scores, node: Node, later: tuple[Node, ...], factor: float) -> None:
+def _follows_product(node: Node) -> bool:
+    """Whatever lies between them, short of another matmul."""
+    return any(map(_is_product, ancestors([node], lambda source: op(source) in (*MATMULS, aten.addmm))))
+
+
+def attention_softmaxes(graph: Graph) -> list[Node]:
+    """Those over products of tokens with tokens. A router's or a sampler's logits are products with weights."""
+    softmaxes = graph.find_nodes(op="call_function", target=aten._softmax.default)
+    return [softmax for softmax in softmaxes if _follows_product(softmax)]
+
+
+def _collect(scores: Scores, node: Node, later: tuple[Node, ...], factor: float, gains: tuple[Gain, ...]) -> None:
     path = Path.behind(node)
     site, steps, factor = path.source, path.steps + later, path.factor * factor
-    if op(site) in MATMULS and _holds_product(site):
-        scores.products.append(Path(site, steps, factor))
+    if _is_product(site):
+        scores.products.append(ProductTerm(Path(site, steps, factor), gains))
         return
-    terms = [term for term in inputs(site) if _holds_product(term)]
-    if not terms or op(site) not in (aten.add, aten.where, aten.masked_fill):
+    if (side := _gain_side(site)) is not None and shape(operand(site, 1 - side)) == shape(site):
+        known = len(scores.masks)
+        _collect(scores, operand(site, 1 - side), steps, factor, (*gains, (site, side)))
+        if len(scores.masks) > known:
+            raise Refusal(site, "its mask is scaled by a tensor; scale the scores before masking them")
+        return
+    terms = list(filter(_holds_product, inputs(site))) or list(filter(_follows_product, inputs(site)))
+    if not terms or op(site) not in SUMS:
         raise Refusal(site, f"its scores pass through {op_name(site)}; only scaling and masking can be rewritten")
     if any(shape(term) != shape(site) for term in terms):
         raise Refusal(site, "its scores are broadcast")
     named = arguments(site)
-    if op(site) is aten.add:
-        for term, weight in ((named["self"], factor), (named["other"], factor * named["alpha"])):
+    if op(site) in (aten.add, aten.sub):
+        alpha = named["alpha"] if op(site) is aten.add else -named["alpha"]
+        for term, weight in ((named["self"], factor), (named["other"], factor * alpha)):
             if term in terms:
-                _collect(scores, term, steps, weight)
+                _collect(scores, term, steps, weight, gains)
             elif isinstance(term, Node):
                 scores.masks.append(MaskTerm(site, term, steps, weight))
             else:
@@ -87,7 +127,7 @@ def _collect(scores: Scores, node: Node, later: tuple[Node, ...], factor: float)
     if len(terms) > 1 or not _hides(term):
         raise Refusal(site, "some of its scores are replaced by a value that does not hide them")
     scores.masks.append(term)
-    _collect(scores, terms[0], steps, factor)
+    _collect(scores, terms[0], steps, factor, gains)
 
 
 # A score this far below the others weighs exactly 0 in every float type.
@@ -127,18 +167,17 @@ def split_scores(softmax: Node) -> Scores:
     scores = Scores(node)
     if op(node) is aten.cat and len(parts := operand(node)) == 2 and shape(parts[1]) == (*shape(node)[:-1], 1):
         scores = Scores(parts[0], sinks=parts[1])
-    _collect(scores, scores.node, (), 1.0)
+    _collect(scores, scores.node, (), 1.0, ())
     return scores
 
 
 def weighted_sum(softmax: Node) -> tuple[Node, int]:
-    """The matmul that applies the probabilities to the values, and which of its operands they are."""
-    pending = [softmax]
+    """The first matmul that the probabilities enter, and which of its operands they are. A backward pass has others."""
+    pending, entered = [softmax], []
     while pending:
         node = pending.pop()
-        for user in node.users:
-            if op(user) in MATMULS:
-                return user, user.args.index(node)
-            if op(user) in MOVES or is_float_cast(user):
-                pending.append(user)
-    raise Refusal(softmax, "its probabilities do not go straight into a product with values")
+        entered += [(user, user.args.index(node)) for user in node.users if op(user) in MATMULS]
+        pending += [user for user in node.users if op(user) in MOVES or is_float_cast(user)]
+    if not entered:
+        raise Refusal(softmax, "its probabilities do not go straight into a product with values")
+    return min(entered)

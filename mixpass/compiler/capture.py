@@ -10,6 +10,7 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, nn
+from torch._dispatch.python import enable_python_dispatcher
 from torch._export.utils import _compiling_state_context
 from torch._subclasses import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
@@ -211,7 +212,7 @@ def _capture(model: Any, longest: int) -> Capture:
     dynamic = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.STATIC, DimDynamic.DYNAMIC])
     input_ids = mode.from_tensor(example, static_shapes=False, symbolic_context=dynamic)
     length = input_ids.shape[1].node.expr  # type: ignore[attr-defined]
-    with _instrumented(model, scopes, reuse.layer) as calls, mode:
+    with _instrumented(model, scopes, reuse.layer) as calls, mode, enable_python_dispatcher():
         functional = dispatch_functionalize(logits, FunctionalTensorMode())
         module = make_fx(functional, decomposition_table={aten.polar.default: _polar})(input_ids)
 

@@ -126,6 +126,8 @@ class _Fusion:
         query = _transposed(self.build, query) if product.swapped else query
         query = self.build.reshape(query, *(self.match.sizes[axis] for axis in product.order), len(product.columns))
         query = self.build.permute(query, *(product.order.index(axis) for axis in (0, 2, 1)), 3)
+        for site, side in product.gains:
+            query = self.build(op(site).Tensor, query, self.build.reshape(operand(site, side)))
         return self.build.cast(_scaled(self.build, query, product.factor / scale), self.dtype)
 
     def _mask(self, term: MaskTerm) -> Node:

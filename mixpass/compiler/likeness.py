@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 
 @dataclass
@@ -103,9 +103,9 @@ class Survey(TorchDispatchMode):
         self._note_reads(tensors_in(operands))
         if self._current is not None:
             literal = function is torch.ops.aten.lift_fresh.default  # torch.tensor(...), which is new in each call
-            self._current.steps.append(
-                (function, repr(args[0].tolist()) if literal else list(map(self._name, operands)))
-            )
+            with _disable_current_modes():
+                given = repr(args[0].tolist()) if literal else list(map(self._name, operands))
+            self._current.steps.append((function, given))
         for tensor in tensors_in(result):
             self._makers.setdefault(id(tensor), (tensor, self._current))
             if self._current is not None:

@@ -5,7 +5,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from mixpass.compiler.builder import Builder, prune
-from mixpass.patterns.graph import MOVES, aten, op, operand, shape
+from mixpass.patterns.graph import MOVES, aten, inputs, op, operand, scalar_factor, shape, value
 
 Pair = tuple[Node, Node]
 
@@ -16,18 +16,24 @@ def _product(build: Builder, left: Pair, right: Pair) -> Pair:
     return build(aten.sub.Tensor, ac, bd), build(aten.add.Tensor, ad, bc)
 
 
+def _parts(build: Builder, real: Node) -> Pair:
+    return build(aten.select.int, real, -1, 0), build(aten.select.int, real, -1, 1)
+
+
 def _as_pair(build: Builder, node: Node, pairs: dict[Any, Pair]) -> Pair | None:
     if op(node) is aten.view_as_complex:
-        real, imaginary = (build(aten.select.int, operand(node), -1, part) for part in (0, 1))
-    elif op(node) is aten.mul and all(factor in pairs for factor in node.args):
-        return _product(build, pairs[operand(node)], pairs[operand(node, 1)])
-    elif (op(node) in MOVES or (op(node) is aten.mul and isinstance(operand(node, 1), int | float))) and operand(
-        node
-    ) in pairs:
-        real, imaginary = (build.replay(node, part) for part in pairs[operand(node)])
-    else:
+        return _parts(build, operand(node))
+    if op(node) is not aten.mul and op(node) not in MOVES:
         return None
-    return real, imaginary
+    for source in inputs(node):
+        if source.op == "placeholder" and value(source).is_complex() and source not in pairs:  # a cached table
+            pairs[source] = _parts(build, build(aten.view_as_real.default, source))
+    if op(node) is aten.mul and all(factor in pairs for factor in node.args):
+        return _product(build, pairs[operand(node)], pairs[operand(node, 1)])
+    if operand(node) in pairs and (op(node) in MOVES or scalar_factor(node) is not None):
+        real, imaginary = pairs[operand(node)]
+        return build.replay(node, real), build.replay(node, imaginary)
+    return None
 
 
 def lower_complex(graph: Graph) -> None:

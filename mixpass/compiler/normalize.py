@@ -65,6 +65,12 @@ def _respell(build: Builder, node: Node) -> Node | None:
     if kind in (aten.copy, aten.fill) and value(written := operand(node, 1)).device == fake.device:
         written = build.cast(written, fake.dtype)
         return written if shape(written) == shape(node) else build(aten.expand.default, written, list(shape(node)))
+    if kind is torch.ops.prims.convert_element_type:
+        return build.cast(operand(node), fake.dtype)
+    if kind is aten.repeat:
+        repeated = zip(reversed(shape(source)), reversed(named["repeats"]), strict=False)
+        if all(1 in pair for pair in repeated):
+            return build(aten.expand.default, source, list(shape(node)), example=fake)
     if kind is aten._safe_softmax:  # it differs only on rows with every key hidden, which the fused ops also zero
         return build(aten._softmax.default, build.cast(source, fake.dtype), named["dim"], False, example=fake)
     if kind is aten.stack:
@@ -77,7 +83,7 @@ def _respell(build: Builder, node: Node) -> Node | None:
     return None
 
 
-def _is_plain_size(node: Node) -> bool:
+def is_plain_size(node: Node) -> bool:
     if not isinstance(node.meta.get("val"), torch.SymInt | int):
         return False
     extent = size(node)
@@ -89,7 +95,7 @@ def normalize(graph: Graph) -> None:
     mark_varying(graph)
     build = Builder(graph)
     for node in [node for node in graph.nodes if node.op == "call_function"]:
-        if _is_plain_size(node):
+        if is_plain_size(node):
             plain = build.size(size(node))
             for user in list(node.users):
                 user.args, user.kwargs = torch.fx.map_arg(

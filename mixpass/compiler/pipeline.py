@@ -22,6 +22,7 @@ from mixpass.compiler.paging import Paging
 from mixpass.compiler.partition import Partition, partition, runs_between_pieces
 from mixpass.compiler.positions import feed_positions
 from mixpass.compiler.report import Finding, Report
+from mixpass.compiler.respell_attention import respell_attention
 from mixpass.compiler.route_linears import route_linears
 from mixpass.compiler.trim_logits import admit_embeddings, trim_logits
 from mixpass.patterns.attention import match_attention
@@ -98,6 +99,7 @@ def rewrite(model: Any, backend: str) -> tuple[Report, Program | None]:
     input_ids = add_input(graph, "input_ids", ("step", "input_ids"))
     normalize(graph)
     lower_complex(graph)
+    respell_attention(graph)
     paging = Paging(graph, captured.length, backend)
     page_groups(paging)
     _rewrite_attention(graph, paging, report)
