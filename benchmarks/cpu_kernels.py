@@ -16,10 +16,11 @@ import torch
 from mixpass.kernels import reference
 from mixpass.kernels.cpu import backend, build
 from mixpass.kernels.interface import PagedKeys, Rows, WorkspaceKeys
-from mixpass.kernels.layout import FP8, CacheLayout
+from mixpass.kernels.layout import FP8, CacheLayout, CompactLayout, Layout
 
 WEIGHT_BYTES = 128 << 20  # more than a CPU's cache, so that weights come from memory as they do in a model
 PAGE_SIZE = 16
+V3, V4 = CacheLayout(512, 64, FP8), CompactLayout(512, 64, 64)
 
 
 @dataclass(frozen=True)
@@ -65,21 +66,32 @@ def routed_linear(rows: int, count: int, inputs: int, outputs: int) -> Case:
     return Case("routed_linear", calls, 2 * rows * size, 2 * min(rows, count) * size)
 
 
-def cache_kernel(kernel: str, tokens: int) -> Case:
-    layout, slots = CacheLayout(512, 64, FP8), ints(range(tokens))
+def cache_kernel(kernel: str, tokens: int, layout: Layout) -> Case:
+    slots = ints(range(tokens))
     write = layout.allocate(tokens, "cpu"), layout, random(tokens, layout.rank), random(tokens, layout.rope), slots
-    reference.write_cache(*write)
+    backend.write_cache(*write)
     return Case(kernel, [write if kernel == "write_cache" else (write[0], layout, slots)])
 
 
-def decode(requests: int, length: int, heads: int, rank: int, rope: int) -> Case:
-    layout, tokens = CacheLayout(rank, rope, FP8), requests * length
-    cache = layout.allocate(tokens, "cpu")
-    backend.write_cache(cache, layout, random(tokens, rank), random(tokens, rope), ints(range(tokens)))
-    keys = PagedKeys(cache, layout, torch.randperm(tokens // PAGE_SIZE).int().view(requests, -1), PAGE_SIZE)
-    rows = Rows(ints(range(requests + 1)), ints([length] * requests), 1, length)
-    call = random(requests, heads, rank), random(requests, heads, rope), keys, rows, rank**-0.5
-    return Case("decode", [call], 2 * tokens * heads * (2 * rank + rope), cache.numel())
+def paged_keys(requests: int, length: int, layout: Layout) -> PagedKeys:
+    cache = cache_kernel("read_cache", requests * length, layout).calls[0][0]
+    return PagedKeys(cache, layout, torch.randperm(requests * length // PAGE_SIZE).int().view(requests, -1), PAGE_SIZE)
+
+
+def decode(requests: int, length: int, heads: int, layout: Layout, top_k: int = 0) -> Case:
+    rank, rope, tokens = layout.rank, layout.rope, requests * (top_k or length)
+    indices = torch.randperm(requests * length)[:tokens].int().view(requests, -1) if top_k else None
+    rows = Rows(ints(range(requests + 1)), ints([length] * requests), 1, length, indices=indices)
+    queries = random(requests, heads, rank), random(requests, heads, rope)
+    call = *queries, paged_keys(requests, length, layout), rows, rank**-0.5
+    return Case("decode", [call], 2 * tokens * heads * (2 * rank + rope), tokens * layout.bytes_per_token)
+
+
+def index_scores(rows: int, length: int, heads: int = 64, rank: int = 128) -> Case:
+    """The last rows of one request."""
+    keys, counts = paged_keys(1, length, CacheLayout(rank, 0, FP8)), ints(range(length - rows + 1, length + 1))
+    call = random(rows, heads, rank), torch.randn(rows, heads), keys, ints([0] * rows), counts, length
+    return Case("index_scores", [call], 2 * int(counts.sum()) * heads * rank, keys.cache.numel())
 
 
 def prefill(length: int, heads: int, width: int, rope: int, value: int | None) -> Case:
@@ -95,17 +107,23 @@ def cases() -> Iterator[tuple[str, Callable[[], Case]]]:
     case = functools.partial
     for (inputs, outputs), rows in itertools.product([(576, 1536), (2048, 2816)], [1, 4, 8, 16, 64, 512]):
         yield f"linear {inputs} to {outputs}, {rows} rows", case(linear, rows, inputs, outputs)
-    for rows in 1, 16:
-        yield f"head_linear 16 x 128 to 512, {rows} rows", case(head_linear, rows, 16, 128, 512, transposed=True)
-        yield f"head_linear 16 x 512 to 128, {rows} rows", case(head_linear, rows, 16, 512, 128, transposed=False)
+    for heads, rows in (16, 1), (16, 16), (128, 1):
+        yield f"head_linear {heads} x 128 to 512, {rows} rows", case(head_linear, rows, heads, 128, 512, True)
+        yield f"head_linear {heads} x 512 to 128, {rows} rows", case(head_linear, rows, heads, 512, 128, False)
     for rows in 6, 512:
         yield f"routed_linear 16 x 2048 to 1408, {rows} rows", case(routed_linear, rows, 16, 2048, 1408)
     for kernel in "write_cache", "read_cache":
-        yield f"{kernel} 1024 tokens", case(cache_kernel, kernel, 1024)
-    yield "decode 16 heads, 1 x 4096", case(decode, 1, 4096, 16, 512, 64)
-    yield "decode 16 heads, 8 x 1024", case(decode, 8, 1024, 16, 512, 64)
-    yield "decode 128 heads, 1 x 4096", case(decode, 1, 4096, 128, 512, 64)
-    yield "decode 9 heads, 16 x 208", case(decode, 16, 208, 9, 256, 128)
+        yield f"{kernel} 1024 tokens", case(cache_kernel, kernel, 1024, V3)
+        yield f"{kernel} 1024 tokens, compact", case(cache_kernel, kernel, 1024, V4)
+    yield "decode 16 heads, 1 x 4096", case(decode, 1, 4096, 16, V3)
+    yield "decode 16 heads, 8 x 1024", case(decode, 8, 1024, 16, V3)
+    yield "decode 128 heads, 1 x 4096", case(decode, 1, 4096, 128, V3)
+    yield "decode 128 heads, top 2048 of 32768", case(decode, 1, 32768, 128, V3, top_k=2048)
+    yield "decode 64 heads, 1 x 128, compact", case(decode, 1, 128, 64, V4)
+    yield "decode 128 heads, top 1024 of 32768, compact", case(decode, 1, 32768, 128, V4, top_k=1024)
+    yield "decode 9 heads, 16 x 208", case(decode, 16, 208, 9, CacheLayout(256, 128, FP8))
+    for rows, length in (1, 4096), (1, 131072), (256, 2048):
+        yield f"index_scores {rows} rows, {length} keys", case(index_scores, rows, length)
     yield "prefill expanded, 16 heads, 1024", case(prefill, 1024, 16, 128, 64, 128)
     yield "prefill expanded, 9 heads, 256", case(prefill, 256, 9, 32, 128, 64)
     yield "prefill absorbed, 16 heads, 256", case(prefill, 256, 16, 512, 64, None)

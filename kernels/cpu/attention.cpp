@@ -32,13 +32,9 @@ struct PagedSource final : KeySource {
   explicit PagedSource(const PagedKeys& paged) : keys(paged) {
     expanded = false, places = keys.cache.slots, place_name = "slot";
   }
-  Index place(Index request, Index position) const override {
-    const uint32_t page_size = keys.page_size, page = uint32_t(position) / page_size;  // 64-bit division is slow
-    check_index("page table column", page, keys.pages);
-    return keys.page_table[request * keys.pages + page] * keys.page_size + uint32_t(position) % page_size;
-  }
+  Index place(Index request, Index position) const override { return keys.slot(request, position); }
   void read(Index slot, Index, float* key, float*) const override { keys.cache.read(slot, key); }
-  void prefetch(Index slot, Index) const override { prefetch_bytes(keys.cache.at(slot), keys.cache.row_bytes); }
+  void prefetch(Index slot, Index) const override { keys.cache.prefetch(slot); }
 };
 
 struct WorkspaceSource final : KeySource {

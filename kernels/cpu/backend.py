@@ -6,30 +6,45 @@ from torch import Tensor
 
 from mixpass.kernels.cpu.build import load
 from mixpass.kernels.interface import PagedKeys, Rows, WorkspaceKeys
-from mixpass.kernels.layout import CacheLayout
+from mixpass.kernels.layout import CompactLayout, Layout
 
 # With bf16 dot products in hardware (AVX-512 BF16, which AMX implies), torch's matmul has a higher peak than fp32 FMAs.
 FAST_BF16_MATMUL = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_avx512_bf16_supported()
 LARGE_LINEAR_ROWS = 32
 
 
-def write_cache(cache: Tensor, layout: CacheLayout, latent: Tensor, rope: Tensor, slots: Tensor) -> None:
-    load().write_cache(cache, layout.rank, layout.rope, layout.dtype, latent, rope, slots)
+def _sizes(layout: Layout) -> tuple[int, ...]:
+    if isinstance(layout, CompactLayout):
+        return layout.rank, layout.tail, layout.page_size
+    return layout.rank, layout.rope
 
 
-def read_cache(cache: Tensor, layout: CacheLayout, slots: Tensor) -> Tensor:
-    return load().read_cache(cache, layout.rank, layout.rope, layout.dtype, slots)
+def _paged(keys: PagedKeys) -> tuple[object, ...]:
+    return keys.cache, _sizes(keys.layout), keys.layout.dtype, keys.page_table, keys.page_size
+
+
+def write_cache(cache: Tensor, layout: Layout, latent: Tensor, rope: Tensor, slots: Tensor) -> None:
+    load().write_cache(cache, _sizes(layout), layout.dtype, latent, rope, slots)
+
+
+def read_cache(cache: Tensor, layout: Layout, slots: Tensor) -> Tensor:
+    return load().read_cache(cache, _sizes(layout), layout.dtype, slots)
 
 
 def decode(query: Tensor, query_rope: Tensor, keys: PagedKeys, rows: Rows, scale: float) -> tuple[Tensor, Tensor]:
-    layout = keys.layout
-    paged = keys.cache, layout.rank, layout.rope, layout.dtype, keys.page_table, keys.page_size
+    paged = _paged(keys)
     return load().decode(query, query_rope, *paged, rows.query_starts, rows.lengths, rows.window, rows.indices, scale)
 
 
 def prefill(query: Tensor, query_rope: Tensor, keys: WorkspaceKeys, rows: Rows, scale: float) -> tuple[Tensor, Tensor]:
     held = keys.keys, keys.rope, keys.values, keys.starts
     return load().prefill(query, query_rope, *held, rows.query_starts, rows.lengths, rows.window, rows.indices, scale)
+
+
+def index_scores(
+    query: Tensor, weights: Tensor, keys: PagedKeys, requests: Tensor, counts: Tensor, width: int
+) -> Tensor:
+    return load().index_scores(query, weights, *_paged(keys), requests, counts, width)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -41,6 +41,7 @@ class Ops(NamedTuple):
     read_cache: Callable[..., Tensor]
     decode: Callable[..., tuple[Tensor, Tensor]]
     prefill: Callable[..., tuple[Tensor, Tensor]]
+    index_scores: Callable[..., Tensor]
     linear: Callable[..., Tensor]
     head_linear: Callable[..., Tensor]
     routed_linear: Callable[..., Tensor]

@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "simd.h"
 #include "threads.h"
+#include "tiles.h"
 
 namespace mixpass {
 namespace {
@@ -90,6 +90,19 @@ INLINE void dequantize(const char* codes, float scale, float* to, Index count) {
   std::memcpy(to + i, &rest, (count - i) * sizeof(float));
 }
 
+// `scale(g)` is that of group `g`.
+template <Index GROUP, class Scale>
+INLINE void dequantize_groups(const char* codes, Scale scale, float* to, Index count) {
+  Index i = 0;
+  for (; i + GROUP <= count; i += GROUP) dequantize(codes + i, scale(i / GROUP), to + i, GROUP);
+  if (i < count) dequantize(codes + i, scale(i / GROUP), to + i, count - i);
+}
+
+INLINE float from_ue8m0(uint8_t exponent) {
+  const uint32_t bits = exponent << 23 | (exponent == 0 || exponent == 255) << 22;  // 2^-127 and NaN
+  return load<float>(&bits);
+}
+
 // Calls `visit(token, buffer)` for each slot, once all are known to be in range. The buffer holds a token's floats.
 template <class Visit>
 void for_each_token(const Cache& cache, const int32_t* slots, Index tokens, Visit visit) {
@@ -108,41 +121,61 @@ void for_each_token(const Cache& cache, const int32_t* slots, Index tokens, Visi
 
 }  // namespace
 
+Cache::Token Cache::at(Index slot) const {
+  if (!compact) return {data + slot * stride, data + slot * stride + scale_offset};
+  char* row = data + slot / row_slots * stride;
+  return {row + slot % row_slots * data_bytes, row + scale_offset + slot % row_slots * scale_bytes};
+}
+
 void Cache::read(Index slot, float* to) const {
-  const char* row = at(slot);
-  if (!quantized) return to_floats(type, row, to, rank + rope);
-  const auto scale = [&](Index i) { return load<float>(row + scale_offset + i / SCALE_GROUP * sizeof(float)); };
-  Index i = 0;
-  for (; i + SCALE_GROUP <= rank; i += SCALE_GROUP) dequantize(row + i, scale(i), to + i, SCALE_GROUP);
-  if (i < rank) dequantize(row + i, scale(i), to + i, rank - i);
-  to_floats(type, row + rope_offset, to + rank, rope);
+  const Token token = at(slot);
+  if (compact) {
+    dequantize_groups<COMPACT_SCALE_GROUP>(token.data, [&](Index g) { return from_ue8m0(token.scales[g]); }, to, coded);
+  } else {
+    dequantize_groups<SCALE_GROUP>(token.data, [&](Index g) { return load<float>(token.scales + 4 * g); }, to, coded);
+  }
+  to_floats(type, token.data + plain_offset, to + coded, rank + rope - coded);
+}
+
+void Cache::write(Index slot, const float* from) const {
+  const Token token = at(slot);
+  const Index group = compact ? COMPACT_SCALE_GROUP : SCALE_GROUP;
+  if (coded && !compact) std::memset(token.data + coded, 0, data_bytes - coded);  // the padding
+  for (Index g = 0, i = 0; i < coded; ++g, i += group) {
+    const Index count = std::min(group, coded - i);
+    const float peak = peak_of(from + i, count), power = power_for(peak);
+    const float factor = !compact && std::isfinite(peak) ? best_factor(from + i, peak, power, count) : 1;
+    quantize(from + i, power, factor, token.data + i, count);
+    if (compact) {
+      token.scales[g] = char(load<uint32_t>(&power) >> 23);
+    } else {
+      store(token.scales + 4 * g, power * factor);
+    }
+  }
+  from_floats(type, from + coded, token.data + plain_offset, rank + rope - coded);
+}
+
+void Cache::prefetch(Index slot) const {
+  const Token token = at(slot);
+  prefetch_bytes(token.data, data_bytes);
+  prefetch_bytes(token.scales, scale_bytes);
 }
 
 void write_cache(const Cache& cache, const Array& latent, const Array& rope, const int32_t* slots) {
   for_each_token(cache, slots, latent.rows, [&](Index token, float* values) {
-    char* row = cache.at(slots[token]);
     latent.read(token, 0, values);
     rope.read(token, 0, values + cache.rank);
-    if (!cache.quantized) return from_floats(cache.type, values, row, cache.rank + cache.rope);
-    std::memset(row + cache.rank, 0, cache.row_bytes - cache.rank);
-    for (Index i = 0; i < cache.rank; i += SCALE_GROUP) {
-      const Index count = std::min(SCALE_GROUP, cache.rank - i);
-      const float peak = peak_of(values + i, count), power = power_for(peak);
-      const float factor = std::isfinite(peak) ? best_factor(values + i, peak, power, count) : 1;
-      store(row + cache.scale_offset + i / SCALE_GROUP * sizeof(float), power * factor);
-      quantize(values + i, power, factor, row + i, count);
-    }
-    from_floats(cache.type, values + cache.rank, row + cache.rope_offset, cache.rope);
+    cache.write(slots[token], values);
   });
 }
 
 void read_cache(const Cache& cache, const int32_t* slots, const Array& out) {
   for_each_token(cache, slots, out.rows, [&](Index token, float* values) {
-    if (cache.quantized) {
+    if (cache.coded) {
       cache.read(slots[token], values);
       out.write(token, 0, values);
     } else {
-      std::memcpy(out.at(token), cache.at(slots[token]), cache.row_bytes);
+      std::memcpy(out.at(token), cache.at(slots[token]).data, out.width * size_of(cache.type));
     }
   });
 }

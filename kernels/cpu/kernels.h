@@ -12,6 +12,12 @@ using Index = int64_t;
 constexpr Index ceil_div(Index size, Index unit) { return (size + unit - 1) / unit; }
 constexpr Index round_up(Index size, Index unit) { return ceil_div(size, unit) * unit; }
 
+[[noreturn]] void throw_out_of_range(const char* name, Index index, Index size);
+
+inline void check_index(const char* name, Index index, Index size) {
+  if (index < 0 || index >= size) throw_out_of_range(name, index, size);
+}
+
 enum class Type { F32, BF16, F16 };
 
 constexpr Index size_of(Type type) { return type == Type::F32 ? 4 : 2; }
@@ -38,16 +44,24 @@ struct Weights {
   bool transposed;
 };
 
-// `layout.CacheLayout` with its tensor. `type` is the workspace's; offsets and `stride` are in bytes.
+// A `layout.Layout` with its tensor. A token's data are `coded` e4m3 values and, from `plain_offset`, the rest in
+// `type`, which is the workspace's too. Offsets and `stride` are in bytes.
 struct Cache {
+  struct Token {
+    char *data, *scales;
+  };
+
   char* data;
   Type type;
-  Index slots, stride, row_bytes, rank, rope;
-  bool quantized;
-  Index scale_offset, rope_offset;
+  bool compact;
+  Index slots, stride, rank, rope, coded;
+  Index data_bytes, plain_offset, scale_offset;  // the scales' is from the start of the tensor's row
+  Index row_slots = 1, scale_bytes = 0;          // a compact row has each slot's data, then each slot's scales
 
-  char* at(Index slot) const { return data + slot * stride; }
+  Token at(Index slot) const;
   void read(Index slot, float* to) const;
+  void write(Index slot, const float* from) const;  // `from` has room for whole vectors
+  void prefetch(Index slot) const;
 };
 
 struct Rows {
@@ -68,7 +82,15 @@ struct Attention {
 struct PagedKeys {
   Cache cache;
   const int32_t* page_table;
-  Index pages, page_size;
+  Index requests, pages, page_size;
+
+  Index slot(Index request, Index position) const {
+    const uint32_t size = page_size, page = uint32_t(position) / size;  // 64-bit division is slow
+    check_index("page table column", page, pages);
+    const Index found = page_table[request * pages + page] * page_size + uint32_t(position) % size;
+    check_index("slot", found, cache.slots);
+    return found;
+  }
 };
 
 struct WorkspaceKeys {
@@ -77,20 +99,20 @@ struct WorkspaceKeys {
   const int32_t* starts;
 };
 
-constexpr Index SCALE_GROUP = 128;
+struct Indexer {
+  Array query, weights, out;
+  const int32_t *requests, *counts;
+};
+
+constexpr Index SCALE_GROUP = 128, COMPACT_SCALE_GROUP = 64;
 
 void write_cache(const Cache& cache, const Array& latent, const Array& rope, const int32_t* slots);
 void read_cache(const Cache& cache, const int32_t* slots, const Array& out);
 void decode(const Attention& attention, const PagedKeys& keys);
 void prefill(const Attention& attention, const WorkspaceKeys& keys);
+void index_scores(const Indexer& indexer, const PagedKeys& keys);
 // Head `h` of `x` times matrix `h`. `bias` may be null.
 void head_linear(const Array& x, const Weights& weights, const char* bias, const Array& out);
 void routed_linear(const Array& x, const Weights& weights, const int64_t* experts, const Array& out);
-
-[[noreturn]] void throw_out_of_range(const char* name, Index index, Index size);
-
-inline void check_index(const char* name, Index index, Index size) {
-  if (index < 0 || index >= size) throw_out_of_range(name, index, size);
-}
 
 }  // namespace mixpass

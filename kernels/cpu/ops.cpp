@@ -91,7 +91,7 @@ Weights weights_of(const Tensor& weight, const Tensor& x, Shape shape) {
           transposed};
 }
 
-Cache cache_of(const Tensor& cache, Index rank, Index rope, at::ScalarType dtype) {
+Cache slot_cache_of(const Tensor& cache, Index rank, Index rope, at::ScalarType dtype) {
   TORCH_CHECK_VALUE(rank >= 0 && rope >= 0, "the cache's rank and rope must not be negative: ", rank, ", ", rope);
   const bool quantized = dtype == at::kFloat8_e4m3fn;
   const Index scale_offset = round_up(rank, 16);
@@ -100,14 +100,52 @@ Cache cache_of(const Tensor& cache, Index rank, Index rope, at::ScalarType dtype
   check_dtype("cache", cache, quantized ? at::kByte : dtype);
   return {data_of("cache", cache, {ANY, width}),
           quantized ? Type::BF16 : type_of("cache", cache),
+          false,
           cache.size(0),
           byte_stride(cache, 0),
-          width * cache.element_size(),
           rank,
           rope,
-          quantized,
-          scale_offset,
-          rope_offset};
+          quantized ? rank : 0,
+          width * cache.element_size(),
+          quantized ? rope_offset : 0,
+          quantized ? scale_offset : 0};
+}
+
+void check_page_size(const char* name, Index size) {
+  TORCH_CHECK_VALUE(0 < size && size <= INT32_MAX, name, " must be a positive int32, not ", size);
+}
+
+Cache compact_cache_of(const Tensor& cache, Index rank, Index tail, Index page_size) {
+  TORCH_CHECK_VALUE(0 <= tail && tail <= rank, "the cache's tail must be from 0 to its rank, ", rank, ", not ", tail);
+  check_page_size("the layout's page_size", page_size);
+  const Index coded = rank - tail, tail_offset = round_up(coded, 16), data_bytes = tail_offset + round_up(2 * tail, 16);
+  const Index scale_bytes = round_up(ceil_div(coded, COMPACT_SCALE_GROUP), 8);
+  check_dtype("cache", cache, at::kByte);
+  return {data_of("cache", cache, {ANY, round_up(page_size * (data_bytes + scale_bytes), 16)}),
+          Type::BF16,
+          true,
+          cache.size(0) * page_size,
+          byte_stride(cache, 0),
+          rank,
+          0,
+          coded,
+          data_bytes,
+          tail_offset,
+          page_size * data_bytes,
+          page_size,
+          scale_bytes};
+}
+
+// `sizes` are a CacheLayout's rank and rope, or a CompactLayout's rank, tail and page size.
+Cache cache_of(const Tensor& cache, Shape sizes, at::ScalarType dtype) {
+  if (sizes.size() == 3) return compact_cache_of(cache, sizes[0], sizes[1], sizes[2]);
+  return slot_cache_of(cache, sizes.at(0), sizes.at(1), dtype);
+}
+
+PagedKeys paged_keys_of(const Cache& cache, const Tensor& page_table, Index requests, Index page_size) {
+  check_page_size("page_size", page_size);
+  const int32_t* pages = indices_of("page_table", page_table, {requests, ANY});
+  return {cache, pages, page_table.size(0), page_table.size(1), page_size};
 }
 
 Rows rows_of(Index count, const Tensor& query_starts, const Tensor& lengths, Index window, const MaybeTensor& indices) {
@@ -140,31 +178,31 @@ std::tuple<Tensor, Tensor> attend(const Tensor& query, const Tensor& query_rope,
   return {std::move(out), std::move(lse)};
 }
 
-void write_cache_op(const Tensor& cache, Index rank, Index rope_width, at::ScalarType dtype, const Tensor& latent,
-                    const Tensor& rope, const Tensor& slots) {
-  const Array latents = array_of("latent", latent, {ANY, rank});
-  write_cache(cache_of(cache, rank, rope_width, dtype), latents, array_of("rope", rope, {latents.rows, rope_width}),
+void write_cache_op(const Tensor& cache, Shape sizes, at::ScalarType dtype, const Tensor& latent, const Tensor& rope,
+                    const Tensor& slots) {
+  const Cache stored = cache_of(cache, sizes, dtype);
+  const Array latents = array_of("latent", latent, {ANY, stored.rank});
+  write_cache(stored, latents, array_of("rope", rope, {latents.rows, stored.rope}),
               indices_of("slots", slots, {latents.rows}));
 }
 
-Tensor read_cache_op(const Tensor& cache, Index rank, Index rope, at::ScalarType dtype, const Tensor& slots) {
-  const Cache stored = cache_of(cache, rank, rope, dtype);
+Tensor read_cache_op(const Tensor& cache, Shape sizes, at::ScalarType dtype, const Tensor& slots) {
+  const Cache stored = cache_of(cache, sizes, dtype);
   const int32_t* listed = indices_of("slots", slots, {ANY});
-  Tensor out = empty({slots.size(0), rank + rope}, stored.quantized ? at::kBFloat16 : dtype);
+  Tensor out = empty({slots.size(0), stored.rank + stored.rope}, stored.type == Type::BF16 ? at::kBFloat16 : dtype);
   read_cache(stored, listed, array_of("out", out, out.sizes()));
   return out;
 }
 
-std::tuple<Tensor, Tensor> decode_op(const Tensor& query, const Tensor& query_rope, const Tensor& cache, Index rank,
-                                     Index rope, at::ScalarType dtype, const Tensor& page_table, Index page_size,
+std::tuple<Tensor, Tensor> decode_op(const Tensor& query, const Tensor& query_rope, const Tensor& cache, Shape sizes,
+                                     at::ScalarType dtype, const Tensor& page_table, Index page_size,
                                      const Tensor& query_starts, const Tensor& lengths, Index window,
                                      const MaybeTensor& indices, double scale) {
   check_shape("query", query, {ANY, ANY, ANY});
   const Rows rows = rows_of(query.size(0), query_starts, lengths, window, indices);
-  TORCH_CHECK_VALUE(0 < page_size && page_size <= INT32_MAX, "page_size must be a positive int32, not ", page_size);
-  const PagedKeys keys{cache_of(cache, rank, rope, dtype), indices_of("page_table", page_table, {rows.requests, ANY}),
-                       page_table.size(1), page_size};
-  return attend(query, query_rope, rows, scale, rank, rope, rank, [&](const Attention& work) { decode(work, keys); });
+  const PagedKeys keys = paged_keys_of(cache_of(cache, sizes, dtype), page_table, rows.requests, page_size);
+  return attend(query, query_rope, rows, scale, keys.cache.rank, keys.cache.rope, keys.cache.rank,
+                [&](const Attention& work) { decode(work, keys); });
 }
 
 std::tuple<Tensor, Tensor> prefill_op(const Tensor& query, const Tensor& query_rope, const Tensor& keys,
@@ -180,6 +218,25 @@ std::tuple<Tensor, Tensor> prefill_op(const Tensor& query, const Tensor& query_r
   if (values) workspace.values = array_of("values", *values, {key_rows.rows, key_rows.heads, ANY});
   return attend(query, query_rope, rows, scale, key_rows.width, workspace.rope.width,
                 workspace.values.value_or(key_rows).width, [&](const Attention& work) { prefill(work, workspace); });
+}
+
+Tensor index_scores_op(const Tensor& query, const Tensor& weights, const Tensor& cache, Shape sizes,
+                       at::ScalarType dtype, const Tensor& page_table, Index page_size, const Tensor& requests,
+                       const Tensor& counts, Index width) {
+  const PagedKeys keys = paged_keys_of(cache_of(cache, sizes, dtype), page_table, ANY, page_size);
+  TORCH_CHECK_VALUE(keys.cache.rope == 0, "an indexer's keys must have no rope, not ", keys.cache.rope);
+  TORCH_CHECK_VALUE(width >= 0, "width must not be negative: ", width);
+  const Array queries = array_of("query", query, {ANY, ANY, keys.cache.rank});
+  const int32_t* listed = indices_of("counts", counts, {queries.rows});
+  for (Index row = 0; row < queries.rows; ++row) {
+    TORCH_CHECK_VALUE(0 <= listed[row] && listed[row] <= width, "counts must be from 0 to the width, ", width, ": row ",
+                      row, " has ", listed[row]);
+  }
+  Tensor out = empty({queries.rows, width}, at::kFloat);
+  index_scores({queries, array_of("weights", weights, {queries.rows, queries.heads}), array_of("out", out, out.sizes()),
+                indices_of("requests", requests, {queries.rows}), listed},
+               keys);
+  return out;
 }
 
 Tensor linear_op(const Tensor& x, const Tensor& weight, const MaybeTensor& bias) {
@@ -212,13 +269,13 @@ Tensor routed_linear_op(const Tensor& x, const Tensor& weight, const Tensor& exp
 
 NAMED_LIBRARY(OP_NAMESPACE, library) {
   const auto on_cpu = [](auto op) { return torch::dispatch(c10::DispatchKey::CPU, std::move(op)); };
-  library.def(
-      "write_cache(Tensor(a!) cache, int rank, int rope_width, ScalarType dtype, Tensor latent, Tensor rope, "
-      "Tensor slots) -> ()",
-      on_cpu(write_cache_op));
+  library.def("write_cache(Tensor(a!) cache, int[] sizes, ScalarType dtype, Tensor latent, Tensor rope, Tensor slots) "
+              "-> ()",
+              on_cpu(write_cache_op));
   library.def("read_cache", on_cpu(read_cache_op));
   library.def("decode", on_cpu(decode_op));
   library.def("prefill", on_cpu(prefill_op));
+  library.def("index_scores", on_cpu(index_scores_op));
   library.def("linear", on_cpu(linear_op));
   library.def("head_linear", on_cpu(head_linear_op));
   library.def("routed_linear", on_cpu(routed_linear_op));

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from mixpass.kernels.cpu import backend
-from mixpass.kernels.layout import FP8, CacheLayout
+from mixpass.kernels.interface import PagedKeys
+from mixpass.kernels.layout import FP8, CacheLayout, CompactLayout
 from tests.kernels.cases import BF16, SIZES, decode_case, ints, prefill_case
 
 REQUESTS = [(1, 20), (2, 40)]
@@ -97,6 +98,48 @@ def test_a_bad_slot_leaves_the_cache_as_it_was(slot):
 def test_write_cache_shapes(latent, rope, slots, message):
     with pytest.raises(ValueError, match=f"{message} must have size"):
         backend.write_cache(LAYOUT.allocate(4, "cpu"), LAYOUT, torch.ones(latent), torch.ones(rope), ints(range(slots)))
+
+
+@pytest.mark.parametrize(
+    ("layout", "slot", "message"),
+    [
+        (CompactLayout(32, 8, 3), 6, "slot 6 is out of range"),
+        (CompactLayout(32, 8, 4), 0, "cache must have size 224"),
+        (CompactLayout(32, 8, 0), 0, "page_size must be"),
+        (CompactLayout(32, 33, 3), 0, "tail must be"),
+        (CompactLayout(32, -1, 3), 0, "tail must be"),
+    ],
+)
+def test_compact_layouts(layout, slot, message):
+    with pytest.raises((ValueError, IndexError), match=message):
+        backend.read_cache(CompactLayout(32, 8, 3).allocate(6, "cpu"), layout, ints([slot]))
+
+
+def index_keys(pages, rope=0):
+    layout = CacheLayout(16, rope, FP8)
+    return PagedKeys(layout.allocate(8, "cpu"), layout, ints([pages]), 4)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"query": torch.ones(2, 4, 15)}, "query must have size 16"),
+        ({"weights": torch.ones(2, 3)}, "weights must have size 4"),
+        ({"keys": index_keys([0, 1], rope=8)}, "must have no rope"),
+        ({"keys": index_keys([0, 2])}, "slot 8 is out of range"),
+        ({"keys": index_keys([0])}, "page table column 1 is out of range"),
+        ({"requests": ints([0, 1])}, "request 1 is out of range"),
+        ({"requests": ints([0])}, "requests must have size 2"),
+        ({"counts": ints([5])}, "counts must have size 2"),
+        ({"counts": ints([5, -1])}, "row 1 has -1"),
+        ({"width": 7}, "row 1 has 8"),
+        ({"width": -1}, "width must not be negative"),
+    ],
+)
+def test_index_scores(change, message):
+    rows = {"query": torch.ones(2, 4, 16), "weights": torch.ones(2, 4), "requests": ints([0, 0])}
+    with pytest.raises((ValueError, IndexError), match=message):
+        backend.index_scores(**{**rows, "keys": index_keys([0, 1]), "counts": ints([5, 8]), "width": 8, **change})
 
 
 X, WEIGHT, STACK = torch.ones(2, 8), torch.ones(4, 8), torch.ones(3, 4, 8)

@@ -11,7 +11,8 @@ import torch
 
 from mixpass.kernels import reference
 from mixpass.kernels.cpu import backend, build
-from mixpass.kernels.layout import FP8, CacheLayout
+from mixpass.kernels.interface import PagedKeys
+from mixpass.kernels.layout import FP8, CacheLayout, CompactLayout
 from tests.kernels.cases import BF16, F16, F32, SIZES, Size, decode_case, embedded, ints, prefill_case
 
 RUNNABLE = {
@@ -74,6 +75,7 @@ def test_products_are_exact(dtype):
             for weight in plain, embedded(plain.mT).mT:
                 check_product("linear", x[:, 0], weight[0], whole_numbers(outputs, dtype=dtype))
                 check_product("head_linear", x, weight)
+                check_product("head_linear", x[:, :1].expand_as(x), weight)
                 check_product("routed_linear", x[:, 0], weight, torch.randint(count, (rows,)))
 
 
@@ -116,7 +118,7 @@ def assert_same_values(actual, expected):
 
 
 def stored(kernels, layout, latent):
-    cache = layout.allocate(len(latent), "cpu")
+    cache = layout.allocate(len(latent), "cpu").fill_(7)
     kernels.write_cache(cache, layout, latent, latent[:, : layout.rope], ints(range(len(latent))))
     return cache
 
@@ -142,6 +144,41 @@ def test_fp8_rows_at_every_magnitude_and_every_code(rank):
     cache[:, :rank] = torch.arange(len(cache) * rank).view(-1, rank).byte()
     slots = ints(range(len(cache)))
     assert_same_values(backend.read_cache(cache, layout, slots), reference.read_cache(cache, layout, slots))
+
+
+@pytest.mark.usefixtures("instruction_set", "threads")
+@pytest.mark.parametrize("layout", [CompactLayout(512, 64, 64), CompactLayout(32, 8, 1), CompactLayout(150, 3, 7)])
+def test_compact_rows_at_every_magnitude_and_every_byte(layout):
+    latent = (torch.rand(270, layout.rank) - 0.5) ** 5 * 32 * torch.arange(-142, 128).exp2()[:, None]
+    cache = stored(backend, layout, latent)
+    assert torch.equal(cache, stored(reference, layout, latent))
+    cache.random_(256)
+    slots = ints(range(len(latent)))
+    assert_same_values(backend.read_cache(cache, layout, slots), reference.read_cache(cache, layout, slots))
+
+
+def index_arguments(heads, rank, dtype, make):
+    """Two requests on shuffled pages. Their rows interleave, fill more than a block and end anywhere in a tile."""
+    layout, requests = CacheLayout(rank, 0, dtype), ints([1, 0, 1] + [0] * 66)
+    keys = PagedKeys(stored(reference, layout, make(1600, rank)), layout, torch.randperm(320).int().view(2, -1), 5)
+    counts = ints([800, 0, 384, *torch.randint(801, (66,))])
+    return make(69, heads, rank), make(69, heads), keys, requests, counts, 1200
+
+
+@pytest.mark.usefixtures("instruction_set", "threads")
+@pytest.mark.parametrize(("heads", "rank"), [(3, 130), (16, 16), (70, 7)])
+def test_index_scores_are_exact(heads, rank):
+    arguments = index_arguments(heads, rank, BF16, lambda *shape: whole_numbers(*shape, dtype=F32))
+    assert torch.equal(backend.index_scores(*arguments), reference.index_scores(*arguments))
+
+
+@pytest.mark.usefixtures("threads")
+def test_an_index_score_does_not_depend_on_the_batch():
+    query, weights, keys, requests, counts, width = index_arguments(16, 16, FP8, torch.randn)
+    together = backend.index_scores(query, weights, keys, requests, counts, width)
+    for row in torch.arange(len(query))[:, None]:
+        alone = backend.index_scores(query[row], weights[row], keys, requests[row], counts[row], width)
+        assert torch.equal(alone, together[row])
 
 
 def test_calls_from_several_python_threads():
