@@ -12,6 +12,7 @@ from mixpass.errors import RequestError
 from mixpass.runtime.engine import Engine
 from mixpass.runtime.intake import make_request
 from mixpass.runtime.request import Request
+from mixpass.runtime.settings import invalid_settings_refused
 
 
 def generate_batch(
@@ -30,9 +31,10 @@ def generate_batch(
     settings |= _batching_settings(continuous_batching_config, settings)
     config = fast.generation_config if generation_config is None else generation_config
     copies = settings.pop("num_return_sequences", None) or config.num_return_sequences or 1
-    config = copy.copy(config)
-    config.num_return_sequences = 1
     seed = settings.pop("seed", None)
+    config = copy.deepcopy(config)
+    with invalid_settings_refused():
+        settings = config.update(num_return_sequences=1, **settings)
 
     engine.refresh()
     requests: dict[str, Request] = {}
@@ -42,17 +44,19 @@ def generate_batch(
             requests[name] = make_request(engine, prompt, config, seed=own_seed, **settings)
 
     pending = OrderedDict.fromkeys(requests.values())
+
+    def ended() -> list[Request]:
+        # Requests are admitted in order, so only the first ones need a look.
+        return [each for each in islice(pending, engine.options.max_running_requests) if each.finish_reason]
+
     try:
         engine.enqueue(list(requests.values()))
         with tqdm(total=len(requests), unit="request", disable=not progress_bar) as bar:
             while pending:
-                steps = engine.stats.steps
-                engine.run_until(lambda steps=steps: engine.stats.steps > steps or not engine.busy)
-                # Requests are admitted in order, so only the first ones can have ended.
-                for request in list(islice(pending, engine.options.max_running_requests)):
-                    if request.finish_reason:
-                        del pending[request]
-                        bar.update()
+                engine.run_until(lambda: bool(ended()))
+                for request in ended():
+                    del pending[request]
+                    bar.update()
     finally:
         for request in pending:
             request.cancel()

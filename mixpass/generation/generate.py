@@ -45,9 +45,10 @@ class Session:
 
 def generate(fast: Any, engine: Engine, *args: Any, **kwargs: Any) -> Any:
     model = engine.runner.model
+    base: type = type(model)
     session = Session(fast, engine, kwargs)
     # A stand-in for this call: the model's own attributes, with the loops overridden.
-    host = object.__new__(_host_class(type(model)))
+    host = object.__new__(_host_class(base))
     vars(host).update(vars(model), generation_config=fast.generation_config, _session=session)
     vars(host).pop("generate", None)
     _check_inputs(args[0] if args else kwargs.get("inputs", kwargs.get("input_ids")), kwargs)

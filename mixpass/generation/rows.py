@@ -2,8 +2,9 @@
 
 import copy
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -105,11 +106,15 @@ class Rows(ABC):
         self.padded.update(rows)
         return rows
 
-    def _wait(self, rows: list[int], ready: Any) -> None:
+    def _wait(self, rows: list[int], ready: Callable[[Request], bool]) -> None:
         """Run the engine until each of these rows is `ready`. Rows mostly get there in order."""
+
+        def settled(request: Request) -> bool:
+            return request.finish_reason is not None or ready(request)
+
         for row in rows:
             request = self.requests[row]
-            self.engine.run_until(lambda request=request: request.finish_reason is not None or ready(request))
+            self.engine.run_until(partial(settled, request))
             if not ready(request):
                 raise request.error or MixpassError(f"row {row} ended early: {request.finish_reason}")
 

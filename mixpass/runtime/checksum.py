@@ -23,7 +23,7 @@ def weights_checksum(model: torch.nn.Module) -> list[int]:
         if len(words) == 1:
             sums[tensor.device].append(words[0])
         else:
-            sums[tensor.device] += [words.sum(0, dtype=words.dtype), words.sum(1, dtype=words.dtype)]
+            sums[tensor.device] += [words.sum(1, dtype=words.dtype), words.sum(0, dtype=words.dtype)]
     return [_fold(torch.cat(parts).long()) for parts in sums.values()]
 
 

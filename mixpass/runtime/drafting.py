@@ -13,6 +13,9 @@ from transformers.generation import AssistedCandidateGenerator
 
 from mixpass.errors import RequestError
 
+# transformers tells the user that a filter "may be ignored" unless greedy search has it at its default.
+GREEDY = {"do_sample": False, "temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": None, "typical_p": 1.0}
+
 
 class Drafter:
     """Prompt lookup, or an assistant model."""
@@ -56,9 +59,10 @@ class MtpDrafter(Drafter):
     def propose(self, ids: list[int]) -> list[int]:
         hidden_states = torch.stack(self.unread[: len(ids) - 1 - self.consumed])
         self.consumed, self.unread = len(ids) - 1, []
+        positions = torch.arange(len(ids), device=self.device)[None]
         guessed, _ = self.candidates.get_candidates(
             torch.tensor([ids], device=self.device),
-            model_kwargs={"position_ids": torch.arange(len(ids), device=self.device)[None]},
+            model_kwargs={"position_ids": positions, "attention_mask": torch.ones_like(positions)},
             model_outputs=SimpleNamespace(hidden_states=[hidden_states[None]]),
             is_first_iteration=False,
             n_last_matches=len(hidden_states) - 1,
@@ -80,8 +84,7 @@ class Drafters:
             return None
         config = copy.deepcopy(config)
         # The likeliest guess is the best one, and the request's own processors and criteria judge it.
-        config.do_sample, config.num_return_sequences, config.stop_strings = False, 1, None
-        config.max_length = max_length
+        vars(config).update(GREEDY, num_return_sequences=1, stop_strings=None, max_length=max_length)
         device = self.model.device
         ids = torch.tensor([prompt], device=device)
 

@@ -16,8 +16,9 @@ from mixpass.runtime.checksum import weights_checksum
 from mixpass.runtime.drafting import Drafter, Drafters
 from mixpass.runtime.intake import make_request
 from mixpass.runtime.outcome import record
+from mixpass.runtime.packing import logits_to_hold, pack, rows_to_sample, show_hidden_states
 from mixpass.runtime.request import Request
-from mixpass.runtime.sampler import Row, sample
+from mixpass.runtime.sampler import sample
 from mixpass.scheduling.scheduler import Limits, Plan, Scheduler
 
 if TYPE_CHECKING:
@@ -70,7 +71,7 @@ class Engine:
         self._unstreamed: dict[Request, None] = {}
         self._stats = Stats()
         self._checksum: list[int] | None = None
-        self._weights_unchecked = True
+        self._model_unchecked = self._weights_unchecked = True  # what the next step must look at first
         self._in_step = False
         self._stepping, self._state, self._streaming = threading.RLock(), threading.RLock(), threading.RLock()
 
@@ -87,6 +88,7 @@ class Engine:
         """Queue a prompt. `settings` are `GenerationConfig` fields and the keywords of `make_request`."""
         if not self.busy:
             self.refresh()
+            self._model_unchecked = True  # it may change again before the first step
         request = make_request(self, token_ids, generation_config, **settings)
         self.enqueue([request])
         return request
@@ -125,7 +127,7 @@ class Engine:
 
     def refresh(self) -> None:
         """Take up changes to the model. `generate` does so on every call, and `submit` when the engine is idle."""
-        self._weights_unchecked = True
+        self._model_unchecked = self._weights_unchecked = True
         # The next step would do this, but a request is checked against the vocabulary and the cache before that.
         if self._stepping.acquire(blocking=False):
             try:
@@ -174,20 +176,20 @@ class Engine:
 
     def _step(self) -> Step:
         self._updated = {}
-        if self._weights_unchecked:
-            self._weights_unchecked = False
+        if self._model_unchecked:
             self._follow_model()
+        if self._weights_unchecked:
             self._check_weights()
         self._draft()
         with self._state:
             plan = self._scheduler.schedule()
-            requests, chunks = [request for request, _ in plan.prefills] + plan.decodes, _chunks(plan)
-        prefill_tokens = sum(size for _, size in plan.prefills)
-        decode_tokens = sum(len(chunk.tokens) for chunk in chunks[len(plan.prefills) :])
+            chunks = pack(plan)
+            prefill_tokens = sum(size for _, size in plan.prefills)
+            decode_tokens = len(plan.decodes) + sum(len(request.drafts) for request in plan.decodes if request.drafts)
         if chunks:
-            logits, dequantized = self.runner.run(Batch(chunks, len(plan.decodes)))
-            self._observe(requests, chunks)
-            self._conclude(plan, requests, chunks, logits)
+            logits, dequantized = self.runner.run(Batch(list(chunks.values()), len(plan.decodes)))
+            show_hidden_states(chunks, self.runner.hidden_states)
+            self._conclude(plan, chunks, logits)
             stats = self._stats
             stats.steps += 1
             stats.mixed_steps += bool(prefill_tokens and decode_tokens)
@@ -198,24 +200,9 @@ class Engine:
         self._stream()
         return Step(prefill_tokens, decode_tokens, list(self._updated))
 
-    def _conclude(
-        self, plan: Plan[Request], requests: list[Request], chunks: list[Chunk], logits: torch.Tensor
-    ) -> None:
-        rows, sampled, held, offset = [], [], {}, 0
-        fed = any(request.settings is None for request in requests)
-        copies = logits.to(torch.float32, copy=True).unbind() if fed else ()  # the runner may reuse its buffer
-        for request, chunk in zip(requests, chunks, strict=True):
-            end = chunk.start + len(chunk.tokens) + 1
-            lengths = range(end - chunk.logit_rows, end)
-            if request.settings is None:
-                held[request] = dict(zip(lengths, copies[offset : offset + chunk.logit_rows], strict=True))
-            else:
-                sampled.extend(range(offset, offset + chunk.logit_rows))
-                for length in lengths:
-                    given = request.ids[length] if length < request.prompt_length else request.forced_token
-                    rows.append(Row(request, request.settings, length, given))
-            offset += chunk.logit_rows
-        logits = logits if len(sampled) == offset else logits[sampled]
+    def _conclude(self, plan: Plan[Request], chunks: dict[Request, Chunk], logits: torch.Tensor) -> None:
+        held = logits_to_hold(chunks, logits)
+        rows, logits = rows_to_sample(chunks, logits)
         draws = sample(logits, rows) if rows else None
 
         with self._state:
@@ -224,7 +211,7 @@ class Engine:
                 if request.parked:
                     request.held_logits = by_length
             now = time.perf_counter()
-            for index, (request, _, length, _) in enumerate(rows):
+            for index, (request, _, length, _, _) in enumerate(rows):
                 in_prompt = length < request.prompt_length
                 if draws is None or request.finish_reason or not (in_prompt or request.computed == length):
                     continue  # it ended meanwhile, or this row follows a rejected draft
@@ -252,7 +239,6 @@ class Engine:
             request.error, request.finish_reason = error, reason
             del self._live[request]
             request.drafter, request.held_logits = None, {}
-            self._weights_unchecked |= not self._live
             self._read_gauges()
 
     def _note(self, request: Request) -> None:
@@ -275,13 +261,6 @@ class Engine:
                     # An assistant's vocabulary may be padded beyond the model's.
                     request.drafts = drafts if max(drafts, default=0) < self.runner.vocab_size else []
 
-    def _observe(self, requests: list[Request], chunks: list[Chunk]) -> None:
-        row = 0
-        for request, chunk in zip(requests, chunks, strict=True):
-            if (drafter := request.drafter) and drafter.reads_hidden_states:
-                drafter.observe(chunk.start, self.runner.hidden_states[row : row + len(chunk.tokens)])
-            row += len(chunk.tokens)
-
     def _stream(self) -> None:
         while self._unstreamed:
             with self._streaming:
@@ -300,12 +279,13 @@ class Engine:
         request.skips_prefix = not (request.scores_prompt or (request.drafter and request.drafter.reads_hidden_states))
 
     def _follow_model(self) -> None:
+        self._model_unchecked = False
         if self.runner.refresh():
             self._drafters = Drafters(self.runner.model)
             self._restart()
 
     def _check_weights(self) -> None:
-        options = self.options
+        options, self._weights_unchecked = self.options, False
         if options.enable_prefix_caching and self.runner.rewindable and not options.assume_frozen_weights:
             checksum = weights_checksum(self.runner.model)
             if checksum != self._checksum:
@@ -317,7 +297,7 @@ class Engine:
         try:
             yield
         except BaseException:
-            self._weights_unchecked = True
+            self._model_unchecked = self._weights_unchecked = True
             self._restart()
             raise
 
@@ -360,18 +340,3 @@ class Engine:
             f"ones can never fit the cache of {limits.num_pages * limits.page_size} tokens; ask for fewer, or raise "
             "max_cache_tokens"
         )
-
-
-def _chunks(plan: Plan[Request]) -> list[Chunk]:
-    chunks = []
-    for request, size in plan.prefills:
-        start, end = request.computed, request.computed + size
-        logit_rows = size if request.scores_prompt else int(end == len(request.ids))
-        embedded = request.embeddings is not None and start < request.prompt_length
-        extra = {"embeddings": request.embeddings[start:end]} if embedded and request.embeddings is not None else {}
-        tokens = request.ids[start:end]
-        chunks.append(Chunk(tokens, start, request.pages, request.seat, request.prompt_length, logit_rows, **extra))
-    for request in plan.decodes:
-        tokens = [request.ids[-1], *request.drafts]
-        chunks.append(Chunk(tokens, request.computed, request.pages, request.seat, request.prompt_length, len(tokens)))
-    return chunks

@@ -18,7 +18,7 @@ def record(row: Row, index: int, draws: Draws, logits: torch.Tensor, now: float)
     The token itself is the caller's to append. Entries are written by position, so a step that was interrupted
     before that can run again.
     """
-    request, settings, length, _ = row
+    request, settings, length, _, _ = row
     if index in draws.errors:
         raise draws.errors[index]
     if draws.tokens[index] < 0:

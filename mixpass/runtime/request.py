@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from mixpass.runtime.engine import Engine
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True, slots=True)
 class Request(Job):
     """`docs/engine.md` lists the public attributes."""
 
@@ -84,8 +84,12 @@ class Request(Job):
     def stream(self) -> Iterator[int]:
         """Yield the new tokens as they come, stepping the engine if nobody else does. Raises the request's error."""
         position = self.prompt_length
+
+        def has_news() -> bool:
+            return self.finish_reason is not None or len(self.ids) > position
+
         while True:
-            self.engine.run_until(lambda seen=position: self.finish_reason is not None or len(self.ids) > seen)
+            self.engine.run_until(has_news)
             if position == len(self.ids):
                 break
             yield self.ids[position]
@@ -93,7 +97,7 @@ class Request(Job):
         if self.error is not None:
             raise self.error
 
-    def history(self, length: int, guesses: list[int]) -> torch.Tensor:
+    def history(self, length: int, guesses: Iterable[int]) -> torch.Tensor:
         """What callbacks are shown of the first `length` tokens, where `guesses` continue the known ids."""
         if not self.shown:
             self.shown.extend(self.shown_prompt)

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,7 +19,8 @@ class Row(NamedTuple):
     request: Request
     settings: Settings
     length: int
-    given: int | None = None  # the token, if it is known already
+    given: int | None  # the token, if it is known already
+    guesses: Sequence[int]  # the drafts that follow the request's ids in this step
 
 
 @dataclass
@@ -68,7 +69,7 @@ def _process(logits: torch.Tensor, rows: list[Row], errors: dict[int, Exception]
     by_filters: dict[str, list[int]] = defaultdict(list)
     ruled_out: list[int] = []  # indices into the flattened scores
     vocab_size, device = logits.shape[1], logits.device
-    for index, (request, settings, length, _) in enumerate(rows):
+    for index, (request, settings, length, _, _) in enumerate(rows):
         if length < request.prompt_length:
             continue
         if settings.held_back and length + request.shown_offset < settings.min_length:
@@ -95,7 +96,7 @@ def _process(logits: torch.Tensor, rows: list[Row], errors: dict[int, Exception]
 
     for group in by_history.values():
         members = [rows[index] for index in group]
-        ids = torch.stack([row.request.history(row.length, row.request.drafts) for row in members])
+        ids = torch.stack([row.request.history(row.length, row.guesses) for row in members])
         apply(members[0].settings.processors, group, ids.to(device, non_blocking=True))
     for group in by_filters.values():
         apply(rows[group[0]].settings.filters, group, scores.new_empty(len(group), 0, dtype=torch.int64))

@@ -59,7 +59,7 @@ class Settings:
 
     @classmethod
     def of(cls, config: Any, processors: Iterable[Processor], criteria: Iterable[Criterion]) -> "Settings":
-        head, filters = list(processors), list[Processor]()
+        head, filters = list[Any](processors), list[Processor]()
         while head and type(head[-1]) in FILTERS:
             filters.insert(0, head.pop())
         held_back, min_length = tuple[int, ...](), 0

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True, slots=True)
 class Job:
     ids: list[int]  # the prompt, then the output
     max_length: int  # of `ids`; the last token is never cached

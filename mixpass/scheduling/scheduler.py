@@ -80,15 +80,15 @@ class Scheduler(Generic[J]):
         job.forget_cache()
 
     def schedule(self) -> Plan[J]:
-        ready = self._ready_decodes()
+        ready, demand = self._ready_decodes()
         budget, interval = self.limits.batch_max_tokens, self.limits.prefill_interval
+        decodes, room = (ready, budget - demand) if demand <= budget else _fitting(ready, budget)
         if self.prefilling is None and self._admissible_prefix() is None:
-            return Plan([], _fitting(ready, budget)[0])
+            return Plan([], decodes)
 
         prefill_due = interval is not None and self.decode_only_steps >= interval
         decode_due = interval is not None and self.prefill_only_steps >= interval
         if self.limits.mixed:
-            decodes, room = _fitting(ready, budget)
             if prefill_due and not room:
                 self.forced_prefills += 1
                 reserved = self._backlog(max(1, budget // 2))
@@ -100,7 +100,7 @@ class Scheduler(Generic[J]):
         prefers_decode = 2 * len(self.running) >= self.limits.max_running_requests and self._backlog(budget) < budget
         if ready and (decode_due or prefers_decode):
             if not prefill_due:
-                return Plan([], _fitting(ready, budget)[0])
+                return Plan([], decodes)
             self.forced_prefills += 1
         return Plan(self._prefills(budget), [])
 
@@ -109,7 +109,7 @@ class Scheduler(Generic[J]):
         decoding = self.decoding
         rotate = len(plan.decodes) < len(decoding)
         for job in plan.decodes:
-            if job in decoding:
+            if job.pages:
                 job.computed += 1
                 if job.drafts:
                     job.ahead, job.drafts = job.drafts, []
@@ -124,18 +124,24 @@ class Scheduler(Generic[J]):
             self.decode_only_steps = 0 if plan.prefills else self.decode_only_steps + 1
             self.prefill_only_steps = 0 if plan.decodes else self.prefill_only_steps + 1
 
-    def _ready_decodes(self) -> list[J]:
-        """The jobs with a token to decode, each given the pages for it."""
+    def _ready_decodes(self) -> tuple[list[J], int]:
+        """The jobs with a token to decode, each given the pages for it, and their tokens in all."""
         pool, page_size, preemptions = self.pool, self.limits.page_size, self.preemptions
-        ready = [job for job in self.decoding if job.computed < len(job.ids)]
-        for job in [job for job in ready if job.computed + len(job.drafts) >= len(job.pages) * page_size]:
+        ready, growing = [], []
+        for job in self.decoding:
+            if job.computed < len(job.ids):
+                ready.append(job)
+                if job.drafts or not job.computed % page_size:
+                    growing.append(job)
+        for job in growing:
             while job in self.running and job.computed + len(job.drafts) >= len(job.pages) * page_size:
                 if pool.available:
-                    pool.publish(job, job.computed)
                     job.pages.append(pool.take())
                 else:
                     self._preempt(next(reversed(self.running)))
-        return ready if self.preemptions == preemptions else [job for job in ready if job in self.running]
+        if self.preemptions > preemptions:
+            ready = [job for job in ready if job in self.running]
+        return ready, len(ready) + sum(len(job.drafts) for job in growing)
 
     def _preempt(self, job: J) -> None:
         self.preemptions += 1

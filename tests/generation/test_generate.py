@@ -9,8 +9,10 @@ import torch
 import transformers as hf
 
 from mixpass.errors import MixpassError, RequestError
+from tests import zoo
 from tests.runtime.support import (
     Recorder,
+    compile_exactly,
     compiled,
     drain,
     expected,
@@ -87,7 +89,7 @@ def menu(answers):
         {"eos_token_id": ends, "pad_token_id": 0},
         {"eos_token_id": ends, "min_new_tokens": 5},
         {"eos_token_id": ends, "min_length": 28},
-        {"eos_token_id": ends, "exponential_decay_length_penalty": (2, 1.6)},
+        {"eos_token_id": ends, "min_new_tokens": 4, "repetition_penalty": 1.2},
         {"max_new_tokens": None, "max_length": 30},
         {"repetition_penalty": 0.6},
         {"encoder_repetition_penalty": 2.0},
@@ -190,9 +192,19 @@ def test_inputs_embeds(extra, with_ids):
     agree(new_engine(batch_max_tokens=7), lambda: {"max_new_tokens": 5, **inputs, **OUTPUTS, **extra})
 
 
-def test_guidance_and_a_prompt_of_only_the_start_token():
+def test_settings_that_do_not_mix_with_the_matrix():
+    decay = {"eos_token_id": 9, "exponential_decay_length_penalty": (2, 1.6)}
+    agree(new_engine(), lambda: {"max_new_tokens": 12, **decay, **padded(PROMPTS), **OUTPUTS})
+    agree(new_engine(), lambda: {"max_new_tokens": 5, "max_time": 1e-9, **padded(PROMPTS)})
+    agree(new_engine(), lambda: {"max_new_tokens": 5, "forced_bos_token_id": 4, **padded([[7]])})
     agree(new_engine(), lambda: {"max_new_tokens": 5, "guidance_scale": 1.5, **padded(PROMPTS[:1]), **OUTPUTS})
     agree(new_engine(), lambda: {"max_new_tokens": 5, "bos_token_id": 3})
+
+
+def test_asking_for_a_paged_cache_gets_ours(answers):
+    engine = new_engine()
+    output = generate_on(engine, torch.tensor(PROMPTS[:1]), max_new_tokens=10, cache_implementation="paged")
+    assert output.flatten().tolist() == PROMPTS[0] + answers[0] and engine.stats.steps
 
 
 def test_a_right_padded_row_continues_from_its_last_real_token(answers):
@@ -216,6 +228,7 @@ def test_sampling_a_batch_beyond_the_limits_stays_linear(options):
         (lambda: {"output_hidden_states": True, **OUTPUTS}, "output_hidden_states"),
         (lambda: {"past_key_values": hf.DynamicCache()}, "cache object"),
         (lambda: {"position_ids": torch.arange(23).expand(4, -1) * 2}, "position_ids"),
+        (lambda: {"custom_generate": hf.GenerationMixin._sample}, "custom_generate"),
         (lambda: {"logits_processor": [BatchBias()]}, "whole-batch logits processors"),
     ],
 )
@@ -299,6 +312,18 @@ def test_nan_logits_raise(do_sample):
     with pytest.raises(MixpassError, match="NaN"):
         generate_on(engine, inputs_embeds=embeddings, max_new_tokens=3, do_sample=do_sample)
     assert not engine.busy and engine.stats.used_pages == 0
+
+
+def test_a_change_of_dtype_drops_the_cached_prefix():
+    fast, ids = compile_exactly(zoo.build("deepseek_v3", num_hidden_layers=1)), torch.tensor([prompt(23)])
+    exact = fast.generate(ids, max_new_tokens=1, **OUTPUTS).logits[0]
+    rounded = fast.to(torch.bfloat16).generate(ids, max_new_tokens=1, **OUTPUTS).logits[0]
+    assert fast.engine.stats.prefix_hit_tokens == 0 and rounded.dtype == torch.float32
+    assert 0 < (rounded - exact).abs().max() < 0.2
+    requests = [fast.engine.submit(ids[0], max_new_tokens=1, do_sample=each, logprobs=0) for each in (True, False)]
+    drain(fast.engine)
+    assert requests[1].tokens == [rounded.argmax()]
+    assert requests[0].logprobs == pytest.approx(rounded[0].log_softmax(0)[requests[0].tokens].tolist(), abs=0.05)
 
 
 def test_training_goes_on_between_rollouts():

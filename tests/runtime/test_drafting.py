@@ -49,6 +49,15 @@ def test_a_perfect_assistant_is_always_accepted_and_stops_at_the_end_token():
     assert len(steps) <= 3 and not any(step.prefill_tokens for step in steps[1:])
 
 
+def test_processors_see_the_accepted_drafts():
+    engine, settings = new_engine(), {"max_new_tokens": 16, "repetition_penalty": 0.4}
+    request = engine.submit(prompt(5), assistant_model=assistant(0), output_scores=True, **settings)
+    drain(engine)
+    theirs = oracle().generate(torch.tensor([prompt(5)]), output_scores=True, return_dict_in_generate=True, **settings)
+    torch.testing.assert_close(torch.stack(request.scores), torch.cat(theirs.scores), atol=3e-4, rtol=0)
+    assert engine.stats.accepted_draft_tokens > 8
+
+
 def test_speculative_sampling_draws_the_tokens_of_plain_sampling():
     engine, settings = new_engine(), {"max_new_tokens": 16, "do_sample": True, **padded(PROMPTS), **NARROW}
     torch.manual_seed(3)

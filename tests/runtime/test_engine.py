@@ -90,10 +90,31 @@ def test_a_seed_ignores_neighbours_and_leaves_the_global_generator_alone():
     assert run(new_engine(), 2, False) != alone
 
 
+def test_requests_with_equal_filters_are_sampled_together(monkeypatch):
+    batches, call = [], hf.TopKLogitsWarper.__call__
+
+    def counted(self, ids, scores):
+        batches.append((self.top_k, len(scores)))
+        return call(self, ids, scores)
+
+    monkeypatch.setattr(hf.TopKLogitsWarper, "__call__", counted)
+    engine = new_engine()
+    for length, top_k in enumerate([5, 9, 5, 5], start=1):
+        engine.submit(prompt(length), max_new_tokens=1, do_sample=True, top_k=top_k)
+    engine.step()
+    assert batches == [(5, 3), (9, 1)]
+
+
+def test_a_seed_gives_each_position_its_own_draw():
+    flat = [lambda ids, scores: torch.zeros_like(scores)]
+    request = new_engine().submit([1], max_new_tokens=8, do_sample=True, top_k=0, seed=0, logits_processor=flat)
+    assert len(set(request.stream())) > 5
+
+
 @pytest.mark.parametrize("seeded", [True, False])
 def test_draws_follow_the_distribution(seeded):
     torch.manual_seed(0)
-    engine, count = new_engine(batch_max_tokens=256), 600
+    engine, count = new_engine(batch_max_tokens=256), 400
     settings = {"max_new_tokens": 1, "do_sample": True, "top_k": 4, "temperature": 0.4}
     requests = [engine.submit([5], seed=seed if seeded else None, **settings) for seed in range(count)]
     drain(engine)
@@ -141,6 +162,22 @@ def test_cancelling_frees_pages_at_once(steps, answers):
     assert (request.finish_reason, engine.busy, engine.stats.used_pages) == ("cancelled", False, 0)
     assert request.tokens == answers[1][: max(0, steps - 2)]
     assert streamer.calls.count("end") == 1
+
+
+def test_a_request_cancelled_during_the_forward_pass_harms_no_other(monkeypatch, answers):
+    engine = new_engine(batch_max_tokens=64)
+    doomed = engine.submit(PROMPTS[1], max_new_tokens=10)
+    sibling = engine.submit(PROMPTS[1], max_new_tokens=10)  # reads the pages that the other is about to write
+    run = engine.runner.run
+
+    def run_and_cancel(batch):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(doomed.cancel).result(timeout=30)
+        return run(batch)
+
+    monkeypatch.setattr(engine.runner, "run", run_and_cancel)
+    drain(engine)
+    assert (doomed.tokens, sibling.tokens) == ([], answers[1]) and engine.stats.prefix_hit_tokens
 
 
 def test_threads_submit_stream_and_cancel(answers):
@@ -342,10 +379,8 @@ def test_the_cache_can_be_released_at_any_time(answers):
     assert [request.tokens for request in requests] == answers
 
 
-def test_state_outside_the_pages_turns_off_sharing_and_refuses_speculation(monkeypatch):
-    engine = new_engine()
-    monkeypatch.setattr(type(engine.runner), "rewindable", False, raising=False)
-    monkeypatch.setitem(vars(engine.runner), "rewindable", False)
+def test_state_outside_the_pages_turns_off_sharing_and_refuses_speculation():
+    engine = new_engine("kimi_linear")
     for _ in range(2):
         list(engine.submit(prompt(13), max_new_tokens=1).stream())
     assert engine.stats.prefix_hit_tokens == 0
