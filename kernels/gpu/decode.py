@@ -5,10 +5,11 @@ import triton.language as tl
 from torch import Tensor, float32
 
 from mixpass.kernels.gpu.attention import ROW_ARGUMENTS, attend, find_work, operand_dtype, plan
-from mixpass.kernels.gpu.launch import Strided, card_of, launch, slot_stride, strided
+from mixpass.kernels.gpu.launch import Strided, card_of, launch, strided
 from mixpass.kernels.gpu.merge import merge
 from mixpass.kernels.gpu.read_cache import load_tokens
 from mixpass.kernels.gpu.settings import AttentionShape, for_attention, kv_splits
+from mixpass.kernels.gpu.slots import cache_stride, find_slots
 from mixpass.kernels.gpu.tiles import store_rows
 from mixpass.kernels.interface import PagedKeys, Rows
 
@@ -16,15 +17,14 @@ from mixpass.kernels.interface import PagedKeys, Rows
 @triton.jit
 def _locate(source: tl.tuple, positions: tl.tensor, present: tl.tensor) -> tl.tensor:
     _, _, pages, page_size = source
-    page = (positions.to(tl.uint32) // tl.cast(page_size, tl.uint32)).to(tl.int32)  # unsigned takes fewer instructions
-    return (tl.load(pages + page, present, other=0) - page) * page_size + positions
+    return find_slots(pages, page_size, positions, present)
 
 
 @triton.jit
 def _fetch(source: tl.tuple, slots: tl.tensor, present: tl.tensor, shape: tl.constexpr) -> tl.tuple:
     cache, stride, _, _ = source
     layout: tl.constexpr = shape.layout
-    latent, rope = load_tokens(cache + slots.to(tl.int64) * stride, present, layout)
+    latent, rope = load_tokens(cache, stride, slots, present, layout)
     return latent, rope, latent
 
 
@@ -65,8 +65,8 @@ def decode_kernel(
 def decode(query: Tensor, query_rope: Tensor, keys: PagedKeys, rows: Rows, scale: float) -> tuple[Tensor, Tensor]:
     (tokens, heads, _), layout, card = query.shape, keys.layout, card_of(query.device)
     rank, dtype = layout.rank, operand_dtype(query.dtype, layout.workspace_dtype)
-    shape = AttentionShape(heads, rank, layout.rope, rank, False, rows.indices is not None, layout.dtype, dtype)
-    tile = for_attention(card, shape, paged=True)
+    shape = AttentionShape(heads, rank, layout.rope, rank, False, rows.indices is not None, layout.dtype, dtype, layout)
+    tile = for_attention(card, shape)
     programs, most_keys, row_arguments = plan(rows, shape, tile)
     splits = kv_splits(card, programs, most_keys)
     out = query.new_empty(tokens, heads, rank)
@@ -74,7 +74,7 @@ def decode(query: Tensor, query_rope: Tensor, keys: PagedKeys, rows: Rows, scale
     lse = query.new_empty(tokens, heads, splits, dtype=float32)
     queries = strided(query, tokens, heads, rank), strided(query_rope, tokens, heads, layout.rope)
     pages = keys.cache, keys.page_table.contiguous(), keys.page_table.shape[1]
-    constants = slot_stride(keys.cache, layout), keys.page_size, shape
+    constants = cache_stride(keys.cache, layout), keys.page_size, shape
     arguments = parts, lse, *queries, *pages, *row_arguments, float(scale), *constants
     launch(decode_kernel, (programs, splits), tile, out, *arguments)
     return out, merge(out, parts, lse) if splits > 1 else lse.squeeze(2)

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from mixpass.kernels.gpu.numerics import INTERPRETED
 from mixpass.kernels.gpu.settings import H100, Card, Settings
-from mixpass.kernels.layout import CacheLayout
 
 
 @cache
@@ -26,14 +25,6 @@ class Strided(NamedTuple):
     data: Any
     row_stride: Any
     head_stride: Any
-
-
-def slot_stride(cache: Tensor, layout: CacheLayout) -> int:
-    """Refuses a cache of another layout, which a kernel would misread in silence."""
-    dtype = torch.uint8 if layout.quantized else layout.dtype
-    if (cache.dtype, cache.shape[1:], cache.stride(-1)) != (dtype, (layout.bytes_per_token // dtype.itemsize,), 1):
-        raise ValueError(f"a {cache.dtype} tensor of shape {list(cache.shape)} is not a cache of {layout}")
-    return cache.stride(0)
 
 
 def strided(tensor: Tensor, *shape: int) -> Strided:
@@ -58,5 +49,6 @@ def strided(tensor: Tensor, *shape: int) -> Strided:
 def launch(kernel: triton.JITFunction, grid: tuple[int, ...], settings: Settings, out: Tensor, *arguments: Any) -> None:
     """Every kernel takes the tensor that it writes first, and its settings last."""
     # Without a stated limit, ptxas may settle on fewer registers and spill.
+    options = {"num_warps": settings.warps, "num_stages": settings.stages, "maxnreg": 255}
     with torch.cuda.device_of(out):
-        kernel[grid](out, *arguments, settings, num_warps=settings.warps, num_stages=settings.stages, maxnreg=255)
+        kernel[grid](out, *arguments, settings, enable_fp_fusion=settings.fused, **options)

@@ -61,7 +61,7 @@ def prefill(query: Tensor, query_rope: Tensor, keys: WorkspaceKeys, rows: Rows, 
     (tokens, heads, key), (count, rope), value = query.shape, keys.rope.shape, values.shape[2]
     dtype = operand_dtype(query.dtype, keys.keys.dtype)
     shape = AttentionShape(heads, key, rope, value, expanded, sparse, keys.keys.dtype, dtype)
-    tile = for_attention(card_of(query.device), shape, paged=False)
+    tile = for_attention(card_of(query.device), shape)
     programs, _, row_arguments = plan(rows, shape, tile)
     out, lse = query.new_empty(tokens, heads, value), query.new_empty(tokens, heads, dtype=float32)
     key_heads = heads if expanded else 1

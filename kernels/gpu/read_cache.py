@@ -5,38 +5,75 @@ import triton.language as tl
 from torch import Tensor
 
 from mixpass.kernels import layout as formats
-from mixpass.kernels.gpu.launch import launch, slot_stride
+from mixpass.kernels.gpu.launch import launch
 from mixpass.kernels.gpu.numerics import cast, multiply
 from mixpass.kernels.gpu.settings import for_rows
+from mixpass.kernels.gpu.slots import cache_stride, is_compact, slot_starts
 from mixpass.kernels.gpu.tiles import load_rows, padded, store_rows
-from mixpass.kernels.layout import CacheLayout
+from mixpass.kernels.layout import Layout
 
 
 @triton.jit
-def _dequantize(starts: tl.tensor, valid: tl.tensor, layout: tl.constexpr) -> tl.tensor:
-    """Exact, in bf16. e4m3's NaN code needs no care, since its group's scale is not finite either."""
-    width: tl.constexpr = padded(layout.rank)
-    group: tl.constexpr = min(width, formats.SCALE_GROUP)
-    groups = tl.arange(0, width // group)[None, :]
-    scale_starts = (starts + layout.scale_offset).to(tl.pointer_type(tl.float32))
-    scales = tl.load(scale_starts[:, None] + groups, valid[:, None] & (groups < layout.groups), other=0.0)
+def _dequantize(
+    starts: tl.tensor, valid: tl.tensor, scales: tl.tensor, stored: tl.constexpr, width: tl.constexpr
+) -> tl.tensor:
+    """[rows, width] from `stored` bytes. Exact in bf16, as a code and a scale have four significant bits each.
+
+    e4m3's NaN code needs no care, since its group's scale is not finite either.
+    """
     # After a load of single bytes, Triton would pick a layout for the dots that ldmatrix cannot transpose.
     columns = tl.arange(0, width // 2)[None, :]
-    wanted = valid[:, None] & (columns < layout.scale_offset // 2)
+    wanted = valid[:, None] & (columns < stored // 2)
     pairs = tl.load(starts.to(tl.pointer_type(tl.int16))[:, None] + columns, wanted, other=0)
     codes = tl.interleave(pairs.to(tl.int8), (pairs >> 8).to(tl.int8))
     # With its sign kept on top and the rest moved up by 4, a code is the bf16 of 2**-120 times its value.
     small = (codes.to(tl.int16) << 4 & -0x7810).to(tl.bfloat16, bitcast=True)
     values = multiply(small, tl.full((), 127 + 120 << 7, tl.int16).to(tl.bfloat16, bitcast=True))
-    values = values.reshape(starts.shape[0], width // group, group)
-    return multiply(values, cast(scales, tl.bfloat16)[:, :, None]).reshape(starts.shape[0], width)
+    values = values.reshape(starts.shape[0], scales.shape[1], width // scales.shape[1])
+    return multiply(values, scales[:, :, None]).reshape(starts.shape[0], width)
 
 
 @triton.jit
-def load_tokens(starts: tl.tensor, valid: tl.tensor, layout: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The latents and rope keys of the slots that begin at `starts`, padded with zeros."""
-    if layout.quantized:
-        latent = _dequantize(starts, valid, layout)
+def _load_compact(starts: tl.tensor, scale_starts: tl.tensor, valid: tl.tensor, layout: tl.constexpr) -> tl.tensor:
+    rows: tl.constexpr = starts.shape[0]
+    width: tl.constexpr = padded(layout.rank)
+    body: tl.constexpr = layout.rank - layout.tail
+    # Whole words, since the least asynchronous copy is four bytes.
+    groups = tl.arange(0, max(1, width // formats.COMPACT_SCALE_GROUP))[None, :]
+    words = scale_starts.to(tl.pointer_type(tl.int32))[:, None] + groups // 4
+    exponents = tl.load(words, valid[:, None] & (groups < layout.groups), other=0) >> groups % 4 * 8 & 0xFF
+    scales = tl.where(exponents == 255, 0x7FC0, exponents << 7).to(tl.int16).to(tl.bfloat16, bitcast=True)
+    latent = _dequantize(starts, valid, scales, layout.tail_offset, width)
+    # The tail is loaded once, turned so that repeating it along the row puts it in its columns.
+    period: tl.constexpr = padded(layout.tail)
+    turned = tl.arange(0, period)[None, :]
+    if body % period != 0:
+        turned = (turned - body) & (period - 1)
+    tail_starts = (starts + layout.tail_offset).to(tl.pointer_type(tl.bfloat16))
+    tail = tl.load(tail_starts[:, None] + turned, valid[:, None] & (turned < layout.tail), other=0.0)
+    tails = tail[:, None, :].broadcast_to(rows, width // period, period).reshape(rows, width)
+    columns = tl.arange(0, width)[None, :]
+    latent = tl.where(columns < body, latent, tails)
+    if layout.rank < width:
+        latent = tl.where(columns < layout.rank, latent, cast(tl.full((), 0, tl.float32), tl.bfloat16))
+    return latent
+
+
+@triton.jit
+def load_tokens(
+    cache: tl.tensor, stride: tl.tensor, slots: tl.tensor, valid: tl.tensor, layout: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The latents and rope keys in `slots`, padded with zeros."""
+    starts, scale_starts = slot_starts(cache, stride, slots, layout)
+    if is_compact(layout):
+        latent = _load_compact(starts, scale_starts, valid, layout)
+        rope_starts = starts.to(tl.pointer_type(tl.bfloat16))
+    elif layout.quantized:
+        width: tl.constexpr = padded(layout.rank)
+        groups = tl.arange(0, max(1, width // formats.SCALE_GROUP))[None, :]
+        places = scale_starts.to(tl.pointer_type(tl.float32))[:, None] + groups
+        scales = tl.load(places, valid[:, None] & (groups < layout.groups), other=0.0)
+        latent = _dequantize(starts, valid, cast(scales, tl.bfloat16), layout.scale_offset, width)
         rope_starts = (starts + layout.rope_offset).to(tl.pointer_type(tl.bfloat16))
     else:
         latent = load_rows(starts, valid, layout.rank)
@@ -56,15 +93,15 @@ def read_cache_kernel(
 ) -> None:
     rows = tl.program_id(0) * tile.rows + tl.arange(0, tile.rows)
     valid = rows < count
-    latent, rope = load_tokens(cache + tl.load(slots + rows, valid).to(tl.int64) * stride, valid, layout)
+    latent, rope = load_tokens(cache, stride, tl.load(slots + rows, valid), valid, layout)
     starts = workspace + rows.to(tl.int64) * (layout.rank + layout.rope)
     store_rows(starts, valid, layout.rank, latent)
     store_rows(starts + layout.rank, valid, layout.rope, rope)
 
 
-def read_cache(cache: Tensor, layout: CacheLayout, slots: Tensor) -> Tensor:
+def read_cache(cache: Tensor, layout: Layout, slots: Tensor) -> Tensor:
     workspace = cache.new_empty(len(slots), layout.rank + layout.rope, dtype=layout.workspace_dtype)
     tile = for_rows(layout.rank)
-    arguments = cache, slots.contiguous(), len(slots), slot_stride(cache, layout), layout
+    arguments = cache, slots.contiguous(), len(slots), cache_stride(cache, layout), layout
     launch(read_cache_kernel, (triton.cdiv(len(slots), tile.rows),), tile, workspace, *arguments)
     return workspace

@@ -9,8 +9,9 @@ from functools import cache, lru_cache
 
 import torch
 
-from mixpass.kernels.layout import FP8, CacheLayout
+from mixpass.kernels.layout import FP8, Layout
 
+MAX_INDEXER_ROWS = 64
 MAX_SPLITS = 128
 SPLIT_KEYS = 128  # the fewest keys worth a program; also what a program's start and merge are taken to cost
 
@@ -38,6 +39,7 @@ class Settings:
     warps: int = 4
     stages: int = 1
     unchained: bool = False  # attention's two matmuls get layouts of their own: see `attention.attend`
+    fused: bool = True  # a multiplication and an addition may share one rounding
 
 
 def padded(width: int) -> int:
@@ -55,10 +57,11 @@ class AttentionShape:
     sparse: bool  # rows list their keys
     stored: torch.dtype  # of the keys in memory
     dtype: torch.dtype  # of the dots' operands
+    layout: Layout | None = None  # of the cache, if the keys are read there
 
     @property
-    def layout(self) -> CacheLayout:
-        return CacheLayout(self.key_width, self.rope_width, self.stored)
+    def paged(self) -> bool:
+        return self.layout is not None
 
     @property
     def group(self) -> int:
@@ -91,12 +94,12 @@ def _warpgroups(card: Card, rows: int) -> bool:
     return 90 <= card.capability < 120 and rows >= 64
 
 
-def _candidates(card: Card, shape: AttentionShape, paged: bool) -> Iterator[tuple[int, int, int]]:
+def _candidates(card: Card, shape: AttentionShape) -> Iterator[tuple[int, int, int]]:
     """Rows, keys in a step and tiles loaded ahead, best first. Larger ones spill registers.
 
     Triton starts a tile's copy at the end of a turn, so loads overlap the arithmetic only from two tiles ahead.
     """
-    many_rows = shape.heads > 16 or not (paged or shape.sparse)
+    many_rows = shape.heads > 16 or not (shape.paged or shape.sparse)
     if shape.dtype == torch.float32:  # no tensor core computes in fp32
         yield 32 if shape.expanded else 16, 16, 0
     elif shape.expanded:
@@ -111,7 +114,7 @@ def _candidates(card: Card, shape: AttentionShape, paged: bool) -> Iterator[tupl
                 yield 64, 64, 2
             if shape.narrow or (card.capability == 90 and shape.stored in (shape.dtype, FP8)):
                 yield 64, 32, 2
-            elif card.capability == 90 or (shape.stored == shape.dtype and not paged):
+            elif card.capability == 90 or (shape.stored == shape.dtype and not shape.paged):
                 yield 64, 16, 2
         elif many_rows and shape.narrow:
             yield 32, 64, 2
@@ -120,11 +123,13 @@ def _candidates(card: Card, shape: AttentionShape, paged: bool) -> Iterator[tupl
 
 
 @cache
-def for_attention(card: Card, shape: AttentionShape, paged: bool) -> Settings:
+def for_attention(card: Card, shape: AttentionShape) -> Settings:
     """The best candidate that fits the card's shared memory."""
-    for rows, step, ahead in _candidates(card, shape, paged):
+    for rows, step, ahead in _candidates(card, shape):
         if _shared_bytes(card, shape, rows, step, ahead) <= card.shared_bytes:
-            loads_in_a_chain = 2 if paged or shape.sparse else 1  # each has its own stages: the slots, then the keys
+            loads_in_a_chain = (
+                2 if shape.paged or shape.sparse else 1
+            )  # each has its own stages: the slots, then the keys
             stages = 1 + ahead * loads_in_a_chain
             unchained = _warpgroups(card, rows) or (shape.expanded and shape.value_width > 64)  # chained, it spills
             return Settings(rows, padded(shape.value_width), step, 8, stages, unchained)
@@ -147,6 +152,18 @@ def kv_splits(card: Card, programs: int, keys: int) -> int:
 def for_rows(width: int) -> Settings:
     """For the kernels that stream whole rows: 16 elements a thread."""
     return Settings(rows=max(1, 2048 // padded(width)), columns=padded(width))
+
+
+def for_indexer(heads: int, dtype: torch.dtype) -> Settings:
+    """A program holds `columns` keys in `dtype`, and each turn scores them against one token's heads."""
+    if dtype == torch.float32:
+        return Settings(rows=padded(heads), columns=32, warps=8)
+    return Settings(rows=padded(heads), columns=128, warps=8, stages=3)
+
+
+def indexer_rows(card: Card, rows: int, blocks: int) -> int:
+    """How many rows share a program's keys: as many as leave each SM a few programs."""
+    return max(1, min(MAX_INDEXER_ROWS, rows * blocks // (4 * card.processors)))
 
 
 def for_experts(dtype: torch.dtype) -> Settings:
