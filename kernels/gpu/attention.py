@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from mixpass.kernels.gpu.launch import Strided
-from mixpass.kernels.gpu.numerics import cast, dot, triton_dtype
+from mixpass.kernels.gpu.numerics import cast, dot, operand, triton_dtype
 from mixpass.kernels.gpu.settings import AttentionShape, Settings
 from mixpass.kernels.gpu.tiles import load_rows, row_starts
 from mixpass.kernels.interface import Rows
@@ -135,13 +135,13 @@ def attend(
         keys, rope_keys, values = fetch(source, places, present, shape)
         # Triton lays a dot that feeds another along the rows alone, so at 64 rows both warpgroups would compute all
         # the scores. Scaling the two dots apart, and masking under a branch, hides the chain from it.
-        scores = dot(queries, cast(keys, dtype).T)
+        scores = dot(queries, operand(keys, dtype).T)
         if shape.rope_width == 0:
             scores *= scale
         elif shape.expanded:
-            scores = dot(ropes, cast(rope_keys, dtype).T, scores) * scale
+            scores = dot(ropes, operand(rope_keys, dtype).T, scores) * scale
         else:
-            scores = scores * scale + dot(ropes, cast(rope_keys, dtype).T) * scale
+            scores = scores * scale + dot(ropes, operand(rope_keys, dtype).T) * scale
         if shape.sparse:
             if not tile.unchained or work.reach > 0:  # always, but known only at run time
                 scores = tl.where(present[None, :], scores, -float("inf"))
@@ -151,7 +151,7 @@ def attend(
         new_peak = tl.maximum(peak, tl.max(scores, axis=1))
         weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, axis=1)
-        out = dot(cast(weights, dtype), cast(values, dtype), out * decay[:, None])
+        out = dot(cast(weights, dtype), operand(values, dtype), out * decay[:, None])
         peak = new_peak
     empty = total == 0
     total = tl.where(empty, 1.0, total)

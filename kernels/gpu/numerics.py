@@ -40,8 +40,41 @@ def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
-    """`total + a @ b` in fp32. fp32 operands are not rounded to tf32."""
+def _plain_dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     if INTERPRETED:
         a, b = widen(a), widen(b)
     return tl.dot(a, b, total, input_precision="ieee")
+
+
+@triton.jit
+def _pieces(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Three bf16 tensors that sum to an fp32 one, the least first."""
+    high = cast(x, tl.bfloat16)
+    rest = x - widen(high)
+    middle = cast(rest, tl.bfloat16)
+    return cast(rest - widen(middle), tl.bfloat16), middle, high
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
+    """`total + a @ b` in fp32, with no operand rounded, not even to tf32.
+
+    The operands have one dtype, or one is fp32 and the other bf16. That takes three dots, but on tensor cores.
+    """
+    if a.dtype == b.dtype:
+        total = _plain_dot(a, b, total)
+    elif a.dtype == tl.float32:
+        low, middle, high = _pieces(a)
+        total = _plain_dot(high, b, _plain_dot(middle, b, _plain_dot(low, b, total)))
+    else:
+        low, middle, high = _pieces(b)
+        total = _plain_dot(a, high, _plain_dot(a, middle, _plain_dot(a, low, total)))
+    return total
+
+
+@triton.jit
+def operand(keys: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """`keys` as `dot` takes them beside an operand of `dtype`."""
+    if keys.dtype != tl.bfloat16 or dtype != tl.float32:
+        keys = cast(keys, dtype)
+    return keys
