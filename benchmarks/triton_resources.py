@@ -24,7 +24,7 @@ from triton.compiler import CompiledKernel
 from mixpass.kernels.gpu import backend, settings
 from mixpass.kernels.gpu.launch import card_of
 from mixpass.kernels.interface import PagedKeys, Rows, WorkspaceKeys
-from mixpass.kernels.layout import FP8, CacheLayout
+from mixpass.kernels.layout import FP8, CacheLayout, CompactLayout, Layout
 
 CARDS = {card.capability: card for card in (settings.A100, settings.RTX_4090, settings.H100, settings.B200)}
 SIZES = {  # heads, rank, rope, nope, value
@@ -33,11 +33,19 @@ SIZES = {  # heads, rank, rope, nope, value
     "minicpm": (40, 256, 32, 64, 64),
     "kimi": (64, 512, 64, 128, 128),
     "v3": (128, 512, 64, 128, 128),
+    "v4-flash": (64, 512, 0, 128, 128),
+    "v4-pro": (128, 512, 0, 128, 128),
     "trained": (9, 256, 128, 32, 64),
     "tiny": (4, 32, 8, 16, 20),
     "no-rope": (4, 56, 0, 16, 20),
+    "tiny-v4": (4, 32, 0, 16, 20),
+    "indexer": (64, 128, 0, 0, 0),
+    "indexer-32": (32, 128, 0, 0, 0),
+    "indexer-tiny": (16, 16, 0, 0, 0),
 }
-OPERATIONS = ["write", "read", "decode", "decode-top-k", "prefill", "prefill-top-k", "prefill-expanded", "experts"]
+TAILS = {"v4-flash": 64, "v4-pro": 64, "tiny-v4": 8}  # of the sizes whose fp8 cache is compact
+ATTENTION = ["decode", "decode-top-k", "prefill", "prefill-top-k", "prefill-expanded"]
+OPERATIONS = ["write", "read", *ATTENTION, "experts", "index"]
 TYPES = {  # of the activations and of the cache
     "bf16/fp8": (torch.bfloat16, FP8),
     "fp16/fp8": (torch.float16, FP8),
@@ -49,7 +57,7 @@ TYPES = {  # of the activations and of the cache
 # Requests, tokens in each, length, and rows before them in the step. They make integers 1, odd and multiples of 16.
 STEPS = [(2, 1, 4096, 0), (1, 1, 1, 1), (3, 2, 1001, 3), (16, 16, 32768, 16), (257, 1, 17, 5)]
 HEADINGS = "sm", "size", "types", "operation", "kernel", "registers", "spilled", "shared", "dots", "async", "loop"
-ROW = "{:4}{:9}{:9}{:17}{:14}{:>9}{:>8}{:>8} {:12}{:6}{:>4}"
+ROW = "{:4}{:13}{:9}{:17}{:14}{:>9}{:>8}{:>8} {:12}{:6}{:>4}"
 
 
 @contextmanager
@@ -83,10 +91,18 @@ def compiling_for(card: settings.Card) -> Iterator[list[CompiledKernel]]:
         yield kernels
 
 
+def applies(operation: str, size: str) -> bool:
+    if size.startswith("indexer"):
+        return operation in ("write", "index")
+    return operation != "index" and not (size in TAILS and operation == "prefill-expanded")
+
+
 def call(operation: str, size: str, types: str, requests: int, queries: int, length: int, skipped: int) -> None:
     (heads, rank, rope, nope, value), (dtype, cache_dtype) = SIZES[size], TYPES[types]
-    layout, tokens = CacheLayout(rank, rope, cache_dtype), requests * queries
-    cache = layout.allocate(requests * length, "meta")
+    layout: Layout = CacheLayout(rank, rope, cache_dtype)
+    if layout.quantized and size in TAILS:
+        layout = CompactLayout(rank, TAILS[size], 64)
+    cache, tokens = layout.allocate(requests * length, "meta"), requests * queries
 
     def tail(rows: int, *shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
         return torch.empty(skipped + rows, *shape, dtype=dtype, device="meta")[skipped:]
@@ -96,13 +112,17 @@ def call(operation: str, size: str, types: str, requests: int, queries: int, len
     query = tail(heads, tokens, rank, dtype=dtype).transpose(0, 1)
     query_nope, query_rope = tail(tokens, heads, nope + rope, dtype=dtype).split([nope, rope], dim=2)
     latent, rope_key = tail(length, rank + rope, dtype=layout.workspace_dtype).split([rank, rope], dim=1)
+    paged = PagedKeys(cache, layout, tail(requests, length // 64 + 1), 64)
     match operation:
         case "write":
             backend.write_cache(cache, layout, query[:, 0], query_rope[:, 0], tail(tokens))
         case "read":
             backend.read_cache(cache, layout, tail(tokens))
         case "decode" | "decode-top-k":
-            backend.decode(query, query_rope, PagedKeys(cache, layout, tail(requests, length // 64 + 1), 64), rows, 1)
+            backend.decode(query, query_rope, paged, rows, 1)
+        case "index":
+            weights = tail(tokens, heads, dtype=torch.float32)
+            backend.index_scores(query, weights, paged, tail(tokens), tail(tokens), length)
         case "prefill" | "prefill-top-k":
             backend.prefill(query, query_rope, WorkspaceKeys(latent[:, None], rope_key, None, tail(requests)), rows, 1)
         case "prefill-expanded":
@@ -164,6 +184,8 @@ def main() -> None:
     if not options.json:
         print(ROW.format(*HEADINGS))
     for capability, size, types, operation in product(options.cards, options.sizes, options.types, options.operations):
+        if not applies(operation, size):
+            continue
         with compiling_for(CARDS[capability]) as kernels:
             for step in STEPS:
                 call(operation, size, types, *step)

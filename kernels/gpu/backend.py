@@ -1,10 +1,11 @@
 """The Triton kernels as an `interface.Backend`. Dense linear layers are torch's, and so cuBLAS's."""
 
 from mixpass.kernels.gpu.decode import decode
+from mixpass.kernels.gpu.index_scores import index_scores
 from mixpass.kernels.gpu.prefill import prefill
 from mixpass.kernels.gpu.read_cache import read_cache
 from mixpass.kernels.gpu.routed_linear import routed_linear
 from mixpass.kernels.gpu.write_cache import write_cache
 from mixpass.kernels.reference import head_linear, linear
 
-__all__ = ["decode", "head_linear", "linear", "prefill", "read_cache", "routed_linear", "write_cache"]
+__all__ = ["decode", "head_linear", "index_scores", "linear", "prefill", "read_cache", "routed_linear", "write_cache"]

@@ -35,7 +35,7 @@ def test_scores_wider_than_the_page_table_reaches(backend, device):
 
 def test_many_rows_in_any_order(backend, device):
     """Two chunks, one over a compressed cache that starts empty, and then rows that come back to earlier requests."""
-    rows = [(1, 220 + i) for i in range(70)] + [(0, i // 4) for i in range(41)] + [(2, 300), (1, 5), (2, 9), (0, 10)]
+    rows = [(1, 50 + i) for i in range(35)] + [(0, i // 4) for i in range(9)] + [(2, 120), (1, 5), (2, 9), (0, 10)]
     indexer_case(16, 16, rows, BF16).check(backend, device)
 
 

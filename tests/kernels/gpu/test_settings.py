@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -11,7 +13,7 @@ from mixpass.kernels.gpu.settings import (
     for_attention,
     kv_splits,
 )
-from tests.kernels.cases import SIZES, decode_case, prefill_case
+from tests.kernels.cases import SIZES, decode_case, indexer_case, prefill_case
 
 
 @pytest.mark.parametrize(
@@ -33,7 +35,7 @@ def test_splits_fill_the_card(card, programs, keys, splits):
 def test_a_width_that_fits_no_tile_is_refused():
     shape = AttentionShape(16, 4096, 64, 4096, False, False, torch.float32, torch.float32)
     with pytest.raises(ValueError, match="shared memory"):
-        for_attention(RTX_4090, shape, paged=True)
+        for_attention(RTX_4090, shape)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a real card runs its own tiles")
@@ -46,3 +48,10 @@ def test_other_cards_tiles_give_the_same_answers(backend, monkeypatch, card, siz
     decode_case(size, requests, window=40).check(backend, "cpu")
     prefill_case(size, requests).check(backend, "cpu")
     prefill_case(size._replace(heads=1), [(70, 90)], expanded=True, window=40).check(backend, "cpu")
+
+
+def test_an_indexers_rows_share_a_program(backend, device, monkeypatch):
+    """On a card of one SM few rows are enough. Runs of a request end inside a program's share, and cross its end."""
+    monkeypatch.setattr("mixpass.kernels.gpu.index_scores.card_of", lambda device: replace(H100, processors=1))
+    rows = [(1, 125 + i) for i in range(9)] + [(0, 0), (0, 1), (2, 200), (1, 5), (2, 9), (2, 129)]
+    indexer_case(16, 16, rows).check(backend, device)
