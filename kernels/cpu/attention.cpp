@@ -12,7 +12,7 @@
 namespace mixpass {
 namespace {
 
-constexpr Index TILE_KEYS = 72, BLOCK_QUERIES = 192;
+constexpr Index TILE_KEYS = 72, BLOCK_QUERIES = 192, MERGE_QUERIES = 16;
 constexpr float INF = std::numeric_limits<float>::infinity();
 
 struct KeySource {
@@ -113,8 +113,10 @@ class Worker {
   }
 
   void run(Task& task) {
+    const bool loaded = block_.first_row == task.block.first_row && block_.first_head == task.block.first_head;
     block_ = task.block;
-    load_queries();
+    if (!loaded) load_queries();
+    clear_sums();
     locate(task.keys.first, task.keys.end);
     for (Index first = task.keys.first; first < task.keys.end; first += TILE_KEYS) {
       const Span tile{first, first + located_};
@@ -154,6 +156,10 @@ class Worker {
         transpose(keys_, panel(first).from(0, i), 4, depth_);
       }
     }
+  }
+
+  void clear_sums() {
+    const Index queries = block_.queries();
     std::fill_n(out_.data, queries * out_.stride, 0.f);
     // A finite peak, so that a masked score minus the peak is never NaN.
     std::fill_n(peaks_, round_up(queries, LANES), std::numeric_limits<float>::lowest());
@@ -258,18 +264,18 @@ class Worker {
   const Attention& attention_;
   const KeySource& source_;
   const Index depth_, width_;
-  Block block_;
+  Block block_ = {-1, -1, 0, 0, 0};  // the one in `queries_`
   Matrix queries_, keys_, values_, scores_, out_;
   float *peaks_, *totals_;
   Index places_[TILE_KEYS], located_, prefetched_;  // of the next tile
 };
 
-// Saves the result of the block whose first part is `parts[0]`.
-void merge(const Attention& attention, const Task* parts) {
+// Saves the results of up to MERGE_QUERIES queries from `first`, of the block whose first part is `parts[0]`.
+void merge(const Attention& attention, const Task* parts, Index first) {
   const Index width = attention.out.width;
   float* out;
   scratch({{&out, width}});
-  for (Index query = 0; query < parts->block.queries(); ++query) {
+  for (Index query = first; query < std::min(first + MERGE_QUERIES, parts->block.queries()); ++query) {
     const auto result = [&](Index part) { return &parts[part].partial[query * (width + 1)]; };
     float peak = std::numeric_limits<float>::lowest(), total = 0;
     for (Index part = 0; part < parts->parts; ++part) peak = std::max(peak, result(part)[width]);
@@ -313,11 +319,13 @@ void attend(const Attention& attention, const KeySource& source) {
   // A block with more than its share of the work is split over its keys.
   const Index share = workers == 1 ? scores + 1 : scores / (workers * TASKS_PER_WORKER) + 1;
   std::vector<Task> tasks;
-  std::vector<Index> split;
+  std::vector<std::pair<Index, Index>> merges;  // a first task and a first query
   for (const Task& whole : blocks) {
     const Index most = std::max(ceil_div(share, whole.block.queries()), LEAST_SPLIT_KEYS);
     const Index keys = round_up(most, TILE_KEYS), parts = std::max<Index>(ceil_div(whole.keys.size(), keys), 1);
-    if (parts > 1) split.push_back(tasks.size());
+    for (Index query = 0; parts > 1 && query < whole.block.queries(); query += MERGE_QUERIES) {
+      merges.emplace_back(tasks.size(), query);
+    }
     for (Index part = 0, first = whole.keys.first; part < parts; ++part, first += keys) {
       tasks.push_back({whole.block, {first, std::min(first + keys, whole.keys.end)}, parts});
     }
@@ -327,8 +335,8 @@ void attend(const Attention& attention, const KeySource& source) {
     Worker worker(attention, source, most_queries);
     for (Index task; mine.take(task);) worker.run(tasks[task]);
   });
-  parallel(split.size(), workers, [&](Tasks& mine) {
-    for (Index task; mine.take(task);) merge(attention, &tasks[split[task]]);
+  parallel(merges.size(), workers, [&](Tasks& mine) {
+    for (Index task; mine.take(task);) merge(attention, &tasks[merges[task].first], merges[task].second);
   });
 }
 

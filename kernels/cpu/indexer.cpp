@@ -67,14 +67,18 @@ class Worker {
 
   void score(Matrix keys, Index count, float* out) const {
     outer({keys.data, keys.stride, 1}, query_, products_, count, heads_, depth_, false);
-    for (Index key = 0; key < count; ++key) {
-      Floats sums = {};
+    for (Index key = 0; key < count; key += 4) {
+      Floats sums[4] = {};
       for (Index head = 0; head < heads_; head += LANES) {
-        const Floats product = load_floats(products_[key] + head);
-        sums += load_floats(weights_ + head) * select(product < 0, Floats{}, product);  // keeps NaN
+        UNROLL for (int n = 0; n < 4; ++n) {
+          const Floats product = load_floats(products_[key + n] + head);
+          sums[n] += load_floats(weights_ + head) * select(product < 0, Floats{}, product);  // keeps NaN
+        }
       }
-      const Quad quad = fold(sums);
-      out[key] = (quad[0] + quad[1]) + (quad[2] + quad[3]);
+      const Quad scores = totals(sums);
+      UNROLL for (int n = 0; n < 4; ++n) {
+        if (key + n < count) out[key + n] = scores[n];
+      }
     }
   }
 

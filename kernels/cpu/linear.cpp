@@ -12,6 +12,7 @@ namespace {
 constexpr Index BLOCK_ROWS = 128, STRIP = 96, TRANSPOSED_STRIP = 512;
 constexpr Index L2_FLOATS = 80'000;  // how much of a block is multiplied before moving on in depth
 constexpr Index TRANSPOSED_DEPTH = 32;
+constexpr Index STREAMED_ROWS = 8;  // the most for which `combine` beats `outer`
 
 // Rows that meet the same matrix: `first` onwards, or those listed in `order` from there.
 struct Block {
@@ -51,7 +52,9 @@ class Worker {
     const Index outputs = std::min(strip_, weights.out - first_output);
     const Stored matrix{weights.data + block.matrix * weights.matrix_stride, weights.type, weights.stride};
     if (block_ != &block) load(block);
-    if (weights.transposed) {
+    if (weights.transposed && block.rows <= STREAMED_ROWS && outputs % LANES == 0 && depth_ % COMBINE_DEPTH == 0) {
+      stream_transposed(matrix.from(0, first_output), outputs);
+    } else if (weights.transposed) {
       multiply_transposed(matrix.from(0, first_output), outputs);
     } else {
       if (prefers_dot(block.rows, depth_)) {
@@ -105,17 +108,29 @@ class Worker {
     }
   }
 
+  // Row `k` of transposed weights or, past their end, the start of the next matrix.
+  const char* upcoming_row(Stored weights, Index k) const {
+    return k < depth_ ? weights.from(k).data : weights.data + product_.weights.matrix_stride;
+  }
+
+  void stream_transposed(Stored weights, Index outputs) {
+    for (Index i = 0; i < block_->rows; ++i) std::fill_n(by_row_[i], outputs, 0.f);
+    for (Index k = 0; k < depth_; k += COMBINE_DEPTH) {
+      const char* upcoming = upcoming_row(weights, k + COMBINE_DEPTH);
+      combine(x_.from(0, k), weights.from(k), by_row_, block_->rows, outputs, upcoming);
+    }
+  }
+
   // Here the vectors run along the outputs, and the activations are broadcast.
   void multiply_transposed(Stored weights, Index outputs) {
     const Matrix widened{staged_.data, by_row_.stride};
-    const Index rows = block_->rows, piece = rows < 4 ? TRANSPOSED_DEPTH / 4 : TRANSPOSED_DEPTH;
+    const Index rows = block_->rows, piece = TRANSPOSED_DEPTH;
     const Index bytes = outputs * size_of(weights.type), columns = round_up(ceil_div(outputs, piece), PANEL);
     const Index share = ceil_div(piece, ceil_div(outputs, columns));
     for (Index k = 0; k < depth_; k += piece) {
       const Index depth = std::min(piece, depth_ - k);
       for (Index i = 0; i < depth; ++i) to_floats(weights.type, weights.from(k + i).data, widened[i], outputs);
-      const char* upcoming =
-          k + depth < depth_ ? weights.from(k + depth).data : weights.data + product_.weights.matrix_stride;
+      const char* upcoming = upcoming_row(weights, k + depth);
       for (Index n = 0; n < outputs; n += columns) {
         for (Index i = 0; i < share; ++i, upcoming += weights.stride) prefetch_bytes(upcoming, bytes);
         outer({x_.data + k, x_.stride, 1}, widened.from(0, n), by_row_.from(0, n), rows,

@@ -138,4 +138,13 @@ INLINE Quad fold(Floats floats) {
   return sum;
 }
 
+// The sum of each vector.
+template <int COUNT>
+INLINE Quad totals(const Floats (&vectors)[COUNT]) {
+  Quad quads[4] = {};
+  UNROLL for (int i = 0; i < COUNT; ++i) quads[i] = fold(vectors[i]);
+  transpose(quads);
+  return (quads[0] + quads[1]) + (quads[2] + quads[3]);
+}
+
 }  // namespace mixpass

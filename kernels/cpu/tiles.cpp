@@ -119,10 +119,7 @@ __attribute__((noinline)) void dot_tile(const Stored& a, Matrix b, Matrix c, Ind
   }
   if (whole < depth) step(whole, [&](int i) { return rest[i]; });
   UNROLL for (int i = 0; i < DOT_ROWS; ++i) {
-    Quad quads[4] = {};
-    UNROLL for (int j = 0; j < COLUMNS; ++j) quads[j] = fold(sums[i][j]);
-    transpose(quads);
-    if (i < rows) store(c[i], (quads[0] + quads[1]) + (quads[2] + quads[3]));
+    if (i < rows) store(c[i], totals(sums[i]));
   }
 }
 
@@ -160,6 +157,28 @@ void outer(Scalars a, Matrix b, Matrix c, Index rows, Index columns, Index depth
       });
     }
   }
+}
+
+void combine(Matrix a, Stored b, Matrix c, Index rows, Index columns, const char* upcoming) {
+  with_type(b.type, [&](auto element) {
+    using T = decltype(element);
+    const char* line = upcoming;
+    for (Index j = 0; j < columns; j += LANES) {
+      UNROLL for (Index bytes = 0; bytes < Index(COMBINE_DEPTH * LANES * sizeof(T)); bytes += 64) {
+        __builtin_prefetch(line, 0, 2);
+        if ((line += 64) >= upcoming + columns * sizeof(T)) line = upcoming += b.stride;
+      }
+      Floats loaded[COMBINE_DEPTH];
+      UNROLL for (int k = 0; k < COMBINE_DEPTH; ++k) {
+        loaded[k] = load_floats(reinterpret_cast<const T*>(b.data + k * b.stride) + j);
+      }
+      for (Index i = 0; i < rows; ++i) {
+        Floats sum = load_floats(c[i] + j);
+        UNROLL for (int k = 0; k < COMBINE_DEPTH; ++k) sum += a[i][k] * loaded[k];
+        store(c[i] + j, sum);
+      }
+    }
+  });
 }
 
 void arrange_for_dot(Type type, float* row, Index depth) {

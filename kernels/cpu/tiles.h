@@ -1,4 +1,4 @@
-// The two register-tiled products that every kernel is made of. Both accumulate in fp32.
+// The register-tiled products that every kernel is made of. All accumulate in fp32.
 #pragma once
 
 #include "kernels.h"
@@ -49,6 +49,12 @@ struct Scalars {
 // c[i][j] = (or +=) sum over k of a[i][k] * b[k][j], for whole vectors of j. Meanwhile it prefetches the first `depth`
 // columns of the first OUTER_ROWS rows of `upcoming`.
 void outer(Scalars a, Matrix b, Matrix c, Index rows, Index columns, Index depth, bool add, Stored upcoming = {});
+
+constexpr Index COMBINE_DEPTH = 8;
+
+// c[i][j] += sum over k < COMBINE_DEPTH of a[i][k] * b[k][j], for a multiple of LANES of j. It widens `b` in registers,
+// which beats `outer` for few i. Meanwhile it prefetches as many rows from `upcoming`, with `b`'s stride.
+void combine(Matrix a, Stored b, Matrix c, Index rows, Index columns, const char* upcoming);
 
 constexpr Index DOT_STEP = 2 * LANES;
 

@@ -68,7 +68,7 @@ def test_products_are_exact(dtype):
     for rows in [0, 1, 2, 3, 5, 9, 12, 13, 16, 27, 29, 50, 70, 135]:
         shallow = rng.choice([0, 1, 7, 32, 100]), rng.choice([1, 96, 107, 530])
         deep = rng.choice([512, 1031, 1400]), rng.choice([5, 23, 101])
-        for inputs, outputs in shallow, deep:
+        for inputs, outputs in shallow, deep, (24, 528):
             count = rng.choice([1, 2])
             x = whole_numbers(rows, count, inputs, dtype=dtype)
             plain = whole_numbers(count, outputs, inputs, dtype=dtype)
@@ -100,6 +100,7 @@ def test_attention_on_random_shapes(seed):
 @pytest.mark.parametrize("options", [{}, {"window": 700}, {"top_k": 600}])
 def test_one_request_split_over_its_keys(options):
     decode_case(SIZES["v2-lite"], [(2, 1000)], F32, F32, **options).check(backend, "cpu")
+    decode_case(SIZES["minicpm"], [(1, 1000)], F32, F32, **options).check(backend, "cpu")
     prefill_case(SIZES["tiny"], [(40, 2000)], F32, **options).check(backend, "cpu")
 
 
