@@ -1,4 +1,4 @@
-"""What bf16 weights and the fp8 cache cost on the trained model, against fp32 transformers, over 768 tokens of prose."""
+"""What bf16 weights and the fp8 cache cost on the trained model, against fp32 transformers, on some prose."""
 
 import torch
 from workloads import trained

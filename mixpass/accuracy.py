@@ -27,7 +27,7 @@ class Agreement:
 def agreement(reference: Tensor, logits: Tensor, token_ids: list[int]) -> Agreement:
     """Both logits are [tokens, vocabulary]."""
     expected, actual = reference.float().log_softmax(-1), logits.float().log_softmax(-1)
-    kl = (expected.exp() * (expected - actual)).where(expected > -torch.inf, 0).sum(-1).mean()
+    kl = (expected.exp() * (expected - actual)).where(expected > -torch.inf, 0).sum(-1).mean().clamp(min=0)
     loss = torch.nn.functional.nll_loss(actual[:-1], torch.tensor(token_ids[1:], device=actual.device))
     return Agreement(kl.item(), (expected.argmax(-1) == actual.argmax(-1)).float().mean().item(), loss.exp().item())
 

@@ -20,7 +20,7 @@ STATES = ("conv_states", "recurrent_states")
 CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
 
 
-def _cache_argument(module: nn.Module) -> str | None:
+def cache_argument(module: nn.Module) -> str | None:
     parameters = inspect.signature(type(module).forward).parameters
     return next((name for name in CACHE_ARGUMENTS if name in parameters), None)
 
@@ -59,7 +59,7 @@ class RecurrentCall:
                 copy.deepcopy(cache.layers[index]) if fresh else _stacked([states[key] for key in keys])
             )
             rows = hidden_states[0, row : row + len(keys) * length].unflatten(0, (len(keys), length))
-            outputs.append(type(module).forward(module, rows, **{_cache_argument(module): cache}).flatten(0, 1))
+            outputs.append(type(module).forward(module, rows, **{cache_argument(module): cache}).flatten(0, 1))
             states.update({key: _row(cache.layers[index], at) for at, key in enumerate(keys)})
             row += len(keys) * length
         return [torch.cat(outputs)[None]]
@@ -70,5 +70,5 @@ def find_recurrent(model: Any) -> dict[nn.Module, RecurrentCall]:
     empty = DynamicCache(config=model.config)
     stateful = {i for i, layer in enumerate(empty.layers) if hasattr(layer, STATES[1]) and not hasattr(layer, "keys")}
     takers = (module for module in model.modules() if vars(module).get("layer_idx") in stateful)
-    innermost = {module.layer_idx: module for module in takers if _cache_argument(module)}
+    innermost = {module.layer_idx: module for module in takers if cache_argument(module)}
     return dict.fromkeys(innermost.values(), RecurrentCall(empty))

@@ -5,13 +5,14 @@ nothing at all to an unpadded sequence.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch.fx import Node
 
 from mixpass.patterns.evaluate import Evaluator
-from mixpass.patterns.graph import MOVES, Refusal, ancestors, aten, dynamic_dims, op, operand, shape, value, varies
+from mixpass.patterns.graph import MOVES, ancestors, aten, dynamic_dims, op, operand, shape, value, varies
 from mixpass.patterns.trials import Trials, ratio_of
 
 
@@ -41,29 +42,35 @@ def _is_grouping(match: GroupingMatch, trials: Trials, length: int) -> bool:
     return True
 
 
-def match_grouping(scatter: Node, trials: Trials) -> GroupingMatch | Refusal | None:
-    """None if `scatter` does not move tokens at all."""
-    if dynamic_dims(scatter) != [operand(scatter, 1) % value(scatter).ndim] or not varies(scatter):
-        return None
-    refusal = Refusal(scatter, "it moves tokens around in a way other than gathering them into consecutive groups")
-    tokens = operand(scatter, 3)
-    while op(tokens) is aten.masked_fill and not varies(operand(tokens, 1)):
-        tokens = operand(tokens)
-    groups = scatter
-    while (ratio := ratio_of(shape(groups)[1], trials.length)) is None:
-        (user, *others) = groups.users
-        if others or op(user) not in {*MOVES, aten.unfold} or value(user).ndim < 3:
-            return refusal
-        groups = user
-    between = ancestors([groups], stop=lambda node: node is tokens) - {tokens}
-    if shape(tokens)[:-1] != (1, trials.length) or any(node.op == "placeholder" for node in between):
-        return refusal
-    span = shape(groups)[2] if value(groups).ndim == 4 else 1
-    if shape(groups)[-1] != shape(tokens)[-1] or span % ratio:
-        return refusal
-    match = GroupingMatch(tokens, groups, ratio, span)
+def _grouped_views(node: Node, trials: Trials) -> Iterator[tuple[Node, int]]:
+    """The first views of `node` with a row for each group. Functionalisation repeats a view for each of its uses."""
+    if ratio := ratio_of(shape(node)[1], trials.length):
+        yield node, ratio
+        return
+    for user in node.users:
+        if op(user) in {*MOVES, aten.unfold} and value(user).ndim >= 3:
+            yield from _grouped_views(user, trials)
+
+
+def _holds(match: GroupingMatch, trials: Trials) -> bool:
+    between = ancestors([match.groups], stop=lambda node: node is match.tokens) - {match.tokens}
+    if any(node.op == "placeholder" for node in between) or match.span % match.ratio:
+        return False
 
     def judge(shortest: int) -> bool:
-        return all(_is_grouping(match, trials, shortest + extra) for extra in (0, 1, ratio - 1, ratio))
+        return all(_is_grouping(match, trials, shortest + extra) for extra in {0, 1, match.ratio - 1})
 
-    return match if trials.verdict(groups, tokens, 3 * span + 1, judge) else refusal
+    same_columns = shape(match.tokens) == (1, trials.length, shape(match.groups)[-1])
+    return same_columns and trials.verdict(match.groups, match.tokens, 3 * match.span + 1, judge)
+
+
+def match_groupings(scatter: Node, trials: Trials) -> list[GroupingMatch]:
+    if dynamic_dims(scatter) != [1] or not varies(tokens := operand(scatter, 3)):
+        return []
+    while op(tokens) is aten.masked_fill and not varies(operand(tokens, 1)):
+        tokens = operand(tokens)
+    views = sorted(_grouped_views(scatter, trials))
+    matches = (
+        GroupingMatch(tokens, view, ratio, shape(view)[2] if value(view).ndim == 4 else 1) for view, ratio in views
+    )
+    return [match for match in matches if _holds(match, trials)]

@@ -24,7 +24,6 @@ ALONG_A_DIM = {
     *(aten.sum, aten.mean, aten.prod, aten.max, aten.min, aten.amax, aten.amin, aten.argmax, aten.argmin),
     *(aten.any, aten.all),
 }
-TAKE_SIZES = {aten.reshape, aten.expand, aten.full}
 # For each matmul, where the left and right operands may hold their tokens.
 TOKEN_AXES = {2: {(0, None), (None, 1)}, 3: {(0, 0), (1, None), (None, 2)}}
 
@@ -66,6 +65,13 @@ def _keeps_tokens_apart(node: Node, carriers: list[Node]) -> bool | None:
     if kind in (aten.tril, aten.triu):
         return dim < rank - 2
     return None
+
+
+def _reads_length(node: Node) -> bool:
+    """Whether the number of tokens enters the node's value, rather than only its shape."""
+    if op(node) is aten.full:
+        return isinstance(node.args[1], Node)
+    return op(node) not in (aten.reshape, aten.expand) and any(map(is_size, node.all_input_nodes))
 
 
 def _per_token(node: Node) -> int | None:
@@ -110,7 +116,7 @@ def prove_tokenwise(graph: Graph, has_contract: Callable[[Node], bool]) -> None:
             if not single or dynamic_dims(node):
                 inner[node] = 1
             continue
-        if op(node) not in TAKE_SIZES and any(map(is_size, node.all_input_nodes)):
+        if _reads_length(node):
             if carriers:
                 raise Refusal(node, f"{op_name(node)} mixes tokens outside attention, or depends on their number")
             raise Refusal(node, f"{op_name(node)} depends on the number of tokens, which packing requests changes")

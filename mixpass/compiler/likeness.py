@@ -98,6 +98,8 @@ class Survey(TorchDispatchMode):
         return call.names[id(leaf)]
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function._schema.is_mutable and not all(isinstance(written, FakeTensor) for written in tensors_in(args[0])):
+            raise RuntimeError("it changes a tensor that outlives the call")  # a small one would really be changed
         result = function(*args, **(kwargs or {}))
         operands = pytree.tree_leaves((args, kwargs))
         self._note_reads(tensors_in(operands))

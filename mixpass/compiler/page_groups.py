@@ -12,7 +12,7 @@ from mixpass.cache import CacheSpec
 from mixpass.compiler.builder import add_input, prune
 from mixpass.compiler.paging import Paging, group_numbers_name
 from mixpass.patterns.graph import aten, shape, value
-from mixpass.patterns.grouping import GroupingMatch, match_grouping
+from mixpass.patterns.grouping import GroupingMatch, match_groupings
 from mixpass.plan import GroupKind
 
 
@@ -31,7 +31,7 @@ def _page(match: GroupingMatch, paging: Paging) -> Node:
 def page_groups(paging: Paging) -> None:
     """Any other scatter over the tokens is left for the token-wise proof to refuse."""
     for scatter in paging.graph.find_nodes(op="call_function", target=aten.scatter_add.default):
-        if isinstance(match := match_grouping(scatter, paging.trials), GroupingMatch):
+        for match in match_groupings(scatter, paging.trials):
             with paging.build.before(match.groups):
                 groups = match.tokens if match.span == 1 else _page(match, paging)
                 match.groups.replace_all_uses_with(paging.build.reshape(groups, *shape(match.groups)))

@@ -55,9 +55,9 @@ class Program:
 
 def _rewrite_attention(graph: Graph, paging: Paging, report: Report) -> None:
     softmaxes = graph.find_nodes(op="call_function", target=aten._softmax.default)
-    for softmax in [node for node in softmaxes if len(dynamic_dims(node)) > 1]:
+    matches = {softmax: match_attention(softmax) for softmax in softmaxes if len(dynamic_dims(softmax)) > 1}
+    for softmax, match in matches.items():
         try:
-            match = match_attention(softmax)
             if isinstance(match, Refusal):
                 raise match
             kind = page_attention(fuse_attention(paging.build, match), paging)

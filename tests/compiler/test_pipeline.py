@@ -1,0 +1,69 @@
+import torch
+from expecttest import assert_expected_inline
+
+import mixpass
+from mixpass.compiler import capture
+from mixpass.patterns.graph import op_name
+from tests import oracle
+
+
+def dense(layers):
+    return oracle.one_layer(num_hidden_layers=layers, first_k_dense_replace=layers)
+
+
+def test_explain():
+    assert_expected_inline(
+        str(mixpass.explain(oracle.shared_model("deepseek_v3"))),
+        """\
+model.layers.0.self_attn: rewritten: MLA, dense causal; 4 heads, latent 32, rope 8, nope 16, value 20
+model.layers.1.self_attn: rewritten: MLA, dense causal; 4 heads, latent 32, rope 8, nope 16, value 20
+2 attention layers run through the split op.""",
+    )
+
+
+def test_the_program_between_its_pieces():
+    program = oracle.exact(oracle.shared_model("deepseek_v3")).engine.runner.program
+    calls = [node for node in program.partition.main.graph.nodes if op_name(node) not in ("getitem", node.target)]
+    names = [f"piece {node.args[0].args[1]}" if op_name(node) == "call" else op_name(node) for node in calls]
+    assert_expected_inline(
+        ", ".join(names),
+        """piece 0, with_embeddings, piece 1, piece 2, split_attention, piece 3, piece 2, split_attention, piece 4, piece 5, keep_rows, piece 6""",
+    )
+
+
+def test_like_layers_are_traced_once_and_share_their_code(monkeypatch):
+    stamped = []
+    monkeypatch.setattr(
+        capture, "stamp_layer", lambda *args, real=capture.stamp_layer: stamped.append(args[2]) or real(*args)
+    )
+    shallow, deep = (oracle.assert_generates_alike(dense(layers)).engine.stats.compilations for layers in (1, 5))
+    assert shallow == deep and stamped == [f"model.layers.{index}" for index in (1, 2, 3, 4)]
+
+
+def test_layers_that_differ_in_one_number_are_not_taken_for_like():
+    model = dense(3)
+    model.model.layers[2].self_attn.scaling *= 1.01
+    model.model.layers[1].input_layernorm.variance_epsilon = 1e-3
+    oracle.assert_generates_alike(model)
+
+
+def test_layers_that_pass_a_value_on_the_side():
+    model, side = dense(3), {}
+
+    def hook(_, __, out):
+        side["last"] = out
+
+    for layer in model.model.layers:
+        layer.mlp.register_forward_hook(hook)
+    model.model.norm.register_forward_hook(lambda _, __, out: out + side["last"])
+    oracle.assert_generates_alike(model)
+
+
+def test_only_the_rows_that_need_logits_reach_the_head():
+    engine = oracle.exact(oracle.shared_model("deepseek_v3"), backend="cpu").engine
+    for prompt in oracle.prompts(30, 20):
+        engine.submit(prompt, max_new_tokens=1)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        engine.step()
+    linears = [event.input_shapes[:2] for event in profile.events() if event.name == "mixpass::linear"]
+    assert linears[0][0] == [50, 64] and linears[-1] == [[2, 64], [256, 64]]

@@ -1,0 +1,70 @@
+"""What cannot be proved is refused, with the layer and the reason."""
+
+import itertools
+
+import pytest
+import torch
+import transformers
+
+import mixpass
+from tests import oracle, zoo
+
+
+def refusal(model):
+    with pytest.raises(mixpass.UnsupportedModelError) as caught:
+        oracle.exact(model)
+    return str(caught.value)
+
+
+def after_mlp(change, layers=1):
+    model = oracle.one_layer(num_hidden_layers=layers, first_k_dense_replace=layers)
+    model.model.layers[-1].mlp.register_forward_hook(lambda _, __, out: change(out))
+    return model
+
+
+def test_llama():
+    config = transformers.LlamaConfig(**zoo.BASE | {"num_key_value_heads": 2, "intermediate_size": 32})
+    model = transformers.LlamaForCausalLM(config)
+    assert "model.layers.0.self_attn: its keys and values are not linear up-projections of one latent" in refusal(model)
+    report = mixpass.explain(model)
+    assert not report.supported and [finding.path for finding in report.findings] == [
+        f"model.layers.{i}.self_attn" for i in (0, 1)
+    ]
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_a_bidirectional_model(attention):
+    model = oracle.one_layer(is_causal=False)
+    model.set_attn_implementation(attention)
+    assert "not causal" in refusal(model)
+
+
+def test_one_layer_among_like_ones_mixes_tokens():
+    assert "model.layers.2.mlp: cumsum mixes tokens outside attention" in refusal(
+        after_mlp(lambda x: x.cumsum(1), layers=3)
+    )
+
+
+def test_a_branch_on_the_length():
+    assert "model.layers.0.mlp: it takes another branch at 300 tokens" in refusal(
+        after_mlp(lambda x: x * 2 if x.shape[1] == 300 else x)
+    )
+
+
+def test_a_branch_on_the_data():
+    assert "model.layers.0.mlp: it cannot be captured" in refusal(after_mlp(lambda x: x * 2 if x.sum() > 0 else x))
+
+
+def test_a_forward_that_keeps_a_tensor():
+    total = torch.zeros(())
+    assert "model.layers.0.mlp" in refusal(after_mlp(lambda x: x + total.add_(1)))
+    assert total == 0
+
+
+def test_state_that_no_trace_shows_fails_the_probe():
+    calls = itertools.count(1)
+    assert "on a probe" in refusal(after_mlp(lambda x: x * next(calls)))
+
+
+def test_a_branch_for_single_tokens_fails_the_probe():
+    assert "on a probe" in refusal(after_mlp(lambda x: x * 2 if x.shape[1] == 1 else x))

@@ -1,0 +1,64 @@
+"""Runs requests on the engine and on the unmodified model, and compares them."""
+
+import functools
+
+import torch
+
+import mixpass
+from tests import zoo
+
+# Each round of Sinkhorn is traced, and two prove as much as twenty.
+QUICKER = {name: {"hc_sinkhorn_iters": 2} for name in ("deepseek_v4", "glm5_next")}
+
+
+@functools.cache
+def shared_model(name):
+    """One object for each family, so that its trace is reused. Do not change it."""
+    return zoo.build(name, **QUICKER.get(name, {}))
+
+
+def one_layer(name="deepseek_v3", **overrides):
+    return zoo.build(name, **{"num_hidden_layers": 1, **overrides})
+
+
+def exact(model, **options):
+    defaults = {"kv_cache_dtype": "auto", "backend": "reference", "compiler": "eager", "enable_prefix_caching": False}
+    return mixpass.compile(model, **defaults | options)
+
+
+def prompts(*lengths, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randint(zoo.VOCAB, (length,), generator=generator).tolist() for length in lengths]
+
+
+def greedy(model, prompt, new):
+    """The new tokens and their logits, from `generate` on one prompt alone."""
+    ids = torch.tensor([prompt], device=model.device)
+    out = model.generate(ids, max_new_tokens=new, do_sample=False, output_logits=True, return_dict_in_generate=True)
+    return out.sequences[0, len(prompt) :].tolist(), torch.cat(out.logits)
+
+
+def staggered(engine, batch, new):
+    """The same from the engine, with a prompt arriving every other step so that prefills meet decodes."""
+    requests = []
+    for prompt in batch:
+        requests.append(engine.submit(prompt, max_new_tokens=new, do_sample=False, output_logits=True))
+        engine.step()
+        engine.step()
+    while engine.busy:
+        engine.step()
+    assert engine.stats.used_pages == 0
+    return [(request.tokens, torch.stack([row.flatten() for row in request.logits])) for request in requests]
+
+
+def assert_same(actual, expected):
+    for (tokens, logits), (expected_tokens, expected_logits) in zip(actual, expected, strict=True):
+        assert tokens == expected_tokens
+        torch.testing.assert_close(logits, expected_logits, atol=1e-4, rtol=0)
+
+
+def assert_generates_alike(model, lengths=(23, 5, 14), new=6, **options):
+    batch = prompts(*lengths)
+    fast = exact(model, **{"batch_max_tokens": 7} | options)
+    assert_same(staggered(fast.engine, batch, new), [greedy(model, prompt, new) for prompt in batch])
+    return fast

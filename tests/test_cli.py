@@ -1,0 +1,107 @@
+import json
+
+import pytest
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from mixpass.cli import main
+from mixpass.cli.prompts import read_prompts
+from mixpass.errors import RequestError
+from tests import oracle, zoo
+
+QUICK = ["--compiler", "eager", "--backend", "reference", "--device", "cpu"]
+
+
+def byte_tokenizer():
+    tokenizer = Tokenizer(
+        models.BPE({symbol: i for i, symbol in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
+    )
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    template = "{% for message in messages %}<{{ message.content }}>{% endfor %}"
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("model")
+    oracle.one_layer().save_pretrained(path)
+    byte_tokenizer().save_pretrained(path)
+    return str(path)
+
+
+def expected_text(text):
+    tokenizer = byte_tokenizer()
+    return tokenizer.decode(oracle.greedy(oracle.one_layer(), tokenizer(text).input_ids, 6)[0])
+
+
+def test_generate_continues_a_raw_prompt(folder, capsys):
+    assert (
+        main(["generate", folder, "héllo", "--raw", "--max-new-tokens", "6", "--kv_cache_dtype", "auto", *QUICK]) == 0
+    )
+    assert capsys.readouterr().out == expected_text("héllo") + "\n"
+
+
+def test_a_bad_prompt_in_a_file_costs_the_others_nothing(folder, tmp_path, capsys):
+    records = [{"prompt": "one", "id": 7}, {"prompt": "x" * 200}, {"messages": [{"role": "user", "content": "two"}]}]
+    (path := tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, records)))
+    options = ["--max-new-tokens", "6", "--kv-cache-dtype", "auto", "--max-cache-tokens", "128", *QUICK]
+    assert main(["generate", folder, "--file", str(path), *options]) == 1
+    captured = capsys.readouterr()
+    results = sorted(map(json.loads, captured.out.splitlines()), key=lambda result: result["index"])
+    assert [result["input"] for result in results] == records
+    assert [result.get("text") for result in results] == [expected_text("<one>"), None, expected_text("<two>")]
+    assert "prompts.jsonl, line 2" in captured.err and "never fit" in results[1]["error"]
+
+
+def test_explain(folder, tmp_path, capsys):
+    assert main(["explain", folder]) == 0
+    assert "model.layers.0.self_attn: rewritten" in capsys.readouterr().out
+    config = transformers.LlamaConfig(**zoo.BASE | {"num_hidden_layers": 1, "intermediate_size": 32})
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    assert main(["explain", str(tmp_path)]) == 1
+    assert "model.layers.0.self_attn: refused" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("cache", "status"), [("auto", 0), ("fp8", 1)])
+def test_check_exits_by_the_threshold(folder, capsys, cache, status):
+    assert main(["check", folder, "--tokens", "40", "--max-kl", "1e-6", "--kv-cache-dtype", cache, *QUICK]) == status
+    rows = {line.split()[0]: line.split()[1:] for line in capsys.readouterr().out.splitlines()}
+    assert (rows["prefill"] == rows["decode"] == rows["unmodified"]) is (cache == "auto")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate", "{}"], "give a PROMPT"),
+        (["generate", "{}", "hi", "--max-cache-tokens", "3"], "less than one page"),
+        (["generate", "{}", "--file", "{}/none.txt"], "none.txt"),
+        (["explain", "{}"], "cannot load"),
+    ],
+)
+def test_errors_are_one_message(tmp_path, capsys, arguments, message):
+    assert main([argument.format(tmp_path) for argument in arguments]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "content", [b"a\nb\xe2\x80\xa8c", b"\xef\xbb\xbfa\r\n\r\nb\xe2\x80\xa8c\r\n", b"a\r \rb\xe2\x80\xa8c\r"]
+)
+def test_text_files_as_people_save_them(tmp_path, content):
+    (path := tmp_path / "prompts.txt").write_bytes(content)
+    assert [prompt.record["prompt"] for prompt in read_prompts(path)] == ["a", "b\u2028c"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('"a"'.encode("utf-16"), "UTF-8"),
+        ('"a"'.encode("utf-16-le"), "UTF-8"),
+        (b'"a"\n{"prompt": ', "line 2 is not JSON"),
+        (b'{"text": "a"}', 'either "prompt" or "messages"'),
+        (b'{"prompt": 3}', "must be text"),
+    ],
+)
+def test_unreadable_files_name_the_cause(tmp_path, content, message):
+    (path := tmp_path / "prompts.jsonl").write_bytes(content)
+    with pytest.raises(RequestError, match=message):
+        read_prompts(path)
