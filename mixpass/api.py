@@ -3,10 +3,12 @@
 import copy
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from transformers import GenerationMixin
 
+from mixpass import adapters
 from mixpass.compiler.programs import explain_model
 from mixpass.compiler.report import Report
 from mixpass.config import Options
@@ -14,6 +16,7 @@ from mixpass.errors import ConfigError, UnsupportedModelError
 from mixpass.forward import forward
 from mixpass.generation.batch import generate_batch
 from mixpass.generation.generate import generate
+from mixpass.model import twin_of
 from mixpass.runtime.engine import Engine
 from mixpass.runtime.runner import Runner
 
@@ -22,43 +25,67 @@ class Compiled:
     """Goes in front of the model's class. The instance shares the model's modules, and adds `engine`."""
 
     engine: Engine
+    _uncompiled: Any
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _compiled, (self.engine.runner.model, self.engine.options)
+        return _compiled, (self._uncompiled, self.engine.options)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return _compiled(copy.deepcopy(self.engine.runner.model, memo), self.engine.options)
+        return _compiled(copy.deepcopy(self._uncompiled, memo), self.engine.options)
 
     def train(self, mode: bool = True) -> Any:
-        self.engine.runner.model.train(mode)
+        self._uncompiled.train(mode)
         return super().train(mode)  # type: ignore[misc]
 
 
+def _shared(name: str) -> property:
+    """An attribute that lives on the model, so that an adapter added or switched on either is so on both."""
+    return property(
+        lambda self: getattr(self._uncompiled, name),
+        lambda self, item: setattr(self._uncompiled, name, item),
+        lambda self: delattr(self._uncompiled, name),
+    )
+
+
+METHODS: dict[str, Callable[..., Any]] = {
+    "forward": lambda self, *args, **kwargs: forward(self.engine, *args, **kwargs),
+    "generate": lambda self, *args, **kwargs: generate(self, self.engine, *args, **kwargs),
+    "generate_batch": lambda self, *args, **kwargs: generate_batch(self, self.engine, *args, **kwargs),
+}
+
+
+def _through_peft(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: adapters.run_method(self._uncompiled, self, self._inner, name, *args, **kwargs)
+
+
+def _like(theirs: Any, method: Callable[..., Any]) -> Callable[..., Any]:
+    """Callers read the signature to learn what they may pass."""
+    return functools.wraps(theirs or method)(lambda *args, **kwargs: method(*args, **kwargs))
+
+
 @functools.cache
-def _compiled_class(base: Any) -> type:
+def _compiled_class(base: Any, peft: bool) -> type:
     """It passes for `base` by name too, which is what `save_pretrained` records and pipelines look up."""
-    methods = {
-        "forward": lambda self, *args, **kwargs: forward(self.engine, *args, **kwargs),
-        "generate": lambda self, *args, **kwargs: generate(self, self.engine, *args, **kwargs),
-        "generate_batch": lambda self, *args, **kwargs: generate_batch(self, self.engine, *args, **kwargs),
-    }
-    # Callers read these signatures to learn what they may pass.
-    namespace = {name: functools.wraps(getattr(base, name))(method) for name, method in methods.items()}
+    methods = {name: _through_peft(name) for name in METHODS} if peft else METHODS
+    namespace: dict[str, Any] = {name: _like(getattr(base, name, None), method) for name, method in methods.items()}
+    namespace |= {name: _shared(name) for name in adapters.STATE}
     return type(base.__name__, (Compiled, base), {**namespace, "__module__": base.__module__, "__doc__": base.__doc__})
 
 
 def _compiled(model: Any, options: Options) -> Any:
-    fast = object.__new__(_compiled_class(type(model)))
-    own = {
-        name: item for name, item in vars(model).items() if name not in ("forward", "generate", "_compiled_call_impl")
-    }
-    vars(fast).update(own, engine=Engine(Runner(model, options)))
-    return fast
+    if adapters.is_peft_model(model):
+        inner = _compiled(_language_model(model), options)
+        return twin_of(model, _compiled_class(type(model), True), engine=inner.engine, _uncompiled=model, _inner=inner)
+    engine = Engine(Runner(_language_model(model), options))
+    return twin_of(model, _compiled_class(type(model), False), engine=engine, _uncompiled=model)
 
 
 def _original(model: Any) -> Any:
-    if isinstance(model, Compiled):
-        return model.engine.runner.model
+    return model._uncompiled if isinstance(model, Compiled) else model
+
+
+def _language_model(model: Any) -> Any:
+    model = _original(adapters.adapted_model(model) if adapters.is_peft_model(model) else model)
     if not isinstance(model, GenerationMixin) or model.config.is_encoder_decoder:
         raise UnsupportedModelError(
             f"mixpass takes a decoder-only transformers model with a language-model head, as AutoModelForCausalLM "
@@ -84,4 +111,6 @@ def compile(model: Any, **options: Any) -> Any:
 
 def explain(model: Any) -> Report:
     """What matched in each layer, or why it was refused. Print the result."""
-    return explain_model(_original(model))
+    model = _language_model(model)
+    adapters.settle_adapters(model)
+    return explain_model(model)

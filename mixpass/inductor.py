@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from torch._guards import TracingContext
 from torch._inductor import list_mode_options
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule
+from torch.utils._python_dispatch import _disable_current_modes
 
 from mixpass.compiler.builder import Builder
 from mixpass.compiler.fuse_attention import fuse_attention
@@ -22,12 +22,6 @@ from mixpass.patterns.graph import Refusal, scope
 from mixpass.patterns.scores import attention_softmaxes
 
 HOOK = "joint_custom_pre_pass"
-
-
-def _weights(graph: Graph) -> set[Node]:
-    """The inputs that torch.compile knows to be parameters or buffers."""
-    inputs = graph.find_nodes(op="placeholder")
-    return {inputs[at] for at in TracingContext.get().fw_metadata.static_input_indices if at < len(inputs)}
 
 
 @functools.cache
@@ -49,7 +43,11 @@ class LatentAttentionPass(CustomGraphPass):
         self.strict = strict
 
     def __call__(self, graph: Graph) -> None:
-        sketch, refused, fused = Sketch(graph, _weights(graph)), Report(), []
+        with _disable_current_modes():  # the matcher computes on real tensors
+            self._rewrite(graph)
+
+    def _rewrite(self, graph: Graph) -> None:
+        sketch, refused, fused = Sketch(graph), Report(), []
         build = Builder(sketch.graph)
         for softmax in attention_softmaxes(sketch.graph):
             try:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from mixpass.errors import UnsupportedModelError
+from mixpass.fp8_weights import dequantize_in_forward
 from mixpass.rope import depends_on_length
 
 DEFAULT_CONTEXT = 32768
@@ -20,6 +21,16 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict(
         itertools.chain(model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False))
     )
+
+
+def twin_of(module: nn.Module, cls: type, **changes: Any) -> Any:
+    """An instance of `cls` on the module's own attributes, less the methods that were bound to the module."""
+    twin: Any = object.__new__(cls)
+    own = {
+        name: item for name, item in vars(module).items() if name not in ("forward", "generate", "_compiled_call_impl")
+    }
+    vars(twin).update(own, **changes)
+    return twin
 
 
 def model_device(model: nn.Module) -> torch.device:
@@ -41,13 +52,15 @@ def _configs(model: nn.Module) -> list[Any]:
 
 @contextmanager
 def borrowed(model: nn.Module) -> Iterator[None]:
-    """Puts the model in eval mode, and afterwards undoes every assignment to its modules and their configs."""
+    """Puts the model in eval mode with its FP8 weights dequantised on use, and afterwards undoes every assignment to
+    its modules and their configs."""
     saved = [(holder, vars(holder)) for holder in (*model.modules(), *_configs(model))]
     try:
         for holder, state in saved:
             object.__setattr__(holder, "__dict__", dict(state))
             if isinstance(holder, nn.Module):
                 vars(holder).update(training=False, _buffers=dict(holder._buffers), _compiled_call_impl=None)
+        dequantize_in_forward(model)
         with torch.autocast(model_device(model).type, enabled=False):
             yield
     finally:
@@ -88,6 +101,6 @@ def structure(model: nn.Module) -> Hashable:
     ties: dict[int, str] = {}
     tensors = tuple(
         (ties.setdefault(id(tensor), path), tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
-        for path, tensor in named_tensors(model).items()
+        for path, tensor in sorted(named_tensors(model).items())  # a parametrization reorders them
     )
     return settings, tensors

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import mixpass
 from mixpass.cli.progress import waiting
+from mixpass.fp8_weights import true_block_sizes
 
 
 @contextmanager
@@ -26,7 +27,7 @@ def load_tokenizer(arguments: argparse.Namespace) -> Any:
 
 
 def load_model(arguments: argparse.Namespace) -> Any:
-    with _loading(arguments.model):
+    with _loading(arguments.model), true_block_sizes():
         device = torch.device(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))
         torch.empty(0, device=device)  # an absent device fails here, before any download
         model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=arguments.dtype, trust_remote_code=False)

@@ -20,10 +20,12 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, Stateles
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 
+from mixpass.adapters import use_traceable_adapters
 from mixpass.compiler import markers
 from mixpass.compiler.builder import add_input, replace
 from mixpass.compiler.host_calls import HostCall, install_host_calls
 from mixpass.compiler.likeness import Survey, find_layers, tensors_in
+from mixpass.compiler.out_of_place import out_of_place
 from mixpass.compiler.stamp_layers import TracedLayer, stamp_layer
 from mixpass.model import borrowed, context_length, model_device, named_tensors, use_traceable_code
 from mixpass.patterns.graph import aten, op
@@ -134,6 +136,7 @@ def _quiet_fakes() -> Iterator[None]:
 def _instrumented(model: Any, scopes: _Scopes, run_layer: LayerRunner) -> Iterator[list[HostCall]]:
     with borrowed(model), torch.no_grad(), _compiling_state_context(), sdpa_kernel(SDPBackend.MATH), _quiet_fakes():
         use_traceable_code(model)
+        use_traceable_adapters(model)
         calls = install_host_calls(model)
         layers = find_layers(model)
         for path, module in model.named_modules():
@@ -222,6 +225,7 @@ def _capture(model: Any, longest: int) -> Capture:
     ids.meta.update(source=("step", "input_ids"), varies=True)
     add_input(graph, "length", ("step", "length"), input_ids.shape[1])
     weights = _lift_weights(module, model, mode)
+    out_of_place(graph)
     for node in graph.nodes:
         schema = getattr(node.target, "_schema", None)
         if schema and schema.is_mutable:

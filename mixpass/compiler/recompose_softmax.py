@@ -41,6 +41,17 @@ def _unshifted(build: Builder, node: Node, dim: int) -> Node:
     return operand(shifted) if factor == 1 else build(aten.mul.Tensor, operand(shifted), factor)
 
 
+def _log_total_dim(node: Any, logits: Node) -> int | None:
+    """As `_reduced_dim`, for logsumexp: the op, or `log(sum(exp(logits - shift))) + shift`, with or without a shift."""
+    log, shift = node.args if op(node) is aten.add and not node.kwargs else (node, None)
+    if op(log) is not aten.log or op(total := operand(log)) is not aten.sum or op(operand(total)) is not aten.exp:
+        return _reduced_dim(node, (aten.logsumexp,), logits)
+    power = operand(total)
+    shifted = op(operand(power)) is aten.sub and operand(power).args == (logits, shift) and not operand(power).kwargs
+    fits = operand(power) is logits if shift is None else shifted and shape(node) == shape(total)
+    return _reduced_dim(total, (aten.sum,), power) if fits else None
+
+
 def _written_out(build: Builder, node: Node) -> tuple[Node, int] | None:
     """The logits and the axis of the softmax that `node` is."""
     if op(node) is aten.exp:
@@ -48,8 +59,8 @@ def _written_out(build: Builder, node: Node) -> tuple[Node, int] | None:
         if op(power) is aten._log_softmax:
             return operand(power), operand(power, 1)
         if op(power) is aten.sub and not power.kwargs:
-            dim = _reduced_dim(operand(power, 1), (aten.logsumexp,), operand(power))
-            return None if dim is None else (operand(power), dim)
+            dim = _log_total_dim(operand(power, 1), operand(power))
+            return None if dim is None else (_unshifted(build, operand(power), dim), dim)
     if op(node) not in (aten.div, aten.mul) or node.kwargs or op(power := _uncast(operand(node))) is not aten.exp:
         return None
     total = operand(node, 1)

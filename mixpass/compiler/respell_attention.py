@@ -7,6 +7,7 @@ up-projection is a matmul on rows of the latent.
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import torch
 from torch.fx import Graph, Node, map_arg
@@ -41,6 +42,12 @@ def _is_pointwise(node: Node) -> bool:
 
 def _with_one(extents: Sequence[Size], dim: int) -> list[Size]:
     return [1 if axis == dim else extent for axis, extent in enumerate(extents)]
+
+
+def _unfolded(node: Node) -> tuple[Size, ...] | None:
+    """The batch and the heads, if the first axis of this operand of a matmul was made by folding them together."""
+    source = shape(operand(node)) if op(node) is aten.reshape else ()
+    return source[:2] if len(source) == 4 and source[0] != 1 and source[2:] == shape(node)[1:] else None
 
 
 def _part_of_join(build: Builder, node: Node) -> Node | None:
@@ -108,15 +115,23 @@ class _Repeats:
         args, kwargs = map_arg((node.args, node.kwargs), lambda arg: arg if is_size(arg) else sources[arg])
         return build(node.target, *args, **kwargs)
 
+    def _heads_side_by_side(self, product: Node) -> Node | None:
+        """The same rows times a weight for each head, as one matmul."""
+        build, (groups, tokens, width) = self.build, shape(product)
+        batch, heads = _unfolded(operand(product)) or (1, groups)
+        rows, weight = (build.reshape(side, batch, heads, *shape(side)[1:]) for side in inputs(product))
+        if not ((x := self.once(rows, 1)) and (w := self.once(weight, 0))):
+            return None
+        rank = shape(x)[3]
+        w = build.reshape(build.permute(w, 0, 2, 1, 3), rank, heads * width)
+        joined = build(aten.mm.default, build.reshape(x, batch * tokens, rank), w)
+        joined = build.permute(build.reshape(joined, batch, tokens, heads, width), 0, 2, 1, 3)
+        return build.reshape(joined, groups, tokens, width)
+
     def respell(self, leaf: Node) -> Node | None:
         build = self.build
-        if op(leaf) is aten.bmm and shape(leaf)[0] != 1 and not varies(weight := operand(leaf, 1)):
-            if (rows := self.once(operand(leaf), 0)) is None:
-                return None
-            heads, rank, width = shape(weight)
-            joined = build.reshape(build.permute(weight, 1, 0, 2), rank, heads * width)
-            product = build(aten.mm.default, build.reshape(rows, *shape(rows)[1:]), joined)
-            return build.permute(build.reshape(product, shape(rows)[1], heads, width), 1, 0, 2)
+        if op(leaf) is aten.bmm and shape(leaf)[0] != 1 and not varies(operand(leaf, 1)):
+            return self._heads_side_by_side(leaf)
         if op(leaf) in MATMULS and not varies(operand(leaf)) and math.prod(shape(leaf)[:-2]) == 1:
             return _weight_second(build, leaf)
         if not _is_pointwise(leaf):
@@ -153,14 +168,19 @@ def _over_last_axis(build: Builder, softmax: Node) -> Node:
     return turned
 
 
-def _keys_and_values(softmax: Node) -> list[Node]:
-    """Queries are among them: which operand is which is for the matcher to find."""
-    try:
-        weighted, side = weighted_sum(softmax)
-        products = [term.path.source for term in split_scores(softmax).products]
-    except Refusal:
-        return []  # the matcher gives the reason
-    return [operand(weighted, 1 - side), *(factor for product in products for factor in inputs(product))]
+def _respell_around(build: Builder, softmax: Node) -> None:
+    weighted, side = weighted_sum(softmax)
+    values = operand(weighted, 1 - side)
+    # Queries are among them: which operand is which is for the matcher to find.
+    keys = [factor for term in split_scores(softmax).products for factor in inputs(term.path.source)]
+    if value(softmax).ndim == 3 and (outer := _unfolded(values)) and math.prod(outer) == shape(softmax)[0]:
+        with build.before(softmax):
+            scores = build.reshape(operand(softmax), *outer, *shape(softmax)[1:])
+            replace(softmax, build.reshape(build(softmax.target, scores, -1, operand(softmax, 2)), *shape(softmax)))
+    for leaf in sorted({leaf for node in (values, *keys) for leaf in _leaves(Path.behind(node).source)}):
+        with build.before(leaf):
+            if varies(leaf) and (respelled := _Repeats(build).respell(leaf)):
+                replace(leaf, respelled)
 
 
 def respell_attention(graph: Graph) -> None:
@@ -168,9 +188,6 @@ def respell_attention(graph: Graph) -> None:
     recompose_softmax(graph)
     build = Builder(graph)
     for softmax in attention_softmaxes(graph):
-        operands = _keys_and_values(_over_last_axis(build, softmax))
-        for leaf in sorted({leaf for node in operands for leaf in _leaves(Path.behind(node).source)}):
-            with build.before(leaf):
-                if varies(leaf) and (respelled := _Repeats(build).respell(leaf)):
-                    replace(leaf, respelled)
+        with suppress(Refusal):  # the matcher gives the reason
+            _respell_around(build, _over_last_axis(build, softmax))
     prune(graph)

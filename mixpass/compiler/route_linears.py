@@ -1,14 +1,23 @@
 """Hands experts, and on the CPU all linear layers, to the backend's kernels."""
 
 import torch
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from mixpass import ops
 from mixpass.compiler.builder import Builder, prune, replace
+from mixpass.fp8_weights import dequantize_experts, routed_fp8_linear
 from mixpass.patterns.graph import shape, value
-from mixpass.patterns.linear import match_experts, match_linear
+from mixpass.patterns.linear import ExpertsMatch, match_experts, match_linear
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def _routed(build: Builder, match: ExpertsMatch, backend: str) -> Node:
+    weight = build.permute(match.weight, 0, 2, 1) if match.transposed else match.weight
+    x, experts = build.reshape(match.x, shape(match.x)[0], shape(weight)[2]), build.cast(match.experts, torch.int64)
+    if weight.target is dequantize_experts:
+        return build(routed_fp8_linear, x, experts, *weight.args[:4], backend)
+    return build(ops.routed_linear, x, weight, experts, backend)
 
 
 def route_linears(graph: Graph, backend: str) -> None:
@@ -17,10 +26,7 @@ def route_linears(graph: Graph, backend: str) -> None:
     for node in list(graph.nodes):
         with build.before(node):
             if experts := match_experts(node):
-                weight = build.permute(experts.weight, 0, 2, 1) if experts.transposed else experts.weight
-                x = build.reshape(experts.x, shape(node)[0], shape(weight)[2])
-                out = build(ops.routed_linear, x, weight, build.cast(experts.experts, torch.int64), backend)
-                replace(node, build.reshape(out, *shape(node)))
+                replace(node, build.reshape(_routed(build, experts, backend), *shape(node)))
             elif backend == "cpu" and (linear := match_linear(node)) and value(node).dtype in KERNEL_DTYPES:
                 replace(node, build(ops.linear, linear.x, linear.weight, linear.bias, backend, example=value(node)))
     prune(graph)

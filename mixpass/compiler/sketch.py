@@ -19,13 +19,24 @@ from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
 
 from mixpass.compiler.builder import Builder, mark_varying, replace
 from mixpass.compiler.lower_complex import lower_complex
 from mixpass.compiler.normalize import is_plain_size, normalize
 from mixpass.compiler.respell_attention import respell_attention
-from mixpass.patterns.graph import arguments, aten, is_size, op, op_name, operand, shape, size, value
+from mixpass.patterns.graph import (
+    ancestors,
+    arguments,
+    aten,
+    dynamic_dims,
+    is_size,
+    op,
+    op_name,
+    operand,
+    shape,
+    size,
+    value,
+)
 
 INHERITED = ("stack_trace", "nn_module_stack", "seq_nr", "partitioner_tag", "recompute", "ac_graph_id")
 
@@ -69,9 +80,8 @@ def _spell_out(build: Builder, node: Node) -> Node:
 class Sketch:
     """`graph` is the copy. It computes every tensor of the original, so that each keeps a counterpart."""
 
-    def __init__(self, original: Graph, weights: Collection[Node]) -> None:
+    def __init__(self, original: Graph) -> None:
         self.original, self.graph = original, Graph()
-        self._weights = weights
         self._symbols: set[sympy.Symbol] = set()
         self._inputs: dict[Node, Node] = {}
         copies: dict[Node, Node] = {}
@@ -80,7 +90,7 @@ class Sketch:
                 copies[node] = self._copy(node, copies)
         self._tensors = [node for node in copies if isinstance(node.meta.get("val"), Tensor)]
         self.graph.output([copies[node] for node in self._tensors])
-        mark_varying(self.graph)
+        self._mark_tokens()
         self._expand_fused_attention()
         normalize(self.graph)
         lower_complex(self.graph)
@@ -103,9 +113,8 @@ class Sketch:
         fake = node.meta.get("val")
         if node.op == "get_attr" and isinstance(fake, Tensor) and not fake.ndim:
             number = operator.attrgetter(str(node.target))(self.original.owning_module)
-            with _disable_current_modes():
-                settings = {"dtype": fake.dtype, "device": fake.device}
-                copy = self.graph.call_function(aten.full.default, ([], number.item()), settings)
+            settings = {"dtype": fake.dtype, "device": fake.device}
+            copy = self.graph.call_function(aten.full.default, ([], number.item()), settings)
         elif self._is_readable(node):
             copy = self.graph.node_copy(node, copies.__getitem__)
         else:
@@ -115,9 +124,22 @@ class Sketch:
             if node.op == "placeholder" and isinstance(size(fake), sympy.Symbol):
                 self._symbols.add(size(fake))
         path, _ = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", None))
-        varies = node.op != "get_attr" and node not in self._weights
-        copy.meta = {"val": fake, "varies": varies, "scope": path.partition("].")[2] or path}
+        copy.meta = {"val": fake, "scope": path.partition("].")[2]}
         return copy
+
+    def _mark_tokens(self) -> None:
+        """Nothing tells a weight from another input here. A wrong guess can lose a match, but not make a wrong one."""
+        linear = next((node for node in self.graph.nodes if op(node) in (aten.mm, aten.addmm)), None)
+        first_read = ancestors([operand(linear, -2)], lambda node: op(node) is aten.embedding) if linear else set()
+        for node, copy in self._inputs.items():
+            fake = value(copy)
+            copy.meta["varies"] = isinstance(fake, Tensor) and (
+                node.op == "call_function"
+                or not (fake.is_floating_point() or fake.is_complex())
+                or fake.ndim > (1 if copy in first_read else 3)
+                or bool(dynamic_dims(copy))
+            )
+        mark_varying(self.graph)
 
     def _expand_fused_attention(self) -> None:
         build = Builder(self.graph)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mixpass.adapters import settle_adapters
 from mixpass.backends import choose_backend, load_backend
 from mixpass.compiler.lower import lower
 from mixpass.compiler.programs import program_for
@@ -33,6 +34,7 @@ class Runner:
 
     def refresh(self) -> bool:
         """Binds the live weights. Returns whether the model had changed so much that it was compiled again."""
+        settle_adapters(self.model)
         current = structure(self.model)
         changed = current != self._structure
         if changed:

@@ -1,0 +1,25 @@
+"""Functionalisation passes over values that come from weights alone, such as `(a @ b).mul_(scale)` in an adapter."""
+
+from torch.fx import Graph, Node
+
+from mixpass.compiler.builder import Builder, mark_varying, replace
+from mixpass.patterns.graph import aten, op_name, operand, value
+
+
+def _is_temporary(node: Node) -> bool:
+    """Whether its one user is all that can see its memory."""
+    if node.op != "call_function" or len(node.users) != 1 or not hasattr(node.target, "is_view"):
+        return False
+    return _is_temporary(operand(node)) if node.target.is_view or op_name(node) == "_unsafe_view" else True
+
+
+def out_of_place(graph: Graph) -> None:
+    mark_varying(graph)
+    build = Builder(graph)
+    for node in list(graph.nodes):
+        schema = getattr(node.target, "_schema", None)
+        if schema and schema.is_mutable and op_name(node).endswith("_") and _is_temporary(operand(node)):
+            twin = getattr(getattr(aten, op_name(node)[:-1], None), schema.overload_name or "default", None)
+            if twin is not None:
+                with build.before(node):
+                    replace(node, build.cast(build(twin, *node.args, **node.kwargs), value(node).dtype))
