@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -76,11 +77,18 @@ def use_traceable_code(model: nn.Module) -> None:
             config._attn_implementation_internal = "eager"
 
 
+def _only_asks_for_gradients(hook: Any) -> bool:
+    """transformers adds one more such hook whenever checkpointing is turned on, which TRL does after each rollout."""
+    return isinstance(hook, FunctionType) and hook.__name__ == "make_inputs_require_grads"
+
+
 def _setting(item: Any) -> Hashable:
     if isinstance(item, PLAIN):
         return item
     if isinstance(item, dict):
-        return tuple((key, _setting(entry)) for key, entry in item.items()) if item else ()
+        if not item:
+            return ()
+        return tuple((key, _setting(entry)) for key, entry in item.items() if not _only_asks_for_gradients(entry))
     if isinstance(item, list | tuple | set):
         return tuple(map(_setting, item))
     return id(item)
@@ -89,6 +97,7 @@ def _setting(item: Any) -> Hashable:
 # Attributes that do not change the traced forward, or that `structure` describes in its own way.
 UNTRACED = {"training", "_parameters", "_buffers", "generation_config", "use_cache", "gradient_checkpointing"}
 UNTRACED |= {"_gradient_checkpointing_func", "_experts_implementation_internal", "_name_or_path", "architectures"}
+UNTRACED |= {"_kernels_mode", "_require_grads_hook", "_require_grads_hooks"}
 
 
 def structure(model: nn.Module) -> Hashable:
