@@ -2,6 +2,7 @@
 
 The launchers themselves run, on meta tensors, and Triton's JIT compiles what they ask for instead of starting it.
 Meta tensors hold no data, so a launcher that waited for the device would fail here.
+The exit status is 1 if a kernel spills registers or needs more shared memory than its card has.
 """
 
 import argparse
@@ -183,6 +184,7 @@ def main() -> None:
         parser.error("unset TRITON_INTERPRET: the interpreter compiles nothing")
     if not options.json:
         print(ROW.format(*HEADINGS))
+    unfit = 0
     for capability, size, types, operation in product(options.cards, options.sizes, options.types, options.operations):
         if not applies(operation, size):
             continue
@@ -192,6 +194,9 @@ def main() -> None:
         for used in map(resources, kernels):
             row = {"card": capability, "size": size, "types": types, "operation": operation, **asdict(used)}
             print(json.dumps(row) if options.json else ROW.format(*map(str, row.values())), flush=True)
+            unfit += used.spilled > 0 or used.shared > CARDS[capability].shared_bytes
+    if unfit:
+        raise SystemExit(f"{unfit} kernels spill or exceed their card's shared memory")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,27 @@ from mixpass.kernels.gpu.tiles import load_rows, row_starts
 from mixpass.kernels.interface import PagedKeys
 
 
+@triton.jit
+def _score(
+    keys: tl.tensor,
+    query: Strided,
+    weights: Strided,
+    token: tl.tensor,
+    heads: tl.constexpr,
+    rank: tl.constexpr,
+    dtype: tl.constexpr,
+    tile: tl.constexpr,
+) -> tl.tensor:
+    """Keys run down the dot, so that most of the sum over heads is within a thread."""
+    total = tl.full((tile.columns,), 0, tl.float32)
+    for first in range(0, heads, tile.rows):
+        some = first + tl.arange(0, tile.rows)
+        queries = cast(load_rows(row_starts(query, token, some), some < heads, rank), triton_dtype(dtype))
+        weight = tl.load(row_starts(weights, token, 0) + some, some < heads, other=0.0)
+        total += tl.sum(tl.maximum(dot(keys, queries.T), 0.0, tl.PropagateNan.ALL) * weight[None, :], axis=1)
+    return total
+
+
 @triton.jit(do_not_specialize=["page_table", "table_stride", "requests", "counts", "rows", "share", "width"])
 def index_scores_kernel(
     scores: tl.tensor,
@@ -34,11 +55,11 @@ def index_scores_kernel(
     dtype: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """A program takes `share` rows. Keys run down its dot, so that most of the sum over heads is within a thread."""
+    """A program takes `share` rows and one block of keys."""
     blocks = tl.cdiv(width, tile.columns)
     top, left = tl.program_id(0) // blocks * share, tl.program_id(0) % blocks * tile.columns
     bottom, positions = tl.minimum(top + share, rows), left + tl.arange(0, tile.columns)
-    own, every_head = top + tl.arange(0, settings.MAX_INDEXER_ROWS), tl.arange(0, tile.rows)
+    own = top + tl.arange(0, settings.MAX_INDEXER_ROWS)
     own_requests = tl.load(requests + own, own < bottom, other=-1)
     own_counts = tl.load(counts + own, own < bottom, other=0)
     while top < bottom:
@@ -51,10 +72,7 @@ def index_scores_kernel(
             keys = operand(load_tokens(cache, stride, slots, present, layout)[0], triton_dtype(dtype))
             for row in range(top, end):
                 token = tl.cast(row, tl.int64)
-                queries = load_rows(row_starts(query, token, every_head), every_head < heads, layout.rank)
-                products = dot(keys, cast(queries, triton_dtype(dtype)).T)
-                weight = tl.load(row_starts(weights, token, 0) + every_head, every_head < heads, other=0.0)
-                total = tl.sum(tl.maximum(products, 0.0, tl.PropagateNan.ALL) * weight[None, :], axis=1)
+                total = _score(keys, query, weights, token, heads, layout.rank, dtype, tile)
                 total = tl.where(positions < tl.load(counts + row), total, -float("inf"))
                 tl.store(scores + token * width + positions, total, positions < width)
         else:
@@ -66,13 +84,13 @@ def index_scores_kernel(
 def index_scores(
     query: Tensor, weights: Tensor, keys: PagedKeys, requests: Tensor, counts: Tensor, width: int
 ) -> Tensor:
-    rows, heads, layout = len(requests), query.shape[1], keys.layout
+    rows, heads, layout, card = len(requests), query.shape[1], keys.layout, card_of(query.device)
     if counts.shape != requests.shape:
         raise ValueError(f"there are {len(counts)} counts for {rows} rows")
     dtype = query.dtype if query.dtype == layout.workspace_dtype else torch.float32
-    tile = settings.for_indexer(heads, torch.bfloat16 if layout.workspace_dtype == torch.bfloat16 else dtype)
+    tile = settings.for_indexer(card, heads, layout.workspace_dtype, dtype)
     blocks = triton.cdiv(width, tile.columns)
-    share = settings.indexer_rows(card_of(query.device), rows, blocks)
+    share = settings.indexer_rows(card, rows, blocks)
     scores = query.new_empty(rows, width, dtype=torch.float32)
     queries = strided(query, rows, heads, layout.rank), strided(weights, rows, heads)
     pages = keys.cache, keys.page_table.contiguous(), keys.page_table.shape[1]

@@ -9,7 +9,7 @@ from functools import cache, lru_cache
 
 import torch
 
-from mixpass.kernels.layout import FP8, Layout
+from mixpass.kernels.layout import FP8, CompactLayout, Layout
 
 MAX_INDEXER_ROWS = 64
 MAX_SPLITS = 128
@@ -76,7 +76,8 @@ class AttentionShape:
 
 def _shared_bytes(card: Card, shape: AttentionShape, rows: int, step: int, ahead: int) -> int:
     """An upper estimate, with `ahead` tiles of keys loading while one is in use."""
-    key, rope, size = padded(shape.key_width), padded(shape.rope_width), shape.dtype.itemsize
+    bf16_part = shape.layout.tail if isinstance(shape.layout, CompactLayout) else shape.rope_width
+    key, rope, size = padded(shape.key_width), padded(bf16_part), shape.dtype.itemsize
     key_and_value = key + shape.expanded * padded(shape.value_width)
     loaded = key_and_value * shape.stored.itemsize + rope * max(2, shape.stored.itemsize)
     if shape.stored != shape.dtype:
@@ -154,11 +155,12 @@ def for_rows(width: int) -> Settings:
     return Settings(rows=max(1, 2048 // padded(width)), columns=padded(width))
 
 
-def for_indexer(heads: int, dtype: torch.dtype) -> Settings:
-    """A program holds `columns` keys in `dtype`, and each turn scores them against one token's heads."""
-    if dtype == torch.float32:
-        return Settings(rows=padded(heads), columns=32, warps=8)
-    return Settings(rows=padded(heads), columns=128, warps=8, stages=3)
+def for_indexer(card: Card, heads: int, keys: torch.dtype, query: torch.dtype) -> Settings:
+    """A program holds `columns` keys, and each turn scores them against `rows` of a token's heads."""
+    if query == torch.float32 and keys != torch.bfloat16:  # no tensor core computes this
+        return Settings(rows=16, columns=16, warps=8)
+    most = 64 if query == keys or _warpgroups(card, 128) else 16  # mma holds a split query's pieces in registers
+    return Settings(rows=min(padded(heads), most), columns=128, warps=8, stages=3)
 
 
 def indexer_rows(card: Card, rows: int, blocks: int) -> int:

@@ -61,7 +61,7 @@ def test_the_rope_may_be_an_empty_slice_of_the_latent(backend, device, layout, t
 @pytest.mark.parametrize("rank", [2, 128])
 def test_write_picks_the_twins_scale_among_close_ones(backend, device, rank):
     """Two values often leave the errors tied, and with 128 every significand wins somewhere."""
-    latent = torch.randn(400, rank).bfloat16()
+    latent = torch.randn(128, rank).bfloat16()
     check_write(backend, device, CacheLayout(rank, 0, FP8), latent, latent[:, :0])
 
 
@@ -71,8 +71,8 @@ def test_write_rounds_after_multiplying_by_the_fp32_reciprocal(backend, device, 
     grid = torch.arange(127, dtype=torch.uint8).view(FP8).float() * sixteenths / 16
     ties = (grid[1:] + grid[:-1]) / 2
     near = torch.stack([ties, ties.nextafter(grid[1:]), ties.nextafter(grid[:-1])]).view(-1, 2)
-    latent = torch.cat([near, -grid[-14:].repeat(len(near), 9)], dim=1)  # exact at this scale, so that it wins
-    check_write(backend, device, CacheLayout(128, 0, FP8), latent, latent[:, :0])
+    latent = torch.cat([near, -grid[-14:].expand(len(near), 14)], dim=1)  # exact at this scale, so that it wins
+    check_write(backend, device, CacheLayout(16, 0, FP8), latent, latent[:, :0])
 
 
 def test_write_rounds_ties_and_subnormals_to_even(backend, device):

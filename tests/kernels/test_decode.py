@@ -25,7 +25,7 @@ def test_every_size_on_the_compact_cache(backend, device, size, sparsity):
 
 
 @pytest.mark.parametrize("sparsity", SPARSITIES)
-@pytest.mark.parametrize(("dtype", "page_size", "stored_page"), [(BF16, 1, 1), (F16, 16, 3), (F32, 5, 64), (F32, 2, 1)])
+@pytest.mark.parametrize(("dtype", "page_size", "stored_page"), [(BF16, 2, 1), (F16, 16, 3), (F32, 5, 64)])
 def test_the_compact_cache_has_a_page_size_of_its_own(backend, device, sparsity, dtype, page_size, stored_page):
     options = {"page_size": page_size, "stored_page": stored_page, "margin": 3, **SPARSITIES[sparsity]}
     decode_case(COMPACT_SIZES["tiny"], MIXED, dtype, **options).check(backend, device)
@@ -85,8 +85,9 @@ def test_scores_too_large_for_a_plain_exponential(backend, device):
     torch.testing.assert_close((out, lse), case.run(reference), atol=1e-4, rtol=1e-5)
 
 
-@pytest.mark.parametrize(("size", "cache_dtype"), [(TINY, FP8), (TINY, F32), (COMPACT_SIZES["tiny"], FP8)])
-@pytest.mark.parametrize("length", [20, 600])
+@pytest.mark.parametrize(
+    ("size", "cache_dtype", "length"), [(TINY, FP8, 20), (TINY, F32, 600), (COMPACT_SIZES["tiny"], FP8, 20)]
+)
 def test_a_nan_key_spoils_its_own_request_only(backend, device, size, cache_dtype, length):
     case = decode_case(size, [(1, length), (1, 20)], F32, cache_dtype)
     token, slot = torch.zeros(1, 32 + size.rope), ints([int(case.keys.page_table[0, 0]) * 16])

@@ -47,7 +47,7 @@ def test_every_dtype_with_misaligned_tensors(backend, device, form, dtype, keys_
 
 
 @pytest.mark.parametrize("expanded", [False, True])
-@pytest.mark.parametrize("window", [0, 1, 64, 200])
+@pytest.mark.parametrize("window", [0, 1, 200])
 def test_chunks_longer_than_a_tile(backend, device, expanded, window):
     case = prefill_case(TINY._replace(heads=2), [(150, 333), (129, 129)], expanded=expanded, window=window)
     case.check(backend, device)

@@ -21,6 +21,7 @@ KERNELS = {
     "prefill": ["prefill"],
     "prefill-top-k": ["prefill"],
     "prefill-expanded": ["prefill"],
+    "index": ["index_scores"],
     "experts": ["routed_linear"] * 2,  # for a weight and for its transpose
 }
 
@@ -29,22 +30,23 @@ KERNELS = {
     ("card", "size", "types", "operations", "dots"),
     [
         (settings.H100, "v3", "bf16/fp8", ["write", "read", "decode-top-k", "prefill-top-k", "experts"], "wgmma"),
+        (settings.H100, "indexer", "fp32/fp8", ["index"], "wgmma"),
         (settings.B200, "minicpm", "bf16/fp8", ["decode", "prefill-expanded"], "tcgen05.mma"),
-        (settings.A100, "v2-lite", "bf16/fp8", ["write", "decode", "prefill-expanded"], "mma.sync"),
-        (settings.RTX_4090, "glm-lite", "fp16/fp8", ["decode", "prefill"], "mma.sync"),
-        (settings.H100, "no-rope", "fp32", ["write", "decode", "prefill-expanded"], "none"),  # so no tf32
+        (settings.A100, "v4-flash", "bf16/fp8", ["write", "decode-top-k"], "mma.sync"),
+        (settings.RTX_4090, "glm-lite", "fp16/fp8", ["decode", "prefill-expanded"], "mma.sync"),
+        (settings.H100, "no-rope", "fp32", ["decode", "prefill"], "none"),  # so no tf32
     ],
-    ids=["sm_90", "sm_100", "sm_80", "sm_89", "fp32"],
+    ids=["sm_90", "indexer", "sm_100", "sm_80", "sm_89", "fp32"],
 )
 def test_kernels_compile_once_and_fit_the_card(card, size, types, operations, dots):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     options = ["--json", "--cards", str(card.capability), "--sizes", size, "--types", types, "--operations"]
     report = subprocess.check_output([sys.executable, SCRIPT, *options, *operations], env=environment, text=True)
     kernels = [json.loads(line) for line in report.splitlines()]
-    # The script runs steps of many lengths, batches and alignments, and lists every kernel that they compile.
+    # The script runs steps of many lengths, list widths, batches and alignments, and lists each kernel compiled.
     assert [kernel["kernel"] for kernel in kernels] == [name for operation in operations for name in KERNELS[operation]]
     for kernel in kernels:
         assert kernel["spilled"] == 0, kernel
         assert kernel["shared"] <= card.shared_bytes, kernel
-        if kernel["kernel"] in ("decode", "prefill", "routed_linear"):
+        if kernel["kernel"] in ("decode", "prefill", "index_scores", "routed_linear"):
             assert (kernel["tensor_core"], kernel["async_loads"]) == (dots, types != "fp32"), kernel
