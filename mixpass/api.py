@@ -33,6 +33,14 @@ class Compiled:
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return _compiled(copy.deepcopy(self._uncompiled, memo), self.engine.options)
 
+    @property
+    def generation_config(self) -> Any:
+        return self._uncompiled.generation_config
+
+    @generation_config.setter
+    def generation_config(self, config: Any) -> None:
+        self._uncompiled.generation_config = self.engine.runner.model.generation_config = config
+
     def train(self, mode: bool = True) -> Any:
         self._uncompiled.train(mode)
         return super().train(mode)  # type: ignore[misc]
@@ -49,8 +57,8 @@ def _shared(name: str) -> property:
 
 METHODS: dict[str, Callable[..., Any]] = {
     "forward": lambda self, *args, **kwargs: forward(self.engine, *args, **kwargs),
-    "generate": lambda self, *args, **kwargs: generate(self, self.engine, *args, **kwargs),
-    "generate_batch": lambda self, *args, **kwargs: generate_batch(self, self.engine, *args, **kwargs),
+    "generate": lambda self, *args, **kwargs: generate(self.engine, *args, **kwargs),
+    "generate_batch": lambda self, *args, **kwargs: generate_batch(self.engine, *args, **kwargs),
 }
 
 
@@ -73,11 +81,12 @@ def _compiled_class(base: Any, peft: bool) -> type:
 
 
 def _compiled(model: Any, options: Options) -> Any:
+    base: Any = type(model)
     if adapters.is_peft_model(model):
         inner = _compiled(_language_model(model), options)
-        return twin_of(model, _compiled_class(type(model), True), engine=inner.engine, _uncompiled=model, _inner=inner)
+        return twin_of(model, _compiled_class(base, peft=True), engine=inner.engine, _uncompiled=model, _inner=inner)
     engine = Engine(Runner(_language_model(model), options))
-    return twin_of(model, _compiled_class(type(model), False), engine=engine, _uncompiled=model)
+    return twin_of(model, _compiled_class(base, peft=False), engine=engine, _uncompiled=model)
 
 
 def _original(model: Any) -> Any:

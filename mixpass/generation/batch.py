@@ -16,7 +16,6 @@ from mixpass.runtime.settings import invalid_settings_refused
 
 
 def generate_batch(
-    fast: Any,
     engine: Engine,
     inputs: Any,
     generation_config: Any = None,
@@ -29,7 +28,7 @@ def generate_batch(
 ) -> dict[str, GenerationOutput]:
     """`settings` are those of `Engine.submit`. The engine always persists, and compiles on its first step."""
     settings |= _batching_settings(continuous_batching_config, settings)
-    config = fast.generation_config if generation_config is None else generation_config
+    config = engine.runner.model.generation_config if generation_config is None else generation_config
     copies = settings.pop("num_return_sequences", None) or config.num_return_sequences or 1
     seed = settings.pop("seed", None)
     config = copy.deepcopy(config)

@@ -6,14 +6,14 @@ Neither can change a token, so the rows need not wait for them: a row that ran o
 from typing import Any
 
 import torch
-from transformers.generation import GenerateDecoderOnlyOutput
 
 from mixpass.generation.rows import Call, Rows
 from mixpass.runtime.settings import is_stock
 
 
-def decode(call: Call, rows: Rows) -> Any:
-    config, criteria, streamer = call.config, call.criteria, call.options["streamer"]
+def decode(call: Call, rows: Rows) -> tuple[torch.Tensor, Any, Any]:
+    """The sequences, and the scores and logits if the call keeps them."""
+    criteria, streamer = call.criteria, call.options["streamer"]
     # The stock criteria run anywhere, and on the host they cost no wait for the device.
     device = "cpu" if all(map(is_stock, criteria)) else call.input_ids.device
     sequences = call.input_ids.to(device)
@@ -40,7 +40,4 @@ def decode(call: Call, rows: Rows) -> Any:
         rows.close()
     if streamer is not None:
         streamer.end()
-    sequences = sequences.to(call.input_ids.device)
-    if config.return_dict_in_generate:
-        return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits)
-    return sequences
+    return sequences.to(call.input_ids.device), scores, logits

@@ -9,10 +9,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from transformers.generation import GenerateDecoderOnlyOutput
 
 from mixpass.errors import MixpassError, RequestError
+from mixpass.forward import DeferredCache
 from mixpass.generation.batch import generate_batch
 from mixpass.generation.decode import decode
+from mixpass.generation.returned_cache import Replay, adds_nothing
 from mixpass.generation.rows import Call, start_rows
 from mixpass.runtime.engine import Engine
 from mixpass.runtime.settings import unserved_reason
@@ -29,10 +32,10 @@ _announced: weakref.WeakKeyDictionary[Engine, set[str]] = weakref.WeakKeyDiction
 class Session:
     """One call of `generate`."""
 
-    fast: Any
     engine: Engine
     given: dict[str, Any]  # the caller's keywords
     processor_arguments: dict[str, Any] = field(default_factory=dict)
+    resumed: DeferredCache | None = None  # taken out of `given`; it must end up holding this call's tokens
     prepared: bool = False  # an error before this is a fault in the request
 
     def announce(self, reason: str) -> None:
@@ -42,16 +45,27 @@ class Session:
             announced.add(reason)
             warnings.warn(f"mixpass cannot serve {reason}, so such calls run on transformers' own loop", stacklevel=2)
 
+    def hand_over(self, fill: Callable[[], Any]) -> DeferredCache:
+        """transformers extends a caller's cache in place."""
+        if self.resumed is None:
+            return DeferredCache(fill)
+        self.resumed._fill = fill
+        return self.resumed
 
-def generate(fast: Any, engine: Engine, *args: Any, **kwargs: Any) -> Any:
+
+def generate(engine: Engine, *args: Any, **kwargs: Any) -> Any:
     model = engine.runner.model
     base: type = type(model)
-    session = Session(fast, engine, kwargs)
+    session = Session(engine, kwargs)
     # A stand-in for this call: the model's own attributes, with the loops overridden.
     host = object.__new__(_host_class(base))
-    vars(host).update(vars(model), generation_config=fast.generation_config, _session=session)
+    vars(host).update(vars(model), _session=session)
     vars(host).pop("generate", None)
-    _check_inputs(args[0] if args else kwargs.get("inputs", kwargs.get("input_ids")), kwargs)
+    input_ids = args[0] if args else kwargs.get("inputs", kwargs.get("input_ids"))
+    _check_inputs(input_ids, kwargs)
+    for name in CACHE_ARGUMENTS:
+        if adds_nothing(kwargs.get(name), model, input_ids, kwargs):
+            session.resumed = kwargs.pop(name)
     if kwargs.get("custom_generate") is not None:
         session.announce("custom_generate")
     try:
@@ -107,7 +121,7 @@ def _host_class(base: Any) -> Any:
         return base._get_logits_processor(host, **arguments)
 
     def batch(host: Any, inputs: Any, generation_config: Any = None, **settings: Any) -> Any:
-        return generate_batch(host._session.fast, host._session.engine, inputs, generation_config, **settings)
+        return generate_batch(host._session.engine, inputs, generation_config, **settings)
 
     members = {name: loop(getattr(base, name)) for name in ("_sample", "_assisted_decoding", "_beam_search")}
     members |= {"_get_logits_processor": remember_processor_arguments, "generate_batch": batch}
@@ -128,17 +142,27 @@ def _decode(host: Any, theirs: Callable[..., Any], input_ids: torch.Tensor, argu
         mask=inputs.get("attention_mask"),
         embeddings=inputs.get("inputs_embeds"),
     )
+    cache_name = next((name for name in CACHE_ARGUMENTS if inputs.get(name) is not None), None)
     reason = unserved_reason(call.config) or _unserved_input(call, inputs, session.given)
     if reason is None:
         session.engine.refresh()
         rows = start_rows(call)
         if rows is not None:
             session.prepared = True
-            return decode(call, rows)
+            sequences, scores, logits = decode(call, rows)
+            cache = {}
+            if cache_name and (call.config.return_dict_in_generate or session.resumed is not None):
+                cache[cache_name] = session.hand_over(Replay.of(call, sequences, cache_name, inputs[cache_name]))
+            if call.config.return_dict_in_generate:
+                return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits, **cache)
+            return sequences
         reason = "whole-batch logits processors on a batch beyond max_running_requests or max_cache_tokens"
     if session.given.get("custom_generate") is None:
         session.announce(reason)
-    return theirs(host, input_ids, **arguments)
+    output = theirs(host, input_ids, **arguments)
+    if cache_name:
+        session.hand_over(lambda: inputs[cache_name])
+    return output
 
 
 def _unserved_input(call: Call, inputs: dict[str, Any], given: dict[str, Any]) -> str | None:

@@ -9,7 +9,7 @@ PROMPTS = [prompt(length) for length in (5, 23, 2)]
 
 
 def run(engine, *args, **kwargs):
-    return generate_batch(engine.runner.model, engine, *args, **kwargs)
+    return generate_batch(engine, *args, **kwargs)
 
 
 def test_ragged_prompts_come_back_in_order_with_a_progress_bar(capsys):

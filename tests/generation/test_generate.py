@@ -343,3 +343,21 @@ def test_training_goes_on_between_rollouts():
         model.eval().load_state_dict(saved)
         optimizer.zero_grad()
     assert not torch.equal(*rollouts)
+
+
+def test_a_new_generation_config_reaches_every_way_in():
+    fast, ids = compile_exactly(zoo.build("deepseek_v3", num_hidden_layers=1)), prompt(5)
+    fast.generation_config = hf.GenerationConfig(max_new_tokens=3, sequence_bias=[[[7], 100.0]])
+    assert expected(ids, fast) == [7, 7, 7]
+    assert fast.generate_batch([ids])["req_0"].generated_tokens == [7, 7, 7]
+    assert list(fast.engine.submit(ids).stream()) == [7, 7, 7]
+
+
+def test_a_trainers_switches_cost_no_compilation():
+    model = zoo.build("deepseek_v3", num_hidden_layers=1)
+    fast = compile_exactly(model)
+    compilations = fast.engine.stats.compilations
+    for each in (fast, model):
+        each.train().enable_input_require_grads()
+        assert expected(PROMPTS[0], fast, max_new_tokens=2) == expected(PROMPTS[0], model.eval(), max_new_tokens=2)
+    assert fast.engine.stats.compilations == compilations

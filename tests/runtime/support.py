@@ -35,7 +35,7 @@ def new_engine(name="deepseek_v3", **options):
 
 
 def generate_on(engine, *args, **kwargs):
-    return generate(engine.runner.model, engine, *args, **kwargs)
+    return generate(engine, *args, **kwargs)
 
 
 def prompt(length, seed=0):

@@ -1,0 +1,58 @@
+"""The cache in `generate`'s output. It costs nothing until it is read, and the engine can continue from it unread."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from mixpass.forward import DeferredCache
+from mixpass.generation.rows import Call
+from mixpass.model import borrowed
+
+
+@dataclass(eq=False)
+class Replay:
+    """Fills transformers' cache with all of a call's tokens but the last, which the model never read."""
+
+    model: Any
+    name: str  # the forward's keyword for its cache
+    empty: Any
+    embeddings: Tensor | None  # these stand for the prompt, and `ids` follow them
+    ids: Tensor
+    mask: Tensor
+
+    @classmethod
+    def of(cls, call: Call, sequences: Tensor, name: str, empty: Any) -> "Replay":
+        width = call.input_ids.shape[1]
+        mask = pad(call.prompt_mask.long(), (0, sequences.shape[1] - width - 1), value=1).to(sequences.device)
+        embeddings = None if call.embeddings is None else call.embeddings.detach().clone()
+        ids = sequences[:, 0 if embeddings is None else width : -1].clone()
+        return cls(call.engine.runner.model, name, empty, embeddings, ids, mask)
+
+    def __call__(self) -> Any:
+        inputs = {"input_ids": self.ids}
+        if self.embeddings is not None:
+            inputs = {"inputs_embeds": torch.cat([self.embeddings, self.model.get_input_embeddings()(self.ids)], 1)}
+        inputs |= {"attention_mask": self.mask, "position_ids": (self.mask.cumsum(1) - 1).clamp(min=0)}
+        with borrowed(self.model):
+            self.model(**inputs, **{self.name: self.empty}, use_cache=True, logits_to_keep=1)
+        return self.empty
+
+
+def adds_nothing(cache: Any, model: Any, input_ids: Tensor | None, given: dict[str, Any]) -> bool:
+    """Whether this is an unread cache from `generate`, and the call repeats all the tokens that it stands for."""
+    replay = cache._fill if isinstance(cache, DeferredCache) else None
+    if not isinstance(replay, Replay) or replay.model is not model or replay.embeddings is not None:
+        return False
+    if input_ids is None or any(given.get(name) is not None for name in ("inputs_embeds", "custom_generate")):
+        return False
+    mask, width = given.get("attention_mask"), replay.ids.shape[1]
+    mask = torch.ones_like(input_ids) if mask is None else mask
+    return (
+        mask.shape == input_ids.shape
+        and input_ids.shape[1] > width
+        and input_ids[:, :width].tolist() == replay.ids.tolist()
+        and mask[:, :width].tolist() == replay.mask.tolist()
+    )
