@@ -19,8 +19,8 @@ SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROTATED_PAIRS = (21, 21, 22)  # for each of the source's key heads; its slower pairs go into the latent, unrotated
 HEAD, RANK, ROPE, NOPE = 64, 256, 128, 32
 TINY = 2.0**-24  # the latent's RMSNorm is linear for inputs far below its epsilon
-KEPT_SETTINGS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-KEPT_SETTINGS += ("rms_norm_eps", "bos_token_id", "eos_token_id", "pad_token_id")
+KEPT_SETTINGS = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]
+KEPT_SETTINGS += ["rms_norm_eps", "bos_token_id", "eos_token_id", "pad_token_id"]
 
 
 def _config(source: Any) -> Any:

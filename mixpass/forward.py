@@ -41,7 +41,7 @@ class DeferredCache(DynamicCache):
 
     def _become_real(self) -> None:
         with torch.no_grad():
-            real = vars(self).pop("_fill")()
+            real = self._fill()
         self.__class__, self.__dict__ = type(real), vars(real)
 
     def __getattr__(self, name: str) -> Any:
@@ -154,7 +154,7 @@ def forward(engine: Engine, *args: Any, **kwargs: Any) -> Any:
     return output if kwargs.get("return_dict", model.config.return_dict) is not False else output.to_tuple()
 
 
-def _output_type(model: Any) -> type:
+def _output_type(model: Any) -> Any:
     annotation = inspect.signature(type(model).forward).return_annotation
     options = (option for option in typing.get_args(annotation) or [annotation] if dataclasses.is_dataclass(option))
     return next(options, CausalLMOutputWithPast)

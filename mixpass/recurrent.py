@@ -20,9 +20,10 @@ STATES = ("conv_states", "recurrent_states")
 CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
 
 
-def cache_argument(module: nn.Module) -> str | None:
+def cache_argument(module: nn.Module) -> str:
+    """The name under which the module takes a cache, or ""."""
     parameters = inspect.signature(type(module).forward).parameters
-    return next((name for name in CACHE_ARGUMENTS if name in parameters), None)
+    return next((name for name in CACHE_ARGUMENTS if name in parameters), "")
 
 
 def _stacked(layers: Sequence[Any]) -> Any:

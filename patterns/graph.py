@@ -11,7 +11,7 @@ from torch.fx import Node
 
 aten = torch.ops.aten
 
-Size = int | sympy.Expr
+Size = Any  # an int, or a sympy expression
 
 # Ops that only move the elements of their first argument.
 MOVES = {aten.reshape, aten.permute, aten.expand, aten.slice, aten.select, aten.clone}

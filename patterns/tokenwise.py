@@ -91,7 +91,7 @@ def _mixes(node: Node) -> Refusal:
 
 def _after_reshape(node: Node, source: Node, inner: int) -> int:
     def trailing(side: Node) -> int:
-        return math.prod(shape(side)[dynamic_dims(side)[0] + 1 :])  # type: ignore[return-value]
+        return math.prod(shape(side)[dynamic_dims(side)[0] + 1 :])
 
     new_inner, remainder = divmod(inner * trailing(source), trailing(node))
     if remainder or (_per_token(node) or 0) % new_inner:

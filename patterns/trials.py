@@ -50,7 +50,7 @@ class Trials:
             if shortest > LONGEST_TRIAL:
                 raise Refusal(result, f"its choice of keys could change at {shortest} tokens, too many to try")
             self._verdicts[key] = judge(shortest)
-        return self._verdicts[key]  # type: ignore[no-any-return]
+        return self._verdicts[key]
 
 
 def _thresholds(node: Node) -> list[int]:

@@ -7,8 +7,9 @@ from mixpass.accuracy import agreement, cached_logits
 from tests import oracle, zoo
 
 # Longer than every top-k (12), window (10) and compression ratio (4, 16) in the zoo. 7 and 13 divide none of them.
-LENGTHS, NEW = (41, 3, 35, 18), 16
-FP8_MAX_KL = 0.15  # random weights with sharpened attention, where one changed top-k choice moves much of a row
+LENGTHS, NEW = (35, 28, 3, 41), 18
+# These models are random, with sharpened attention. Where 12 keys are selected, one changed choice moves much of a row.
+FP8_MAX_KL, FP8_MAX_KL_TOP_K = 0.02, 0.12
 
 
 @pytest.mark.parametrize("name", zoo.NAMES)
@@ -17,22 +18,22 @@ def test_family(name):
     expected = [oracle.greedy(model, prompt, NEW) for prompt in batch]
 
     for split, chunk, page_size in ((True, 7, 5), (False, 13, 16)):
-        tight = {"max_cache_tokens": 96, "max_running_requests": 3, "page_size": page_size}
+        tight = {"max_cache_tokens": 80, "max_running_requests": 3, "page_size": page_size}
         engine = oracle.exact(model, backend="cpu", split_decode_attn=split, batch_max_tokens=chunk, **tight).engine
         oracle.assert_same(oracle.staggered(engine, batch, NEW), expected)
         assert engine.stats.mixed_steps and engine.stats.preemptions
 
-    text = batch[0] + batch[2]
+    text = batch[0] + batch[3]
     with torch.no_grad():
         reference = model(torch.tensor([text]), use_cache=False).logits[0]
         torch.testing.assert_close(
             oracle.exact(model, backend="cpu")(torch.tensor([text])).logits[0], reference, atol=1e-4, rtol=0
         )
     runner = oracle.exact(model, backend="cpu", kv_cache_dtype="fp8", batch_max_tokens=29).engine.runner
+    limit = FP8_MAX_KL_TOP_K if "index_topk" in zoo.CONFIGS[name] else FP8_MAX_KL
     for decode in (False, True):
         logits = torch.cat(list(cached_logits(runner, text, decode)))
-        print(name, agreement(reference, logits, text).kl)
-        assert logits.isfinite().all() and 0 < agreement(reference, logits, text).kl < FP8_MAX_KL
+        assert logits.isfinite().all() and 0 < agreement(reference, logits, text).kl < limit
 
 
 @pytest.mark.parametrize("name", [name for name in ("deepseek_v32", "deepseek_v4") if name in zoo.NAMES])

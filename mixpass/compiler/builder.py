@@ -74,7 +74,7 @@ class Builder:
             function = SIZE_OPS[type(extent).__name__]
             self._sizes[extent] = functools.reduce(
                 functools.partial(self._combine, function), map(self.size, extent.args)
-            )  # type: ignore[assignment]
+            )
         return self._sizes[extent]
 
     def _combine(self, function: Callable[..., Any], *terms: Node | int) -> Node:
@@ -111,8 +111,11 @@ class Builder:
         key = repr((node.target, map_arg(call, describe)))
         if key not in self._examples:
             args, kwargs = map_arg(call, value)
-            with torch._guards.detect_fake_mode([value(source) for source in self.graph.find_nodes(op="placeholder")]):
-                self._examples[key] = FAKES.get(node.target, node.target)(*args, **kwargs)
+            mode = torch._guards.detect_fake_mode([value(source) for source in self.graph.find_nodes(op="placeholder")])
+            function = FAKES.get(node.target, node.target)
+            assert mode is not None and callable(function)
+            with mode:
+                self._examples[key] = function(*args, **kwargs)
         return self._examples[key]
 
     def replay(self, step: Node, source: Node) -> Node:

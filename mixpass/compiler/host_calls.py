@@ -56,7 +56,11 @@ def _trace_rope(calls: list[HostCall], module: nn.Module, *args: Any, **kwargs: 
     return pytree.tree_map_only(Tensor, lambda _: next(results), sample)
 
 
-def _trace_recurrent(calls: list[HostCall], call: RecurrentCall, *args: Any, **kwargs: Any) -> Tensor:
+def _trace_recurrent(
+    calls: list[HostCall], call: RecurrentCall, module: nn.Module, *args: Any, **kwargs: Any
+) -> Tensor:
+    if "position_ids" not in inspect.signature(type(module).forward).parameters:
+        kwargs.pop("position_ids", None)  # some models hand it to every layer
     hidden_states, *others = tensors_in((args, kwargs))
     if others:
         raise TypeError("a recurrent layer must take no tensor but its hidden states")
@@ -70,7 +74,7 @@ def install_host_calls(model: nn.Module) -> list[HostCall]:
         if depends_on_length(module):
             module.forward = functools.partial(_trace_rope, calls, module)
     for module, call in find_recurrent(model).items():
-        module.forward = functools.partial(_trace_recurrent, calls, call)
+        module.forward = functools.partial(_trace_recurrent, calls, call, module)
     return calls
 
 

@@ -31,7 +31,7 @@ def compile_piece(piece: Piece, most_tokens: int) -> Callable[..., Any]:
     The example is therefore the longest step there can be, which makes every upper bound hold for all steps.
     """
     mode = FakeTensorMode(shape_env=ShapeEnv())
-    dynamic = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.DYNAMIC])
+    dynamic: Any = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.DYNAMIC])
     length = mode.from_tensor(torch.empty(most_tokens, device="meta"), symbolic_context=dynamic).shape[0]
     with mode:
         examples = [_example(operand, length) for operand in piece.operands]

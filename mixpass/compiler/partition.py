@@ -176,7 +176,7 @@ def _segment(node: Node) -> tuple[bool, str | None, Any]:
         return True, None, None
     fake = value(node) if isinstance(value(node), Tensor) else value(node)[0]
     lengths = (size(extent) for extent in fake.shape if not isinstance(size(extent), int))
-    return False, node.meta.get("layer"), next(lengths).as_coeff_Mul()[1]  # type: ignore[union-attr]
+    return False, node.meta.get("layer"), next(lengths).as_coeff_Mul()[1]
 
 
 def partition(graph: Graph, positions: Node) -> Partition:

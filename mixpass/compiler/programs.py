@@ -1,6 +1,7 @@
 """Keeps a model's recent programs, so that other options, or switching an adapter back, need no new trace."""
 
 import threading
+import warnings
 import weakref
 from collections.abc import Hashable
 from typing import Any
@@ -9,9 +10,21 @@ from mixpass.compiler.pipeline import Program, rewrite
 from mixpass.compiler.report import Report
 
 KEPT_PER_MODEL = 8
+HOOKING_LIBRARIES = ("transformers", "peft")  # their hooks serve training and optional outputs
 
 _programs: weakref.WeakKeyDictionary[Any, dict[Hashable, Program]] = weakref.WeakKeyDictionary()
 _tracing = threading.Lock()  # torch's tracer patches nn.Module for the whole process
+
+
+def _warn_of_hooks(model: Any) -> None:
+    for path, module in model.named_modules():
+        hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        if any(str(getattr(hook, "__module__", "")).partition(".")[0] not in HOOKING_LIBRARIES for hook in hooks):
+            return warnings.warn(
+                f"{path or 'The model'} has a forward hook. mixpass keeps what the hook does to tensors, but does not "
+                "call it in each step: it cannot record anything, and Python values that it reads stay as they are now.",
+                stacklevel=2,
+            )
 
 
 def program_for(model: Any, structure: Hashable, backend: str) -> Program:
@@ -22,6 +35,7 @@ def program_for(model: Any, structure: Hashable, backend: str) -> Program:
             report, program = rewrite(model, backend)
             report.raise_if_refused()
             assert program is not None
+            _warn_of_hooks(model)
         kept[structure, backend] = program
         if len(kept) > KEPT_PER_MODEL:
             del kept[next(iter(kept))]

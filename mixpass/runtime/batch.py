@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Chunk:
     """One request's share of a step."""
 
@@ -20,7 +20,7 @@ class Chunk:
     shift: int = 0  # added to the positions that the model sees
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Batch:
     """The prefill chunks, then the last `decodes` chunks, which decode."""
 

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from expecttest import assert_expected_inline
 
@@ -26,8 +27,20 @@ def test_the_program_between_its_pieces():
     calls = [node for node in program.partition.main.graph.nodes if op_name(node) not in ("getitem", node.target)]
     names = [f"piece {node.args[0].args[1]}" if op_name(node) == "call" else op_name(node) for node in calls]
     assert_expected_inline(
-        ", ".join(names),
-        """piece 0, with_embeddings, piece 1, piece 2, split_attention, piece 3, piece 2, split_attention, piece 4, piece 5, keep_rows, piece 6""",
+        "\n".join(names),
+        """\
+piece 0
+with_embeddings
+piece 1
+piece 2
+split_attention
+piece 3
+piece 2
+split_attention
+piece 4
+piece 5
+keep_rows
+piece 6""",
     )
 
 
@@ -56,7 +69,8 @@ def test_layers_that_pass_a_value_on_the_side():
     for layer in model.model.layers:
         layer.mlp.register_forward_hook(hook)
     model.model.norm.register_forward_hook(lambda _, __, out: out + side["last"])
-    oracle.assert_generates_alike(model)
+    with pytest.warns(UserWarning, match=r"model\.layers\.0\.mlp has a forward hook"):
+        oracle.assert_generates_alike(model)
 
 
 def test_only_the_rows_that_need_logits_reach_the_head():

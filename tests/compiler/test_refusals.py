@@ -9,6 +9,8 @@ import transformers
 import mixpass
 from tests import oracle, zoo
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*has a forward hook")
+
 
 def refusal(model):
     with pytest.raises(mixpass.UnsupportedModelError) as caught:
