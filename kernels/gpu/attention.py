@@ -133,6 +133,8 @@ def attend(
         else:
             places = locate(source, positions, present)
         keys, rope_keys, values = fetch(source, places, present, shape)
+        if shape.expanded:  # its larger tiles would spill with a split fp32 operand
+            keys, rope_keys, values = cast(keys, dtype), cast(rope_keys, dtype), cast(values, dtype)
         # Triton lays a dot that feeds another along the rows alone, so at 64 rows both warpgroups would compute all
         # the scores. Scaling the two dots apart, and masking under a branch, hides the chain from it.
         scores = dot(queries, operand(keys, dtype).T)
