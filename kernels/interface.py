@@ -7,9 +7,12 @@ strides as long as the last is 1. `rope` may be 0. Index tensors are contiguous 
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from mixpass.kernels.layout import Layout
+
+KERNEL_DTYPES = {torch.float32, torch.bfloat16, torch.float16}
 
 
 @dataclass(frozen=True)

@@ -93,3 +93,15 @@ def test_the_matchers_and_passes_name_no_model():
     names = "|".join([*(name.replace("_", "[-_]?") for name in zoo.CONFIGS), "llama", r"\w+ForCausalLM"])
     sources = [*(ROOT / "patterns").glob("*.py"), *(ROOT / "mixpass" / "compiler").glob("*.py")]
     assert sources and not [path for path in sources if re.search(names, path.read_text(), re.IGNORECASE)]
+
+
+@torch.inference_mode()
+def test_all_of_it_under_inference_mode():
+    oracle.assert_generates_alike(
+        oracle.one_layer(num_hidden_layers=2, first_k_dense_replace=2), enable_prefix_caching=True
+    )
+
+
+def test_float64_is_refused():
+    with pytest.raises(mixpass.UnsupportedModelError, match=r"not torch\.float64"):
+        oracle.exact(oracle.one_layer().double())

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import mixpass
 from mixpass.cli.progress import waiting
@@ -30,7 +31,10 @@ def load_model(arguments: argparse.Namespace) -> Any:
     with _loading(arguments.model), true_block_sizes():
         device = torch.device(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))
         torch.empty(0, device=device)  # an absent device fails here, before any download
-        model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=arguments.dtype, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(arguments.model, trust_remote_code=False)
+        # The checkpoint's own class, since image-text models and a few others are unknown to the auto class.
+        loader = getattr(transformers, (config.architectures or [""])[0], AutoModelForCausalLM)
+        model = loader.from_pretrained(arguments.model, dtype=arguments.dtype, trust_remote_code=False)
         return model.to(device)
 
 

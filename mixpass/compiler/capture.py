@@ -170,7 +170,7 @@ def _lift_weights(module: GraphModule, model: nn.Module, mode: FakeTensorMode) -
     lifted: dict[int, Node] = {}
     weights: list[str | Tensor] = []
     for node in graph.find_nodes(op="get_attr"):
-        tensor = getattr(module, node.target)  # type: ignore[arg-type]
+        tensor = getattr(module, node.target)
         if tensor.ndim == 0 and all(op(user) is aten.lift_fresh_copy for user in node.users):
             node.op, node.target, node.args = "call_function", aten.full.default, ([], tensor.item())
             node.kwargs = {"dtype": tensor.dtype, "device": tensor.device}
@@ -212,7 +212,7 @@ def _capture(model: Any, longest: int) -> Capture:
     shape_env, reuse = ShapeEnv(), _LayerReuse(survey)
     scopes = _Scopes(shape_env)
     mode = FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True, static_shapes=True)
-    dynamic = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.STATIC, DimDynamic.DYNAMIC])
+    dynamic: Any = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.STATIC, DimDynamic.DYNAMIC])
     input_ids = mode.from_tensor(example, static_shapes=False, symbolic_context=dynamic)
     length = input_ids.shape[1].node.expr  # type: ignore[attr-defined]
     with _instrumented(model, scopes, reuse.layer) as calls, mode, enable_python_dispatcher():

@@ -59,8 +59,8 @@ def _trace_rope(calls: list[HostCall], module: nn.Module, *args: Any, **kwargs: 
 def _trace_recurrent(
     calls: list[HostCall], call: RecurrentCall, module: nn.Module, *args: Any, **kwargs: Any
 ) -> Tensor:
-    if "position_ids" not in inspect.signature(type(module).forward).parameters:
-        kwargs.pop("position_ids", None)  # some models hand it to every layer
+    declared = inspect.signature(type(module).forward).parameters  # models hand rope to layers that do not ask for it
+    kwargs = {name: item for name, item in kwargs.items() if name in declared}
     hidden_states, *others = tensors_in((args, kwargs))
     if others:
         raise TypeError("a recurrent layer must take no tensor but its hidden states")

@@ -87,6 +87,7 @@ def _has_contract(node: Node) -> bool:
     return runs_between_pieces(node) or node.target is markers.mark
 
 
+@torch.inference_mode(False)
 def rewrite(model: Any, backend: str) -> tuple[Report, Program | None]:
     """The program is None if the report holds a refusal."""
     report = Report()

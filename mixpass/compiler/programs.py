@@ -22,7 +22,7 @@ def _warn_of_hooks(model: Any) -> None:
         if any(str(getattr(hook, "__module__", "")).partition(".")[0] not in HOOKING_LIBRARIES for hook in hooks):
             return warnings.warn(
                 f"{path or 'The model'} has a forward hook. mixpass keeps what the hook does to tensors, but does not "
-                "call it in each step: it cannot record anything, and Python values that it reads stay as they are now.",
+                "call it in each step: it cannot record anything, and Python values that it reads are fixed now.",
                 stacklevel=2,
             )
 

@@ -6,10 +6,9 @@ from torch.fx import Graph, Node
 from mixpass import ops
 from mixpass.compiler.builder import Builder, prune, replace
 from mixpass.fp8_weights import dequantize_experts, routed_fp8_linear
+from mixpass.kernels.interface import KERNEL_DTYPES
 from mixpass.patterns.graph import shape, value
 from mixpass.patterns.linear import ExpertsMatch, match_experts, match_linear
-
-KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def _routed(build: Builder, match: ExpertsMatch, backend: str) -> Node:

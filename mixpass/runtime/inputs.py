@@ -20,11 +20,9 @@ ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that is less alig
 DTYPES = {4: torch.int32, 8: torch.int64}
 
 
-def _upload(arrays: Sequence[Ints], device: torch.device) -> list[Tensor]:
-    if device.type == "cpu":
-        return [torch.from_numpy(array) for array in arrays]
+def in_one_copy(arrays: Sequence[Ints], device: torch.device) -> list[Tensor]:
     starts = [0, *itertools.accumulate(-(-array.nbytes // ALIGNMENT) * ALIGNMENT for array in arrays)]
-    host = torch.empty(starts[-1], dtype=torch.uint8, pin_memory=device.type == "cuda")
+    host = torch.empty(starts[-1], dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
     for array, start in zip(arrays, starts, strict=False):
         host.numpy()[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
     packed = host.to(device, non_blocking=True)
@@ -74,7 +72,8 @@ def step_inputs(
     named |= {group_numbers_name(ratio): completed_groups(layout, ratio)[1].clip(0) for ratio in ratios}
     plans = [kind.plan(layout) for kind in kinds]
     indices = (np.ascontiguousarray(array, np.int32) for plan in plans for array in plan.arrays)
-    tensors = iter(_upload([*named.values(), *indices], device))
+    arrays = [*named.values(), *indices]
+    tensors = iter(map(torch.from_numpy, arrays) if device.type == "cpu" else in_one_copy(arrays, device))
     step: dict[str, Any] = {name: next(tensors) for name in named}
     for number, plan in enumerate(plans):
         step.update(zip(plan_names(number), ([next(tensors) for _ in plan.arrays], plan.counts), strict=True))

@@ -13,7 +13,8 @@ from mixpass.backends import choose_backend, load_backend
 from mixpass.compiler.lower import lower
 from mixpass.compiler.programs import program_for
 from mixpass.config import Options
-from mixpass.errors import RequestError
+from mixpass.errors import RequestError, UnsupportedModelError
+from mixpass.kernels.interface import KERNEL_DTYPES
 from mixpass.model import context_length, model_device, named_tensors, structure
 from mixpass.rope import depends_on_length, regime
 from mixpass.runtime.batch import Batch
@@ -32,6 +33,7 @@ class Runner:
         self._structure: Hashable = None
         self.refresh()
 
+    @torch.inference_mode(False)
     def refresh(self) -> bool:
         """Binds the live weights. Returns whether the model had changed so much that it was compiled again."""
         settle_adapters(self.model)
@@ -50,6 +52,8 @@ class Runner:
         self.device = model_device(self.model)
         backend = choose_backend(self.options.backend, self.device)
         self.program = program_for(self.model, current, backend)
+        if strange := {cache.dtype for cache in self.program.caches} - KERNEL_DTYPES:
+            raise UnsupportedModelError(f"mixpass computes in float32, bfloat16 or float16, not {strange.pop()}")
         self.vocab_size, self.rewindable = self.program.vocab_size, self.program.rewindable
         default_tokens = GPU_BATCH_TOKENS if self.device.type == "cuda" else CPU_BATCH_TOKENS
         self.batch_max_tokens = self.options.batch_max_tokens or default_tokens
