@@ -1,4 +1,4 @@
-"""PEFT adapters. Their layers are modules of the model, traced like any other; this file handles what is around them."""
+"""PEFT adapters. Their layers are modules of the model, traced like any other; this is what lies around them."""
 
 import functools
 import sys

@@ -1,15 +1,17 @@
 """The stateless rewrite by itself: a custom pass for Inductor, and the `"mixpass"` backend of `torch.compile`."""
 
 import functools
+import inspect
 import warnings
-from collections.abc import Callable, Sequence
+from abc import abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from torch._inductor import list_mode_options
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
 from mixpass.compiler.builder import Builder
@@ -24,15 +26,26 @@ from mixpass.patterns.scores import attention_softmaxes
 HOOK = "joint_custom_pre_pass"
 
 
-@functools.cache
-def _sources() -> tuple[str, ...]:
-    package = Path(__file__).parent
-    return tuple(
-        str(file) for folder in ("", "compiler", "patterns") for file in sorted((package / folder).glob("*.py"))
-    )
+class PatternPass(CustomGraphPass):
+    """A pass that rewrites a normalised copy of Inductor's graph. `docs/toolkit.md` shows how to write one."""
+
+    @abstractmethod
+    def rewrite(self, graph: Graph) -> list[Node]:
+        """Returns the nodes that it added. Whatever is computed from them takes the place of its original."""
+
+    def __call__(self, graph: Graph) -> None:
+        with _disable_current_modes():  # matchers compute on real tensors
+            sketch = Sketch(graph)
+            sketch.carry_back(self.rewrite(sketch.graph))
+
+    def uuid(self) -> bytes:
+        """Inductor's caches are keyed on it: the sources of the toolkit and of the subclass, and its settings."""
+        folders = (Path(__file__).parent / name for name in ("", "compiler", "patterns"))
+        files = [*sorted(file for folder in folders for file in folder.glob("*.py")), inspect.getfile(self.rewrite)]
+        return get_hash_for_files(tuple(map(str, files)), extra=repr((type(self).__qualname__, vars(self))))
 
 
-class LatentAttentionPass(CustomGraphPass):
+class LatentAttentionPass(PatternPass):
     """Replaces multi-head latent attention with `torch.ops.mixpass.latent_attention`.
 
     Other attention stays as it is, with a warning that gives the reason. With `strict`, a graph that has attention
@@ -42,14 +55,9 @@ class LatentAttentionPass(CustomGraphPass):
     def __init__(self, strict: bool = False) -> None:
         self.strict = strict
 
-    def __call__(self, graph: Graph) -> None:
-        with _disable_current_modes():  # the matcher computes on real tensors
-            self._rewrite(graph)
-
-    def _rewrite(self, graph: Graph) -> None:
-        sketch, refused, fused = Sketch(graph), Report(), []
-        build = Builder(sketch.graph)
-        for softmax in attention_softmaxes(sketch.graph):
+    def rewrite(self, graph: Graph) -> list[Node]:
+        build, refused, fused = Builder(graph), Report(), []
+        for softmax in attention_softmaxes(graph):
             try:
                 match = match_attention(softmax)
                 if isinstance(match, Refusal):
@@ -61,11 +69,7 @@ class LatentAttentionPass(CustomGraphPass):
             refused.raise_if_refused()
         for finding in refused.findings:
             warnings.warn(f"mixpass leaves the attention of {finding.path} as it is: {finding.reason}", stacklevel=1)
-        sketch.carry_back(fused)
-
-    def uuid(self) -> bytes:
-        """Inductor's caches are keyed on it."""
-        return get_hash_for_files(_sources(), extra=f"strict={self.strict}")
+        return fused
 
 
 def _refuse(reason: str, *_: Any) -> NoReturn:
@@ -74,7 +78,7 @@ def _refuse(reason: str, *_: Any) -> NoReturn:
 
 def backend(
     module: GraphModule, examples: Sequence[Any], mode: str | None = None, options: dict[str, Any] | None = None
-) -> Callable[..., Any]:
+) -> Any:
     """Inductor with the strict pass. `mode` and `options` are Inductor's."""
     settings = (list_mode_options(mode) if mode else {}) | (options or {})
     if HOOK in settings:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -112,4 +112,4 @@ def structure(model: nn.Module) -> Hashable:
         (ties.setdefault(id(tensor), path), tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
         for path, tensor in sorted(named_tensors(model).items())  # a parametrization reorders them
     )
-    return settings, tensors
+    return cast(Hashable, (settings, tensors))

@@ -82,8 +82,9 @@ def attend(
     dtype = query.dtype
     working = torch.promote_types(dtype, torch.float32) if query.is_cpu else dtype
     query, latent, rope = query.to(working), latent.to(working), rope.to(working)
-    if bias is not None and bias.dtype != working:  # the lowest number of one type is -inf in another
-        bias = bias.to(working).where(bias.isneginf(), bias.to(working).clamp(min=torch.finfo(working).min))
+    if bias is not None and bias.itemsize > working.itemsize:  # its lowest number must not become -inf
+        bias = bias.where(bias.isneginf(), bias.clamp(min=torch.finfo(working).min))
+    bias = None if bias is None else bias.to(working)
     with torch.autocast(query.device.type, enabled=False):
         if key_up is None or value_up is None:
             return _absorbed(query, latent, rope, sinks, scale, bias).to(dtype)

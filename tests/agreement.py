@@ -4,7 +4,7 @@ import torch
 
 from tests import zoo
 
-EXACT = dict(kv_cache_dtype="auto", backend="reference", compiler="eager", batch_max_tokens=13, page_size=4)
+EXACT = {"kv_cache_dtype": "auto", "backend": "reference", "compiler": "eager", "batch_max_tokens": 13, "page_size": 4}
 PROMPTS = torch.randint(zoo.VOCAB, (2, 19), generator=torch.Generator().manual_seed(0))
 
 

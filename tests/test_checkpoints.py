@@ -76,7 +76,7 @@ def test_fp8_checkpoint_dequantised_as_it_loads(tmp_path):
     save_file(plain, tmp_path / "plain/rounded"), save_file(quantized, tmp_path / "fp8/model.safetensors")
     (tmp_path / "plain/rounded").replace(tmp_path / "plain/model.safetensors")
     config = json.loads((tmp_path / "fp8/config.json").read_text())
-    config["quantization_config"] = dict(quant_method="fp8", weight_block_size=BLOCK, dequantize=True)
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": BLOCK, "dequantize": True}
     (tmp_path / "fp8/config.json").write_text(json.dumps(config))
 
     with true_block_sizes():

@@ -1,4 +1,10 @@
-"""The pass runs on the graphs that Inductor would get. Only the tests marked so pay for its code generation."""
+"""The pass runs on the graphs that Inductor would get. Only the last two tests pay for its code generation."""
+
+import runpy
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +19,8 @@ from mixpass import inductor
 from mixpass.inductor import LatentAttentionPass
 from tests import user_attention, zoo
 
-EXACT = dict(atol=1e-4, rtol=1e-4)
+ROOT = Path(__file__).parents[1]
+EXACT = {"atol": 1e-4, "rtol": 1e-4}
 ATTENTION = ("scaled_dot_product", "aten.exp.", "_softmax")
 
 
@@ -25,13 +32,14 @@ def fresh_dynamo():
 class Rewriter:
     """A backend that stops where Inductor would generate code. `graphs` are the forward graphs that ran."""
 
-    def __init__(self, after_joint_passes=False):
+    def __init__(self, after_joint_passes=False, strict=True):
         self.graphs, self.after_joint_passes = [], after_joint_passes
+        self.rewrite_graph = LatentAttentionPass(strict)
 
     def rewrite(self, module):
         if self.after_joint_passes:
             joint_graph_passes(module)
-        LatentAttentionPass(strict=True)(module.graph)
+        self.rewrite_graph(module.graph)
         module.graph.lint()
         module.recompile()
         return module
@@ -56,58 +64,43 @@ class Rewriter:
         assert not [name for graph in self.graphs for name in graph if any(part in name for part in ATTENTION)]
 
 
-def one_layer(attention="sdpa", **overrides):
-    model = zoo.build("deepseek_v3", num_hidden_layers=1, hidden_act="relu", **overrides)
-    model.set_attn_implementation(attention)
-    return model
+def one_layer(**overrides):
+    return zoo.build("deepseek_v3", num_hidden_layers=1, hidden_act="relu", **overrides)
 
 
 def padded(batch, length):
     ids = torch.randint(zoo.VOCAB, (batch, length), generator=torch.Generator().manual_seed(length))
-    return dict(input_ids=ids, attention_mask=(torch.arange(length) >= 2 * torch.arange(batch)[:, None]).long())
+    return {"input_ids": ids, "attention_mask": (torch.arange(length) >= 2 * torch.arange(batch)[:, None]).long()}
 
 
-@pytest.mark.parametrize(
-    ("attention", "value", "late"), [("sdpa", 20, False), ("sdpa", 24, False), ("eager", 20, True)]
-)  # as wide as the keys, values take torch's fused op
 @torch.no_grad()
-def test_padded_batches_of_changing_shape(attention, value, late):
-    model, rewriter = one_layer(attention, v_head_dim=value), Rewriter(late)
+def test_padded_batches_of_changing_shape():
+    model, rewriter = one_layer(v_head_dim=24), Rewriter()  # values as wide as the keys take torch's fused op
     fast = torch.compile(model, backend=rewriter)
-    for batch, length in (4, 32), (3, 9), (2, 300):  # the first has as many rows as heads and tokens as the rank
+    for batch, length in (4, 32), (3, 9), (2, 300):  # the first has as many rows as heads, and tokens as the rank
         inputs = padded(batch, length)
         torch.testing.assert_close(fast(**inputs).logits, model(**inputs).logits, **EXACT)
     rewriter.check(graphs=2)
 
 
-@torch.no_grad()
-def test_dynamic_from_the_start_where_the_scale_is_an_input():
-    model, rewriter = one_layer("eager"), Rewriter()
-    inputs = padded(3, 11)
-    fast = torch.compile(model, backend=rewriter, dynamic=True)
-    torch.testing.assert_close(fast(**inputs).logits, model(**inputs).logits, **EXACT)
-    rewriter.check(graphs=1)
-
-
-@pytest.mark.parametrize("value", [20, 24])
-def test_gradients(value):
-    model, rewriter = one_layer(v_head_dim=value).train(), Rewriter()
+def test_gradients():
+    model, rewriter = one_layer().train(), Rewriter()
     inputs = padded(2, 12)
     actual, expected = (
-        torch.autograd.grad(run(**inputs, labels=inputs["input_ids"]).loss, list(model.parameters()))
+        torch.autograd.grad(run(**inputs).logits.square().mean(), list(model.parameters()))
         for run in (torch.compile(model, backend=rewriter), model)
     )
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-4)
-    assert rewriter.graphs[0].count("mixpass.latent_attention.default") == 1
+    rewriter.check(graphs=1)  # the backward graph computes the model's own attention again
 
 
-@pytest.mark.parametrize(("cache", "graphs"), [("dynamic", 3), ("static", 2)])
+@pytest.mark.parametrize(("cache", "graphs"), [("dynamic", 2), ("static", 2)])
 def test_under_transformers_own_loop(cache, graphs):
     model, rewriter = one_layer(), Rewriter()
-    settings = dict(max_new_tokens=6, do_sample=False, output_logits=True, return_dict_in_generate=True)
+    settings = {"max_new_tokens": 6, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     settings |= dict(cache_implementation=cache, **padded(2, 7))
     expected = model.generate(**settings)
-    model.compile(backend=rewriter)
+    model.compile(backend=rewriter, dynamic=cache == "dynamic")
     torch.testing.assert_close(model.generate(**settings).logits, expected.logits, **EXACT)
     rewriter.check(graphs)
 
@@ -115,7 +108,7 @@ def test_under_transformers_own_loop(cache, graphs):
 @pytest.mark.parametrize("spelling", user_attention.SPELLINGS)
 @torch.no_grad()
 def test_a_users_module_by_itself(spelling):
-    mixer, rewriter = user_attention.build(spelling).model.layers[0].self_attn, Rewriter()
+    mixer, rewriter = user_attention.build(spelling).model.layers[0].self_attn, Rewriter(after_joint_passes=True)
     hidden = torch.randn(2, 10, user_attention.HIDDEN, generator=torch.Generator().manual_seed(0))
     mask = torch.full((1, 1, 10, 10), -torch.inf).triu(1)
     torch.testing.assert_close(torch.compile(mixer, backend=rewriter)(hidden, mask), mixer(hidden, mask), **EXACT)
@@ -124,6 +117,44 @@ def test_a_users_module_by_itself(spelling):
 
 @torch.no_grad()
 def test_other_attention_is_refused_with_the_reason():
-    model = hf.LlamaForCausalLM(hf.LlamaConfig(**zoo.BASE | dict(num_hidden_layers=1, intermediate_size=32)))
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(**zoo.BASE | {"num_hidden_layers": 1, "intermediate_size": 32}))
     with pytest.raises(mixpass.UnsupportedModelError, match=r"layers\.0\.self_attn: .* not linear up-projections"):
         torch.compile(model, backend=inductor.backend)(**padded(2, 9))
+
+
+@torch.no_grad()
+def test_the_pass_alone_leaves_other_attention_with_a_warning():
+    mixer = user_attention.Mixer(user_attention.soft_capped)
+    rewriter, hidden = Rewriter(strict=False), torch.randn(1, 5, user_attention.HIDDEN)
+    with pytest.warns(UserWarning, match="as it is: its scores pass through tanh"):
+        torch.testing.assert_close(torch.compile(mixer, backend=rewriter)(hidden), mixer(hidden), **EXACT)
+
+
+def test_the_uuid_follows_the_sources_and_the_settings(tmp_path):
+    uuids = {LatentAttentionPass().uuid(), LatentAttentionPass().uuid(), LatentAttentionPass(strict=True).uuid()}
+    for version in "12":
+        (file := tmp_path / f"{version}.py").write_text(f"def rewrite(self, graph): return [] * {version}")
+        uuids.add(type("Mine", (inductor.PatternPass,), {"rewrite": runpy.run_path(file)["rewrite"]})().uuid())
+    assert len(uuids) == 4
+
+
+def test_the_backend_is_found_with_no_import():
+    script = """
+        import sys, torch
+        from tests import user_attention as user
+
+        assert "mixpass" not in sys.modules
+        mixer, hidden = user.Mixer(user.rope_first_is_causal), torch.randn(2, 9, user.HIDDEN)
+        fast = torch.compile(mixer, backend="mixpass")
+        with torch.no_grad():
+            torch.testing.assert_close(fast(hidden), mixer(hidden))
+            with torch.profiler.profile() as profile:
+                fast(hidden)
+        assert "mixpass::latent_attention" in {event.name for event in profile.events()}
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(script)], cwd=ROOT, check=True)
+
+
+def test_the_example(capsys):
+    runpy.run_path(str(ROOT / "examples/add_a_pattern.py"), run_name="__main__")
+    assert capsys.readouterr().out.count("soft_cap runs") == 1

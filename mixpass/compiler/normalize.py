@@ -87,8 +87,13 @@ def is_plain_size(node: Node) -> bool:
     if not isinstance(node.meta.get("val"), torch.SymInt | int):
         return False
     extent = size(node)
-    parts = [] if isinstance(extent, int) else extent.find(lambda part: not part.is_Atom)
+    parts: Any = [] if isinstance(extent, int) else extent.find(lambda part: not part.is_Atom)
     return all(type(part).__name__ in SIZE_OPS for part in parts)
+
+
+def _replace_size(old: Node, new: Node | int) -> None:
+    for user in list(old.users):
+        user.args, user.kwargs = torch.fx.map_arg((user.args, user.kwargs), lambda arg: new if arg is old else arg)
 
 
 def normalize(graph: Graph) -> None:
@@ -96,11 +101,7 @@ def normalize(graph: Graph) -> None:
     build = Builder(graph)
     for node in [node for node in graph.nodes if node.op == "call_function"]:
         if is_plain_size(node):
-            plain = build.size(size(node))
-            for user in list(node.users):
-                user.args, user.kwargs = torch.fx.map_arg(
-                    (user.args, user.kwargs), lambda arg, old=node, new=plain: new if arg is old else arg
-                )
+            _replace_size(node, build.size(size(node)))
         elif not is_size(node):
             with build.before(node):
                 respelled = _respell(build, node)

@@ -113,7 +113,7 @@ class Sketch:
         fake = node.meta.get("val")
         if node.op == "get_attr" and isinstance(fake, Tensor) and not fake.ndim:
             number = operator.attrgetter(str(node.target))(self.original.owning_module)
-            settings = {"dtype": fake.dtype, "device": fake.device}
+            settings: dict[str, Any] = {"dtype": fake.dtype, "device": fake.device}
             copy = self.graph.call_function(aten.full.default, ([], number.item()), settings)
         elif self._is_readable(node):
             copy = self.graph.node_copy(node, copies.__getitem__)
@@ -181,7 +181,8 @@ def _substitute(old: Node, steps: list[Node], known: dict[Node, Node]) -> Node:
         return results[steps[-1]].permute(order).contiguous().permute([order.index(dim) for dim in sorted(order)])
 
     examples = [value(known[source]) for source in sources]
-    with detect_fake_mode(examples), torch.no_grad(), enable_python_dispatcher():
+    fake_mode: Any = detect_fake_mode(examples)
+    with fake_mode, torch.no_grad(), enable_python_dispatcher():
         traced = make_fx(compute, select_decomp_table())(*examples).graph
     traced.eliminate_dead_code()
     for node in traced.nodes:

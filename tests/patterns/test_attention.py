@@ -30,9 +30,9 @@ def describe(found):
     lines = [f"sizes {found.sizes}, latent {named(found.latent)}, {len(found.masks)} mask"]
     for role, product in [*(("keys", product) for product in found.products), ("values", found.output)]:
         runs = [list(run) for _, run in itertools.groupby(product.columns, key=lambda column: column.leaf)]
-        parts = [f"{len(run)} of {named(run[0].leaf)} from {run[0].index}" for run in runs]
+        parts = [f"  {len(run)} of {named(run[0].leaf)} from {run[0].index}" for run in runs]
         swapped = ", swapped" * product.swapped
-        lines.append(f"{role} times {product.factor:.3g}, rows {product.order}{swapped}: {' and '.join(parts)}")
+        lines += [f"{role} times {product.factor:.3g}, rows {product.order}{swapped}", *parts]
     return "\n".join(lines)
 
 
@@ -41,8 +41,12 @@ def test_rope_first():
         describe(match(user.rope_first_is_causal)),
         """\
 sizes (2, 4, 7, 7), latent getitem[2, 7, 32], 1 mask
-keys times 0.204, rows (0, 1, 2): 4 of sub[2, 7, 1, 4] from (0, 0, 0, 0) and 4 of add[2, 7, 1, 4] from (0, 0, 0, 0) and 16 of addmm[14, 64] from (0, 16, 32, 48)
-values times 1, rows (0, 1, 2): 20 of addmm[14, 80] from (0, 20, 40, 60)""",
+keys times 0.204, rows (0, 1, 2)
+  4 of sub[2, 7, 1, 4] from (0, 0, 0, 0)
+  4 of add[2, 7, 1, 4] from (0, 0, 0, 0)
+  16 of addmm[14, 64] from (0, 16, 32, 48)
+values times 1, rows (0, 1, 2)
+  20 of addmm[14, 80] from (0, 20, 40, 60)""",
     )
 
 
@@ -51,9 +55,13 @@ def test_absorbed():
         describe(match(user.absorbed_two_terms)),
         """\
 sizes (2, 7, 4, 7), latent None, 1 mask
-keys times 0.17, rows (0, 1, 2): 32 of getitem[2, 7, 32] from (0, 0, 0, 0, 0, 0, 0)
-keys times 0.17, rows (0, 1, 2): 4 of sub[2, 7, 1, 4] from (0, 0, 0, 0, 0, 0, 0) and 4 of add[2, 7, 1, 4] from (0, 0, 0, 0, 0, 0, 0)
-values times 1, rows (0, 1, 2): 32 of getitem[2, 7, 32] from (0, 0, 0, 0, 0, 0, 0)""",
+keys times 0.17, rows (0, 1, 2)
+  32 of getitem[2, 7, 32] from (0, 0, 0, 0, 0, 0, 0)
+keys times 0.17, rows (0, 1, 2)
+  4 of sub[2, 7, 1, 4] from (0, 0, 0, 0, 0, 0, 0)
+  4 of add[2, 7, 1, 4] from (0, 0, 0, 0, 0, 0, 0)
+values times 1, rows (0, 1, 2)
+  32 of getitem[2, 7, 32] from (0, 0, 0, 0, 0, 0, 0)""",
     )
 
 
@@ -62,8 +70,12 @@ def test_transposed():
         describe(match(user.keys_before_queries)),
         """\
 sizes (2, 4, 7, 7), latent getitem[2, 7, 32], 1 mask
-keys times 0.17, rows (0, 1, 2), swapped: 16 of addmm[14, 64] from (0, 16, 32, 48) and 4 of sub[2, 7, 1, 4] from (0, 0, 0, 0) and 4 of add[2, 7, 1, 4] from (0, 0, 0, 0)
-values times 1, rows (0, 1, 2), swapped: 20 of addmm[14, 80] from (0, 20, 40, 60)""",
+keys times 0.17, rows (0, 1, 2), swapped
+  16 of addmm[14, 64] from (0, 16, 32, 48)
+  4 of sub[2, 7, 1, 4] from (0, 0, 0, 0)
+  4 of add[2, 7, 1, 4] from (0, 0, 0, 0)
+values times 1, rows (0, 1, 2), swapped
+  20 of addmm[14, 80] from (0, 20, 40, 60)""",
     )
 
 
@@ -106,12 +118,12 @@ def test_near_misses_are_refused(spelling, reason):
 @pytest.mark.parametrize(
     ("family", "settings", "reason"),
     [
-        ("llama", dict(intermediate_size=32), "computed head by head"),
+        ("llama", {"intermediate_size": 32}, "computed head by head"),
         ("gpt2", {}, "straight from the hidden state"),
-        ("gpt_bigcode", dict(multi_query=True), "separate projections that all heads share"),
+        ("gpt_bigcode", {"multi_query": True}, "separate projections that all heads share"),
     ],
 )
 def test_other_families_are_refused(family, settings, reason):
-    config = hf.AutoConfig.for_model(family, **zoo.BASE | dict(num_hidden_layers=1) | settings)
+    config = hf.AutoConfig.for_model(family, **zoo.BASE | {"num_hidden_layers": 1} | settings)
     report = mixpass.explain(hf.AutoModelForCausalLM.from_config(config))
     assert not report.supported and reason in str(report)

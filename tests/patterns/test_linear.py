@@ -6,7 +6,12 @@ from expecttest import assert_expected_inline
 from mixpass.patterns.linear import match_experts, match_linear
 from tests.patterns.small_graphs import named, traced
 
-WEIGHTS = dict(weight=torch.empty(5, 3), bias=torch.empty(5), table=torch.empty(7, 5), experts=torch.empty(4, 5, 3))
+WEIGHTS = {
+    "weight": torch.empty(5, 3),
+    "bias": torch.empty(5),
+    "table": torch.empty(7, 5),
+    "experts": torch.empty(4, 5, 3),
+}
 
 
 def matches(matcher, call):
