@@ -1,0 +1,66 @@
+"""The gains from prefix caching and prompt lookup, on the trained model in bf16: python benchmarks/reuse.py
+
+Each is mixpass against itself with the feature off. The times are those of whole `generate` calls, so they include
+the checksum of the weights that prefix caching takes.
+"""
+
+from functools import partial
+from statistics import median
+from typing import Any
+
+from generate import greedy, machine, timed
+from workloads import left_padded, trained
+
+import mixpass
+
+SYSTEM_TOKENS, QUESTION_TOKENS, QUESTIONS = 1000, 32, 3
+PASSAGE_TOKENS, CUE_TOKENS, COPIED_TOKENS, DRAFTS = 128, 16, 96, 10
+
+
+def first_token_seconds(fast: Any, prompts: list[list[int]]) -> float:
+    """The first prompt warms up, and brings the shared prefix."""
+    calls = [partial(fast.generate, **left_padded([prompt]), generation_config=greedy(1)) for prompt in prompts]
+    return median([timed(call) for call in calls][1:])
+
+
+def prefix_caching(cached: Any, plain: Any, prose: list[int]) -> str:
+    starts = [SYSTEM_TOKENS + index * QUESTION_TOKENS for index in range(1 + QUESTIONS)]
+    prompts = [prose[:SYSTEM_TOKENS] + prose[start : start + QUESTION_TOKENS] for start in starts]
+    on, off = first_token_seconds(cached, prompts), first_token_seconds(plain, prompts)
+    return (
+        f"prefix caching, {SYSTEM_TOKENS} shared tokens and {QUESTION_TOKENS} own "
+        f"({cached.engine.stats.prefix_hit_tokens // QUESTIONS} found): "
+        f"first token after {on:.3f} s on, {off:.3f} s off; {off / on:.1f}x"
+    )
+
+
+def prompt_lookup(plain: Any, prose: list[int]) -> str:
+    """The prompt is a passage and then its opening again, from which the model goes on to copy it."""
+    passage = prose[:PASSAGE_TOKENS]
+    inputs = left_padded([passage + passage[:CUE_TOKENS]])
+    outputs = []
+
+    def seconds(drafts: int | None) -> float:
+        config = greedy(COPIED_TOKENS)
+        config.prompt_lookup_num_tokens = drafts
+        return timed(lambda: outputs.append(plain.generate(**inputs, generation_config=config).tolist()))
+
+    on, off = seconds(DRAFTS), seconds(None)
+    stats = plain.engine.stats
+    return (
+        f"prompt lookup, copying {COPIED_TOKENS} tokens ({stats.accepted_draft_tokens} of {stats.draft_tokens} drafts "
+        f"kept, {'equal' if outputs[0] == outputs[1] else 'different'} output): "
+        f"{on:.2f} s on, {off:.2f} s off; {off / on:.1f}x"
+    )
+
+
+def main() -> None:
+    print(machine())
+    model, prose = trained()
+    cached, plain = mixpass.compile(model), mixpass.compile(model, enable_prefix_caching=False)
+    print(prefix_caching(cached, plain, prose), flush=True)
+    print(prompt_lookup(plain, prose))
+
+
+if __name__ == "__main__":
+    main()
