@@ -39,6 +39,9 @@ def _model_logits(model: Any, whole: Tensor, stepwise: Tensor) -> list[Tensor]:
             module._buffers = private_copy(module)._buffers
         cache = {cache_argument(model) or "past_key_values": DynamicCache(config=model.config)}
         steps = [model(input_ids=ids, use_cache=True, return_dict=True, **cache) for ids in stepwise.split(1, dim=1)]
+        (filled,) = cache.values()
+        if any(getattr(layer, "keys", True) is None for layer in filled.layers):  # a user's module may keep no cache
+            steps = [model(input_ids=stepwise, use_cache=False, return_dict=True)]
         at_once = model(input_ids=whole, use_cache=False, return_dict=True)
     return [at_once.logits[0], torch.cat([step.logits[0] for step in steps])]
 
