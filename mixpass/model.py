@@ -1,9 +1,11 @@
 """What mixpass reads from a transformers model, and how it borrows one without leaving a trace."""
 
+import functools
 import itertools
+import weakref
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any, cast
 
 import torch
@@ -91,6 +93,8 @@ def _setting(item: Any) -> Hashable:
         return tuple((key, _setting(entry)) for key, entry in item.items() if not _only_asks_for_gradients(entry))
     if isinstance(item, list | tuple | set):
         return tuple(map(_setting, item))
+    if isinstance(item, FunctionType | MethodType | functools.partial):
+        return id(item), weakref.ref(item)  # a later function may be given a dead one's id
     return id(item)
 
 

@@ -1,6 +1,5 @@
 """Adds nodes to a graph, with the metadata that the matchers read."""
 
-import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -71,21 +70,18 @@ class Builder:
         if isinstance(extent, int):
             return extent
         if extent not in self._sizes:
-            function = SIZE_OPS[type(extent).__name__]
-            self._sizes[extent] = functools.reduce(
-                functools.partial(self._combine, function), map(self.size, extent.args)
-            )
+            node: Any = self.size(extent.args[0])
+            for term in extent.args[1:]:
+                node = self._combine(SIZE_OPS[type(extent).__name__], node, self.size(term))
+            self._sizes[extent] = node
         return self._sizes[extent]
 
     def _combine(self, function: Callable[..., Any], *terms: Node | int) -> Node:
-        with self.graph.inserting_after(max(*self.graph.find_nodes(op="placeholder"), *self._nodes(terms))):
+        earlier = [*self.graph.find_nodes(op="placeholder"), *(term for term in terms if isinstance(term, Node))]
+        with self.graph.inserting_after(max(earlier)):
             node = self.graph.call_function(function, terms)
-        node.meta.update(val=function(*map_arg(terms, value)), varies=False)  # type: ignore[misc]
+        node.meta.update(val=function(*map_arg(terms, value)), varies=False)
         return node
-
-    @staticmethod
-    def _nodes(terms: Sequence[Node | int]) -> list[Node]:
-        return [term for term in terms if isinstance(term, Node)]
 
     def __call__(self, target: Any, *args: Any, example: Any = None, **kwargs: Any) -> Node:
         """`example` is the result's fake value, if the caller has it."""

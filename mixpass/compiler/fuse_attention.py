@@ -18,16 +18,6 @@ from mixpass.patterns.latent import PROJECTIONS
 from mixpass.patterns.scores import MaskTerm
 
 
-def _moved(build: Builder, node: Node, steps: Sequence[Node]) -> Node:
-    """Only the moves among `steps`: scales are folded into the op's, and the kernels choose their own precision."""
-    for step in steps:
-        if op(step) is aten.reshape:
-            node = build.reshape(node, *shape(step))
-        elif op(step) in MOVES:
-            node = build.replay(step, node)
-    return node
-
-
 def _scaled(build: Builder, node: Node, factor: float) -> Node:
     return node if factor == 1 else build(aten.mul.Tensor, node, factor)
 
@@ -122,7 +112,7 @@ class _Fusion:
 
     def _query(self, product: Product, scale: float) -> Node:
         path = Path.behind(product.row_operand)
-        query = _moved(self.build, path.source, path.steps)
+        query = self.build.moved(path.source, path.steps)
         query = _transposed(self.build, query) if product.swapped else query
         query = self.build.reshape(query, *(self.match.sizes[axis] for axis in product.order), len(product.columns))
         query = self.build.permute(query, *(product.order.index(axis) for axis in (0, 2, 1)), 3)
@@ -138,7 +128,7 @@ class _Fusion:
         else:
             mask = _scaled(build, mask, term.factor)
         if any(op(step) in MOVES for step in term.steps):
-            mask = _moved(build, build(aten.expand.default, mask, list(shape(term.site))), term.steps)
+            mask = build.moved(build(aten.expand.default, mask, list(shape(term.site))), term.steps)
         mask = build.reshape(mask, *(1, 1, 1, 1, *shape(mask))[-4:])
         return mask if self.match.heads_first else build.permute(mask, 0, 2, 1, 3)
 
