@@ -5,6 +5,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from mixpass.cli import main
+from mixpass.cli.arguments import parse
 from mixpass.cli.prompts import read_prompts
 from mixpass.errors import RequestError
 from tests import oracle, zoo
@@ -51,6 +52,15 @@ def test_a_bad_prompt_in_a_file_costs_the_others_nothing(folder, tmp_path, capsy
     assert [result["input"] for result in results] == records
     assert [result.get("text") for result in results] == [expected_text("<one>"), None, expected_text("<two>")]
     assert "prompts.jsonl, line 2" in captured.err and "never fit" in results[1]["error"]
+
+
+@pytest.mark.parametrize("words", ["M a b --raw", "M --raw a b", "M a --raw b", "--raw M --seed 1 -- a b"])
+def test_prompts_may_follow_options(words, capsys):
+    arguments = parse(["generate", *words.split()])
+    assert (arguments.model, arguments.prompts, arguments.raw) == ("M", ["a", "b"], True)
+    with pytest.raises(SystemExit):
+        parse(["generate", "--typo", *words.split()])
+    assert "--typo" in capsys.readouterr().err
 
 
 def test_explain(folder, tmp_path, capsys):

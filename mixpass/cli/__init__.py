@@ -4,14 +4,14 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from mixpass.cli.arguments import make_parser
+from mixpass.cli.arguments import parse
 from mixpass.errors import MixpassError
 
 INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = make_parser().parse_args(argv)
+    arguments = parse(argv)
     try:
         return int(importlib.import_module(f"mixpass.cli.{arguments.command}").run(arguments))
     except (MixpassError, OSError) as error:

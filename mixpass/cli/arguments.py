@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -48,7 +49,7 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="default: cuda if there is one, else cpu")
 
 
-def make_parser() -> argparse.ArgumentParser:
+def _make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="mixpass", description="Fast generation for models with DeepSeek-style attention."
     )
@@ -81,3 +82,13 @@ def make_parser() -> argparse.ArgumentParser:
     check.add_argument("--max-kl", type=float, default=0.02, help="mean nats a token; default: %(default)s")
     _add_options(check)
     return parser
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _make_parser()
+    arguments, rest = parser.parse_known_args(argv)
+    if arguments.command != "generate":
+        return parser.parse_args(argv)
+    # argparse leaves over the prompts that follow an option. Parsing them alone still refuses an unknown option.
+    arguments.prompts = arguments.prompts + parser.parse_args(["generate", "MODEL", *rest]).prompts
+    return arguments
