@@ -23,6 +23,7 @@ SERVED = {"input_ids", "attention_mask", "position_ids", "logits_to_keep"}
 CACHE_NAMES = {"cache", "past_key_values"}
 EXPECTED_ON_THE_MODEL = {"labels", "use_cache", *CACHE_NAMES}
 OUTPUT_SWITCHES = ("output_hidden_states", "output_attentions", "output_router_logits")
+SWITCHES = {"use_cache", *OUTPUT_SWITCHES}  # False asks for nothing here, unlike `is_causal=False`
 
 
 class Row(NamedTuple):
@@ -60,9 +61,8 @@ def _given(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[st
     names = list(inspect.signature(type(model).forward).parameters)[1:]
     named = {name: getattr(model.config, name, None) for name in OUTPUT_SWITCHES}
     named |= dict(zip(names, args, strict=False)) | kwargs
-    return {
-        name: item for name, item in named.items() if item is not None and item is not False and name != "return_dict"
-    }
+    named.pop("return_dict", None)
+    return {name: item for name, item in named.items() if not (item is None or (item is False and name in SWITCHES))}
 
 
 def _rows(input_ids: Tensor, mask: Any, position_ids: Any) -> list[Row] | None:

@@ -57,7 +57,8 @@ def test_labels_and_gradients_get_the_models_own_forward(model, fast):
 
 
 @pytest.mark.parametrize(
-    "extra", [{"output_hidden_states": True}, {"attention_mask": (torch.arange(20) % 3).expand(3, -1)}]
+    "extra",
+    [{"output_hidden_states": True}, {"is_causal": False}, {"attention_mask": (torch.arange(20) % 3).expand(3, -1)}],
 )
 @torch.no_grad()
 def test_what_cannot_be_served_says_so(extra):
