@@ -71,6 +71,7 @@ class Engine:
         self._unstreamed: dict[Request, None] = {}
         self._stats = Stats()
         self._checksum: list[int] | None = None
+        self._writes = runner.weight_writes()
         self._model_unchecked = self._weights_unchecked = True  # what the next step must look at first
         self._in_step = False
         self._stepping, self._state, self._streaming = threading.RLock(), threading.RLock(), threading.RLock()
@@ -122,6 +123,7 @@ class Engine:
     def release_cache(self) -> None:
         """Give the cache's memory back until the next step. Live requests are then computed again."""
         with self._stepping:
+            self._model_unchecked = True
             self._restart()
             self.runner.release()
 
@@ -176,7 +178,7 @@ class Engine:
 
     def _step(self) -> Step:
         self._updated = {}
-        if self._model_unchecked:
+        if self._model_unchecked or self._writes != self.runner.weight_writes():
             self._follow_model()
         if self._weights_unchecked:
             self._check_weights()
@@ -280,9 +282,12 @@ class Engine:
 
     def _follow_model(self) -> None:
         self._model_unchecked = False
-        if self.runner.refresh():
+        if recompiled := self.runner.refresh():
             self._drafters = Drafters(self.runner.model)
+        writes = self.runner.weight_writes()
+        if recompiled or writes != self._writes:
             self._restart()
+            self._writes = writes
 
     def _check_weights(self) -> None:
         options, self._weights_unchecked = self.options, False

@@ -72,6 +72,10 @@ class Runner:
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             self._derived = self.program.partition.derive(self._weights)
 
+    def weight_writes(self) -> int:
+        """Grows with each in-place write that torch counts. Unlike a checksum, it is cheap enough for every step."""
+        return sum(weight._version for weight in self._weights if not weight.is_inference())
+
     def _size_memory(self) -> None:
         vars(self).pop("memory", None)  # the old cache must not count against the new one
         self.memory = Memory(

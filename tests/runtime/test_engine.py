@@ -355,6 +355,26 @@ def test_changed_weights_never_meet_old_pages():
     assert engine.stats.prefix_hit_tokens == 0
 
 
+@pytest.mark.parametrize("through_data", [False, True])
+@pytest.mark.parametrize("enable_prefix_caching", [True, False])
+def test_weights_changed_while_busy(through_data, enable_prefix_caching):
+    engine, ids = new_engine(enable_prefix_caching=enable_prefix_caching), prompt(14)
+    model = engine.runner.model
+    weight = model.model.layers[0].self_attn.kv_a_proj_with_mqa.weight
+    running = engine.submit(ids, max_new_tokens=7)
+    engine.step()
+    (weight.data if through_data else weight.detach()).neg_()
+    try:
+        if through_data:
+            engine.release_cache()
+        later = engine.submit(ids, max_new_tokens=6)
+        drain(engine)
+        assert later.tokens == expected(ids, model, max_new_tokens=6)
+        assert running.tokens[1:] == expected(ids + running.tokens[:1], model, max_new_tokens=6)
+    finally:
+        weight.data.neg_()
+
+
 @pytest.mark.parametrize(("frozen", "checksums"), [(False, 2), (True, 0)])
 def test_the_checksum_is_taken_only_on_leaving_idle(monkeypatch, frozen, checksums):
     calls = []
