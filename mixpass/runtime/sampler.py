@@ -92,7 +92,11 @@ def _process(logits: torch.Tensor, rows: list[Row], errors: dict[int, Exception]
                 processed = processor(ids, processed)
             scores[where] = processed
         except Exception as error:
-            errors.update(dict.fromkeys(group, error))
+            if len(group) == 1:
+                errors[group[0]] = error
+            else:  # one row's NaN makes some filters raise, and must not end the others
+                for index, own_ids in zip(group, ids, strict=True):
+                    apply(chain, [index], own_ids[None])
 
     for group in by_history.values():
         members = [rows[index] for index in group]

@@ -406,3 +406,12 @@ def test_state_outside_the_pages_turns_off_sharing_and_refuses_speculation():
     assert engine.stats.prefix_hit_tokens == 0
     with pytest.raises(RequestError, match="rolled back"):
         engine.submit([1], max_new_tokens=2, prompt_lookup_num_tokens=2)
+
+
+def test_nan_spares_the_requests_that_share_its_filters():
+    engine, settings = new_engine(), {"max_new_tokens": 3, "do_sample": True, "eta_cutoff": 0.01, "seed": 1}
+    alone = list(engine.submit(prompt(5), **settings).stream())
+    sound = engine.submit(prompt(5), **settings)
+    broken = engine.submit(inputs_embeds=torch.full((3, 64), math.nan), **settings)
+    drain(engine)
+    assert (sound.tokens, broken.finish_reason) == (alone, "error")
