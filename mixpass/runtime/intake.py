@@ -113,6 +113,8 @@ def check_prompt(engine: "Engine", prompt: list[int], embeddings: torch.Tensor |
         raise RequestError("the prompt is empty")
     check_ids(prompt, engine.runner.vocab_size, "the prompt")
     if embeddings is not None:
+        if not engine.runner.program.takes_embeddings:
+            raise RequestError("this model reads its token ids after the embedding, so it cannot take inputs_embeds")
         width = engine.runner.model.get_input_embeddings().weight.shape[1]
         if embeddings.shape[1:] != (width,) or not embeddings.is_floating_point():
             raise RequestError(

@@ -13,7 +13,7 @@ from mixpass.backends import choose_backend, load_backend
 from mixpass.compiler.lower import lower
 from mixpass.compiler.programs import program_for
 from mixpass.config import Options
-from mixpass.errors import RequestError, UnsupportedModelError
+from mixpass.errors import UnsupportedModelError
 from mixpass.kernels.interface import KERNEL_DTYPES
 from mixpass.model import context_length, model_device, named_tensors, structure
 from mixpass.rope import depends_on_length, regime
@@ -104,8 +104,6 @@ class Runner:
     def run(self, batch: Batch) -> tuple[Tensor, int]:
         """The logits [rows that asked for them, vocabulary], and the number of tokens dequantised."""
         program = self.program
-        if not program.takes_embeddings and any(chunk.embeddings is not None for chunk in batch.chunks):
-            raise RequestError("this model reads its token ids after the embedding, so it cannot take inputs_embeds")
         step, dequantized = step_inputs(batch, program.kinds, self.options, self.memory, self.device)
         with torch.autocast(self.device.type, enabled=False):
             logits, hidden_states = program.partition.main.forward(

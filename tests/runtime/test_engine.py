@@ -415,3 +415,11 @@ def test_nan_spares_the_requests_that_share_its_filters():
     broken = engine.submit(inputs_embeds=torch.full((3, 64), math.nan), **settings)
     drain(engine)
     assert (sound.tokens, broken.finish_reason) == (alone, "error")
+
+
+@pytest.mark.skipif("deepseek_v4" not in hf.CONFIG_MAPPING, reason="needs a newer transformers")
+def test_embeddings_that_the_model_cannot_take_are_refused_at_submission():
+    engine = new_engine("deepseek_v4")
+    with pytest.raises(RequestError, match="cannot take inputs_embeds"):
+        engine.submit(inputs_embeds=torch.ones(3, 64), max_new_tokens=2)
+    assert not engine.busy
