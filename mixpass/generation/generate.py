@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import torch
@@ -121,7 +122,14 @@ def _host_class(base: Any) -> Any:
         return base._get_logits_processor(host, **arguments)
 
     def batch(host: Any, inputs: Any, generation_config: Any = None, **settings: Any) -> Any:
-        return generate_batch(host._session.engine, inputs, generation_config, **settings)
+        """`generate(cache_implementation="paged")` comes here, with its padded rows and all of its keywords."""
+        settings.pop("input_ids", None)
+        mask = settings.pop("attention_mask", None)
+        prompts = inputs if mask is None else list(map(list, map(compress, inputs, mask.tolist())))
+        outputs = generate_batch(host._session.engine, prompts, generation_config, **settings)
+        for index, row in enumerate(inputs):
+            outputs[f"req_{index}"].prompt_ids = row
+        return outputs
 
     members = {name: loop(getattr(base, name)) for name in ("_sample", "_assisted_decoding", "_beam_search")}
     members |= {"_get_logits_processor": remember_processor_arguments, "generate_batch": batch}

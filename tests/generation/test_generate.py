@@ -205,6 +205,8 @@ def test_asking_for_a_paged_cache_gets_ours(answers):
     engine = new_engine()
     output = generate_on(engine, torch.tensor(PROMPTS[:1]), max_new_tokens=10, cache_implementation="paged")
     assert output.flatten().tolist() == PROMPTS[0] + answers[0] and engine.stats.steps
+    output = generate_on(engine, **padded(PROMPTS), max_new_tokens=10, cache_implementation="paged")
+    assert output[0].tolist() == [a + b for a, b in zip(padded(PROMPTS)["input_ids"].tolist(), answers, strict=True)]
 
 
 def test_a_right_padded_row_continues_from_its_last_real_token(answers):
