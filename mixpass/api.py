@@ -27,6 +27,10 @@ class Compiled:
     engine: Engine
     _uncompiled: Any
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """`type(fast)(config)` and `type(fast).from_pretrained(...)` make a plain model."""
+        return cls.__bases__[1](*args, **kwargs)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _compiled, (self._uncompiled, self.engine.options)
 
@@ -41,13 +45,9 @@ class Compiled:
     def generation_config(self, config: Any) -> None:
         self._uncompiled.generation_config = self.engine.runner.model.generation_config = config
 
-    def train(self, mode: bool = True) -> Any:
-        self._uncompiled.train(mode)
-        return super().train(mode)  # type: ignore[misc]
-
 
 def _shared(name: str) -> property:
-    """An attribute that lives on the model, so that an adapter added or switched on either is so on both."""
+    """An attribute that lives on the model, so that a change of it on either is one on both."""
     return property(
         lambda self: getattr(self._uncompiled, name),
         lambda self, item: setattr(self._uncompiled, name, item),
@@ -76,7 +76,7 @@ def _compiled_class(base: Any, peft: bool) -> type:
     """It passes for `base` by name too, which is what `save_pretrained` records and pipelines look up."""
     methods = {name: _through_peft(name) for name in METHODS} if peft else METHODS
     namespace: dict[str, Any] = {name: _like(getattr(base, name, None), method) for name, method in methods.items()}
-    namespace |= {name: _shared(name) for name in adapters.STATE}
+    namespace |= {name: _shared(name) for name in ("config", "training", *adapters.STATE)}
     return type(base.__name__, (Compiled, base), {**namespace, "__module__": base.__module__, "__doc__": base.__doc__})
 
 

@@ -144,6 +144,8 @@ def forward(engine: Engine, *args: Any, **kwargs: Any) -> Any:
     vocabulary = model.get_input_embeddings().weight.shape[0]
     if not 0 <= input_ids.min() <= input_ids.max() < vocabulary:
         raise RequestError(f"input_ids holds an id outside the vocabulary of {vocabulary}")
+    if given.get("logits_to_keep", 0) < 0:
+        raise RequestError(f"logits_to_keep must not be negative, and is {given['logits_to_keep']}")
     engine.refresh()
     if "position_ids" not in given and any(isinstance(kind, GroupKind) for kind in engine.runner.program.kinds):
         rows = [row._replace(shift=0) for row in rows]  # a model that groups its tokens counts them without padding

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
 
 import mixpass
 from tests import oracle, zoo
@@ -25,7 +24,8 @@ def test_the_twin_is_of_the_models_class_and_shares_its_parameters(tmp_path):
     assert isinstance(fast, type(model)) and not hasattr(model, "engine")
     assert all(ours is theirs for ours, theirs in zip(fast.parameters(), model.parameters(), strict=True))
     fast.save_pretrained(tmp_path)
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    loaded = type(fast).from_pretrained(tmp_path)
+    assert type(loaded) is type(model)
     assert loaded.config.architectures == ["DeepseekV3ForCausalLM"]
     torch.testing.assert_close(loaded.state_dict(), model.state_dict())
 

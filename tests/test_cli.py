@@ -85,6 +85,7 @@ def test_check_exits_by_the_threshold(folder, capsys, cache, status):
         (["generate", "{}"], "give a PROMPT"),
         (["generate", "{}", "hi", "--max-cache-tokens", "3"], "less than one page"),
         (["generate", "{}", "--file", "{}/none.txt"], "none.txt"),
+        (["generate", "{}", "hi", "--top-k", "-1"], "--top-k cannot be -1"),
         (["explain", "{}"], "cannot load"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import sys
 from typing import Any
 
@@ -15,6 +16,9 @@ from mixpass.errors import RequestError
 def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
     named = {name: getattr(arguments, name) for name in ("temperature", "top_p", "top_k")}
     sampling = {name: setting for name, setting in named.items() if setting is not None}
+    for name, setting in sampling.items():
+        if not 0 <= setting <= (1 if name == "top_p" else math.inf):
+            raise RequestError(f"--{name.replace('_', '-')} cannot be {setting}")
     if arguments.temperature == 0:
         if len(sampling) > 1:
             raise RequestError("--top-p and --top-k are for sampling, which --temperature 0 turns off")

@@ -3,6 +3,7 @@
 import copy
 from collections import OrderedDict
 from itertools import islice
+from numbers import Integral
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -26,7 +27,7 @@ def generate_batch(
     warmup: bool = True,
     **settings: Any,
 ) -> dict[str, GenerationOutput]:
-    """`settings` are those of `Engine.submit`. The engine always persists, and compiles on its first step."""
+    """`settings` are those of `Engine.submit`. The engine always persists, and is compiled already."""
     settings |= _batching_settings(continuous_batching_config, settings)
     config = engine.runner.model.generation_config if generation_config is None else generation_config
     copies = settings.pop("num_return_sequences", None) or config.num_return_sequences or 1
@@ -39,8 +40,11 @@ def generate_batch(
     requests: dict[str, Request] = {}
     for index, prompt in enumerate(inputs):
         for name in [*(f"req_{index}__child#{child}" for child in range(copies - 1)), f"req_{index}"]:
-            own_seed = seed + len(requests) if isinstance(seed, int) else seed
-            requests[name] = make_request(engine, prompt, config, seed=own_seed, **settings)
+            own_seed = seed + len(requests) if isinstance(seed, Integral) else seed
+            try:
+                requests[name] = make_request(engine, prompt, config, seed=own_seed, **settings)
+            except RequestError as error:
+                raise RequestError(f"inputs[{index}]: {error}") from error
 
     pending = OrderedDict.fromkeys(requests.values())
 

@@ -12,7 +12,8 @@ GOLDEN = -0x61C8864680B583EB  # 2**64 over the golden ratio, as an int64
 def weights_checksum(model: torch.nn.Module) -> list[int]:
     """One number for each device, from each matrix's row and column sums, taken over its bits as wrapping integers.
 
-    No change is too small to be seen, a permutation is seen too, and the cost is two reads of the weights.
+    They show a change of a single bit, and a permutation. Flips of a word's top bit cancel in pairs, so the rows are
+    summed as floats too. The cost is three reads of the weights.
     """
     sums = defaultdict(list)
     for tensor in chain(model.parameters(), model.buffers()):
@@ -24,6 +25,8 @@ def weights_checksum(model: torch.nn.Module) -> list[int]:
             sums[tensor.device].append(words[0])
         else:
             sums[tensor.device] += [words.sum(1, dtype=words.dtype), words.sum(0, dtype=words.dtype)]
+            if tensor.is_floating_point() and tensor.itemsize > 1:
+                sums[tensor.device].append(_as_words(tensor.detach().sum(-1).flatten())[0])
     return [_fold(torch.cat(parts).long()) for parts in sums.values()]
 
 

@@ -115,10 +115,21 @@ class Engine:
                     steps = self._stats.steps
                     if not done():
                         self.step()
+                    stalled = self._stats.steps == steps and not done()
+                    if stalled and self._waits_for_this_thread():
+                        raise MixpassError(
+                            "a callback cannot generate while the call that it belongs to fills the engine: raise "
+                            "max_running_requests or max_cache_tokens, or use the uncompiled model there"
+                        )
                 finally:
                     self._stepping.release()
-                if self._stats.steps == steps and not done():
+                if stalled:
                     time.sleep(PATIENCE)  # every running request waits for another thread's `feed`
+
+    def _waits_for_this_thread(self) -> bool:
+        with self._state:
+            running = self._scheduler.running
+            return bool(running) and all(each.parked and each.thread == threading.get_ident() for each in running)
 
     def release_cache(self) -> None:
         """Give the cache's memory back until the next step. Live requests are then computed again."""

@@ -1,6 +1,7 @@
 """From the arguments of `Engine.submit` to a checked request."""
 
 import warnings
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -42,19 +43,27 @@ def make_request(
     model, vocab_size = engine.runner.model, engine.runner.vocab_size
     if (token_ids is None) == (inputs_embeds is None):
         raise RequestError("give either token ids or inputs_embeds")
+    kinds = {"inputs_embeds": (inputs_embeds, torch.Tensor), "assistant_model": (assistant_model, torch.nn.Module)}
+    for name, (given, kind) in (kinds | {"generation_config": (generation_config, hf.GenerationConfig)}).items():
+        if given is not None and not isinstance(given, kind):
+            raise RequestError(f"{name} must be a {kind.__name__}, not {type(given).__name__}")
     shown = as_ids(token_ids) if inputs_embeds is None else []
     prompt = shown if inputs_embeds is None else [0] * len(inputs_embeds)
     check_prompt(engine, prompt, inputs_embeds)
-    if not isinstance(seed, int | None):
+    if seed is not None and not isinstance(seed, Integral):
         raise RequestError(f"seed must be a whole number, not {seed!r}")
     if prompt_logprobs is not None and inputs_embeds is not None:
         raise RequestError("prompt_logprobs needs token ids, not inputs_embeds")
 
     with invalid_settings_refused():
+        if fields.get("output_scores") or fields.get("output_logits"):
+            fields["return_dict_in_generate"] = True  # or transformers warns that they are ignored
         config, default_lengths = prepare_config(model, generation_config, fields)
         if config.num_return_sequences != 1:
             raise RequestError("a request is one sequence: submit the prompt once for each of num_return_sequences")
         check_config(config, vocab_size)
+        if negative_prompt_ids is not None and config.guidance_scale in (None, 1):
+            raise RequestError("negative_prompt_ids needs a guidance_scale other than 1")
         inputs = torch.tensor([prompt], device=model.device) if inputs_embeds is None else inputs_embeds[None]
         config = model._prepare_generated_length(
             config,
@@ -98,7 +107,7 @@ def make_request(
         settings=Settings.of(config, processors, criteria),
         shown_prompt=shown,
         embeddings=inputs_embeds,
-        seed=seed,
+        seed=None if seed is None else int(seed),
         num_logprobs=_count("logprobs", logprobs, vocab_size),
         num_prompt_logprobs=(num_prompt_logprobs := _count("prompt_logprobs", prompt_logprobs, vocab_size)),
         prompt_logprobs=[] if num_prompt_logprobs is None else [None],
@@ -126,6 +135,6 @@ def _count(name: str, value: int | None, vocab_size: int) -> int | None:
     """How many of the likeliest tokens to report beside the chosen one. True means none of them."""
     if isinstance(value, bool):
         return 0 if value else None
-    if value is not None and not (isinstance(value, int) and 0 <= value <= vocab_size):
+    if value is not None and not (isinstance(value, Integral) and 0 <= value <= vocab_size):
         raise RequestError(f"{name} must be a whole number from 0 to {vocab_size}, not {value!r}")
-    return value
+    return None if value is None else int(value)

@@ -1,6 +1,7 @@
 """A request on the engine: what was asked, and what has come of it so far."""
 
 import operator
+import threading
 import time
 from array import array
 from collections.abc import Iterable, Iterator
@@ -46,6 +47,7 @@ class Request(Job):
     token_times: list[float] = field(default_factory=list)
 
     shown: "array[int]" = field(default_factory=lambda: array("q"))  # `history` so far
+    thread: int = field(default_factory=threading.get_ident)  # that made it, and feeds it if it is fed
     drafted_at: int = 0  # the length of `ids` when the drafter was last asked
     streamed: int = 0  # ids handed to the streamer
     held_logits: dict[int, torch.Tensor] = field(default_factory=dict)  # by the length of `ids` that they follow
@@ -143,6 +145,8 @@ def as_ids(token_ids: Any) -> list[int]:
     try:
         if isinstance(token_ids, str | bytes):
             raise TypeError("tokenize text first")
+        if getattr(token_ids, "ndim", 1) > 1:
+            raise TypeError("submit each row of a batch by itself")
         return list(map(operator.index, token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids))
     except TypeError as error:
         raise RequestError(f"a prompt must be one flat sequence of whole token ids: {error}") from None

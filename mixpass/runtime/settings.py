@@ -36,7 +36,6 @@ MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, GenerationMode.ASS
 UNSERVED_FIELDS = (
     "output_attentions",
     "output_hidden_states",
-    "is_assistant",
     "assistant_early_exit",
     "assistant_ensemble_weight",
     "speculation_type",
@@ -103,6 +102,8 @@ def unserved_reason(config: Any) -> str | None:
         return mode.value.replace("_", " ")
     if config.cache_implementation not in (None, "dynamic", "paged"):
         return f"cache_implementation={config.cache_implementation!r}"
+    if getattr(config, "is_assistant", None):
+        return "as another model's assistant"
     return next((name for name in UNSERVED_FIELDS if getattr(config, name, None)), None)
 
 
@@ -121,6 +122,10 @@ def check_config(config: Any, vocab_size: int) -> None:
     for name in ("max_new_tokens", "max_length", "min_new_tokens", "min_length"):
         if (length := getattr(config, name)) is not None and length % 1 != 0:
             raise RequestError(f"{name} must be a whole number, not {length!r}")
+    if isinstance(config.do_sample, str):
+        raise RequestError(f"do_sample must be True or False, not {config.do_sample!r}")
+    if config.do_sample and config.top_p is not None and not 0 <= config.top_p <= 1:
+        raise RequestError(f"top_p must be from 0 to 1, not {config.top_p!r}")
     biases = config.sequence_bias or []
     named = {
         "bad_words_ids": config.bad_words_ids or [],

@@ -39,3 +39,11 @@ def test_any_buffer_is_covered(buffer):
     before = weights_checksum(model)
     buffer.zero_()
     assert weights_checksum(model) != before
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_signs_that_cancel_as_integers(dtype):
+    layer = torch.nn.Linear(64, 32, dtype=dtype)
+    before, per_word = weights_checksum(layer), 8 // dtype.itemsize
+    layer.weight.data[:, per_word - 1 :: per_word] *= -1
+    assert weights_checksum(layer) != before
