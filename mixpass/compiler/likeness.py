@@ -14,6 +14,8 @@ from torch._subclasses import FakeTensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from mixpass.model import PLAIN
+
 
 @dataclass
 class LayerCall:
@@ -46,6 +48,7 @@ def _code(layer: nn.Module) -> list[Any]:
         (
             type(module),
             vars(module).get("forward"),
+            {name: item for name, item in vars(module).items() if isinstance(item, PLAIN) and name != "layer_idx"},
             *module._forward_pre_hooks.values(),
             *module._forward_hooks.values(),
         )

@@ -70,3 +70,21 @@ def test_state_that_no_trace_shows_fails_the_probe():
 
 def test_a_branch_for_single_tokens_fails_the_probe():
     assert "on a probe" in refusal(after_mlp(lambda x: x * 2 if x.shape[1] == 1 else x))
+
+
+class DoubledUpTo(torch.nn.Module):
+    """Leaves alone the lengths that the probe runs."""
+
+    def __init__(self, inner, longest):
+        super().__init__()
+        self.inner, self.longest = inner, longest
+
+    def forward(self, x):
+        return self.inner(x) * 2 if self.longest >= x.shape[1] > 20 else self.inner(x)
+
+
+def test_a_branch_on_the_length_that_only_one_of_two_like_layers_takes():
+    model = oracle.one_layer(num_hidden_layers=2, first_k_dense_replace=2)
+    for layer, longest in zip(model.model.layers, [0, 300], strict=True):
+        layer.mlp = DoubledUpTo(layer.mlp, longest)
+    assert "model.layers.1.mlp: it takes another branch" in refusal(model)
