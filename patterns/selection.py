@@ -1,6 +1,6 @@
 """Recognises masks that let each query see only its best keys, or only the compressed entries that are complete."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ class SelectionMatch:
     If the mask's keys are tokens, it sees those groups' tokens, and with `tail` those of its own unfinished group.
     """
 
+    ranking: Node
     scores: Node
     top_k: int
     ratio: int
@@ -61,13 +62,13 @@ def match_selection(bias: Node, trials: Trials) -> SelectionMatch | Refusal:
         return refusal
     if shape(scores)[:-1] != (1, trials.length) or shape(bias)[-1] not in (trials.length, shape(scores)[-1]):
         return refusal
-    match = SelectionMatch(scores, top_k, ratio, tail=False)
+    match = SelectionMatch(rankings[0], scores, top_k, ratio, tail=False)
 
     def judge(shortest: int) -> set[bool]:
         return _tails(bias, match, trials, shortest + 2 * ratio + 37)
 
     tails = trials.verdict(bias, scores, top_k * ratio, judge)
-    return SelectionMatch(scores, top_k, ratio, min(tails)) if tails else refusal
+    return replace(match, tail=min(tails)) if tails else refusal
 
 
 def shows_complete_groups(bias: Node, ratio: int, trials: Trials) -> bool:

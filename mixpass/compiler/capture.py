@@ -56,6 +56,13 @@ def _polar(magnitude: Tensor, angle: Tensor) -> Tensor:
     return torch.view_as_complex(torch.stack([magnitude * angle.cos(), magnitude * angle.sin()], dim=-1))
 
 
+class _RecordingShapeEnv(ShapeEnv):
+    """ShapeEnv learns from a top-k's guard that the length is large, and then answers later tests without a guard."""
+
+    def _refine_ranges(self, expr: Any) -> None:
+        pass
+
+
 class _Scopes:
     """Knows which module is running, and writes that on the nodes and guards as they appear."""
 
@@ -209,7 +216,7 @@ def _capture(model: Any, longest: int) -> Capture:
         with survey:
             logits(fake)
 
-    shape_env, reuse = ShapeEnv(), _LayerReuse(survey)
+    shape_env, reuse = _RecordingShapeEnv(), _LayerReuse(survey)
     scopes = _Scopes(shape_env)
     mode = FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True, static_shapes=True)
     dynamic: Any = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.STATIC, DimDynamic.DYNAMIC])

@@ -24,7 +24,7 @@ def _page(match: GroupingMatch, paging: Paging) -> Node:
     name = group_numbers_name(match.ratio)
     counter = add_input(paging.graph, name, ("step", name), groups.new_empty(groups.shape[1], dtype=torch.int64))
     paging.counters += [counter] if counter not in paging.counters else []
-    paging.shortest = max(paging.shortest, 2 * match.ratio)
+    paging.excuse(match.groups, 2 * match.ratio)
     return build(sparse_ops.group_tokens, tokens, paging.cache(tokens, spec), tensors, example=groups[0])
 
 

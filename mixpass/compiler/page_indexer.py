@@ -28,6 +28,6 @@ def page_indexer(selection: SelectionMatch, spread: int, paging: Paging) -> Node
     weights = build(aten.mul.Tensor, build.cast(weights, torch.float32), match.factor)
     cache = paging.cache(keys, CacheSpec(match.width, 0, value(keys).dtype, Space(ratio=selection.ratio)))
     settings = selection.top_k, spread, selection.tail, cache, *paging.plan(IndexKind(selection.ratio)), paging.backend
-    paging.shortest = max(paging.shortest, selection.top_k * selection.ratio)
+    paging.excuse(selection.ranking, selection.top_k * selection.ratio)
     paging.selections[selection.scores] = build(sparse_ops.select_keys, query, weights, keys, *settings)
     return paging.selections[selection.scores]

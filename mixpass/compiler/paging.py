@@ -28,7 +28,15 @@ class Paging:
         self.kinds: list[Kind] = []
         self.selections: dict[Node, Node] = {}  # by their scores: a layer may reuse another's
         self.counters: list[Node] = []  # inputs that number the groups of each size
-        self.shortest = 2  # below this, top-k and grouping take branches of their own, which the probe runs
+        self._excused: list[tuple[str, int]] = []
+
+    def excuse(self, node: Node, below: int) -> None:
+        """A top-k or a grouping takes a branch of its own for lengths below its size."""
+        self._excused.append((node.meta["scope"], below))
+
+    def shortest(self, path: str) -> int:
+        """The length from which a module may not branch."""
+        return max([2, *(below for scope, below in self._excused if f"{path}.".startswith(f"{scope}."))])
 
     def cache(self, content: Hashable, spec: CacheSpec) -> Node:
         self.caches.setdefault((content, spec), spec)

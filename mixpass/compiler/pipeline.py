@@ -75,9 +75,10 @@ def _report_recurrent(captured: Capture, report: Report) -> None:
             report.findings.append(Finding(node.meta["scope"]))
 
 
-def _check_guards(captured: Capture, shortest: int, report: Report) -> None:
+def _check_guards(captured: Capture, paging: Paging, report: Report) -> None:
     for guard, path in captured.guards:
-        if (length := first_excluded_length(guard, captured.length, shortest, captured.longest)) is not None:
+        length = first_excluded_length(guard, captured.length, paging.shortest(path), captured.longest)
+        if length is not None:
             condition = guard.xreplace({captured.length: sympy.Symbol("length")})
             reason = f"it takes another branch at {length} tokens than at {captured.longest} (it tests {condition})"
             return report.refuse(path or "the model's forward", reason)
@@ -111,7 +112,7 @@ def rewrite(model: Any, backend: str) -> tuple[Report, Program | None]:
         try:
             bind_host_calls(graph, captured.length)
             prove_tokenwise(graph, _has_contract)
-            _check_guards(captured, paging.shortest, report)
+            _check_guards(captured, paging, report)
         except Refusal as refusal:
             report.refuse(refusal.scope, refusal.reason)
     if not report.supported:

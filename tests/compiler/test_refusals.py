@@ -88,3 +88,9 @@ def test_a_branch_on_the_length_that_only_one_of_two_like_layers_takes():
     for layer, longest in zip(model.model.layers, [0, 300], strict=True):
         layer.mlp = DoubledUpTo(layer.mlp, longest)
     assert "model.layers.1.mlp: it takes another branch" in refusal(model)
+
+
+def test_a_top_k_excuses_no_branch_in_another_module():
+    model = oracle.one_layer("deepseek_v32", mlp_layer_types=["dense"], index_topk=100)
+    model.model.layers[0].mlp = DoubledUpTo(model.model.layers[0].mlp, 60)
+    assert "model.layers.0.mlp: it takes another branch" in refusal(model)
