@@ -54,6 +54,18 @@ def _configs(model: nn.Module) -> list[Any]:
 
 
 @contextmanager
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+@contextmanager
 def borrowed(model: nn.Module) -> Iterator[None]:
     """Puts the model in eval mode with its FP8 weights dequantised on use, and afterwards undoes every assignment to
     its modules and their configs."""

@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 from transformers import DynamicCache
 
+from mixpass.model import eval_mode
+
 STATES = ("conv_states", "recurrent_states")
 CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
 
@@ -60,7 +62,8 @@ class RecurrentCall:
                 copy.deepcopy(cache.layers[index]) if fresh else _stacked([states[key] for key in keys])
             )
             rows = hidden_states[0, row : row + len(keys) * length].unflatten(0, (len(keys), length))
-            outputs.append(type(module).forward(module, rows, **{cache_argument(module): cache}).flatten(0, 1))
+            with eval_mode(module):
+                outputs.append(type(module).forward(module, rows, **{cache_argument(module): cache}).flatten(0, 1))
             states.update({key: _row(cache.layers[index], at) for at, key in enumerate(keys)})
             row += len(keys) * length
         return [torch.cat(outputs)[None]]

@@ -3,8 +3,7 @@
 import functools
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any
@@ -18,6 +17,7 @@ from mixpass.generation.batch import generate_batch
 from mixpass.generation.decode import decode
 from mixpass.generation.returned_cache import Replay, adds_nothing
 from mixpass.generation.rows import Call, start_rows
+from mixpass.model import eval_mode
 from mixpass.runtime.engine import Engine
 from mixpass.runtime.settings import unserved_reason
 
@@ -60,7 +60,7 @@ def generate(engine: Engine, *args: Any, **kwargs: Any) -> Any:
     session = Session(engine, kwargs)
     # A stand-in for this call: the model's own attributes, with the loops overridden.
     host = object.__new__(_host_class(base))
-    vars(host).update(vars(model), _session=session)
+    vars(host).update(vars(model), _session=session, training=False)
     vars(host).pop("generate", None)
     input_ids = args[0] if args else kwargs.get("inputs", kwargs.get("input_ids"))
     _check_inputs(input_ids, kwargs)
@@ -70,7 +70,7 @@ def generate(engine: Engine, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("custom_generate") is not None:
         session.announce("custom_generate")
     try:
-        with _eval_mode(model, host):
+        with eval_mode(model):  # guidance, drafters and transformers' own loop call the modules
             return host.generate(*args, **kwargs)
     except (ValueError, TypeError) as error:
         if session.prepared or isinstance(error, MixpassError):
@@ -93,19 +93,6 @@ def _check_inputs(input_ids: Any, kwargs: dict[str, Any]) -> None:
     has_cache = any(kwargs.get(name) is not None for name in CACHE_ARGUMENTS)
     if mask is not None and prompts is not None and not has_cache and mask.shape != prompts.shape[:2]:
         raise RequestError(f"attention_mask has shape {list(mask.shape)}, the prompts {list(prompts.shape[:2])}")
-
-
-@contextmanager
-def _eval_mode(model: Any, host: Any) -> Iterator[None]:
-    """Guidance, drafters and transformers' own loop call the modules, and must see no dropout."""
-    training = [module for module in model.modules() if module.training]
-    try:
-        for module in (host, *training):
-            module.training = False
-        yield
-    finally:
-        for module in training:
-            module.training = True
 
 
 @functools.cache

@@ -1,0 +1,19 @@
+import torch
+
+from tests import oracle, zoo
+
+
+def hybrid():
+    return zoo.build("kimi_linear", mlp_layer_types=["dense"] * 2)
+
+
+def test_recurrent_layers_see_no_dropout_in_train_mode():
+    model = hybrid()
+    attention = model.model.layers[0].self_attn
+    attention.o_proj = torch.nn.Sequential(torch.nn.Dropout(0.5), attention.o_proj).eval()
+    batch = oracle.prompts(12)
+    expected = [oracle.greedy(model, batch[0], 3)]
+    fast = oracle.exact(model.train())
+    oracle.assert_same(oracle.staggered(fast.engine, batch, 3), expected)
+    oracle.assert_same([oracle.greedy(fast, batch[0], 3)], expected)
+    assert all(module.training for module in model.modules())
