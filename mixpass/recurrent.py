@@ -37,10 +37,11 @@ def _stacked(layers: Sequence[Any]) -> Any:
 
 
 def _row(batch: Any, row: int) -> Any:
+    """A copy: a view would keep the whole batch alive for as long as this seat stays empty."""
     layer = copy.copy(batch)
     vars(layer).update({name: copy.copy(item) for name, item in vars(batch).items() if isinstance(item, dict)})
     for name in STATES:
-        setattr(layer, name, pytree.tree_map_only(Tensor, lambda state: state[row : row + 1], getattr(batch, name)))
+        setattr(layer, name, pytree.tree_map_only(Tensor, lambda state: state[row, None].clone(), getattr(batch, name)))
     return layer
 
 
