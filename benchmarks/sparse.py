@@ -1,7 +1,7 @@
 """Sparse attention at DeepSeek-V3.2's and V4's real attention widths: python benchmarks/sparse.py [v32] [v4]
 
 The models are random, in bf16, with one layer of each kind and next to no MLP. Prefilling 32k tokens at these widths
-would take minutes, so a twin with one narrow head, whose caches have the same shapes, fills the cache for both sides.
+would take minutes, so a twin with two narrow heads, whose caches have the same shapes, fills the cache for both sides.
 """
 
 import argparse
@@ -29,7 +29,7 @@ MODELS: dict[str, tuple[str, dict[str, Any], dict[str, Any], dict[str, Any]]] = 
         {"num_hidden_layers": 1, "mlp_layer_types": ["dense"], "intermediate_size": 64, "index_topk": 2048}
         | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128},
         {"hidden_size": 7168, "num_attention_heads": 128, "num_key_value_heads": 128, "q_lora_rank": 1536},
-        {"num_key_value_heads": 1},
+        {"num_key_value_heads": 2},
     ),
     "v4": (
         "deepseek_v4",
@@ -39,7 +39,7 @@ MODELS: dict[str, tuple[str, dict[str, Any], dict[str, Any], dict[str, Any]]] = 
         {"o_groups": 1, "o_lora_rank": 64, "hc_sinkhorn_iters": 1},
     ),
 }
-NARROW = {"hidden_size": 128, "num_attention_heads": 1, "q_lora_rank": 64, "index_n_heads": 2}
+NARROW = {"hidden_size": 128, "num_attention_heads": 2, "q_lora_rank": 64, "index_n_heads": 2}
 
 
 def build(family: str, **settings: Any) -> Any:

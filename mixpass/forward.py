@@ -13,6 +13,7 @@ from transformers import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from mixpass.errors import RequestError
+from mixpass.model import embedding_shape
 from mixpass.plan import GroupKind
 from mixpass.runtime.batch import Batch, Chunk
 from mixpass.runtime.engine import Engine
@@ -141,7 +142,7 @@ def forward(engine: Engine, *args: Any, **kwargs: Any) -> Any:
         warnings.warn(f"mixpass cannot serve {unserved}, so this call runs the model's own forward", stacklevel=4)
         return model.forward(*args, **kwargs)
     assert isinstance(input_ids, Tensor) and rows
-    vocabulary = model.get_input_embeddings().weight.shape[0]
+    vocabulary = embedding_shape(model)[0]
     if not 0 <= input_ids.min() <= input_ids.max() < vocabulary:
         raise RequestError(f"input_ids holds an id outside the vocabulary of {vocabulary}")
     if given.get("logits_to_keep", 0) < 0:

@@ -44,6 +44,12 @@ def model_device(model: nn.Module) -> torch.device:
     return next(iter(devices))
 
 
+def embedding_shape(model: Any) -> torch.Size:
+    """The vocabulary and the width of the input embedding, even if it is wrapped."""
+    lookup = model.get_input_embeddings()
+    return cast(Tensor, lookup.weight if hasattr(lookup, "weight") else next(lookup.parameters())).shape
+
+
 def context_length(model: Any) -> int:
     return getattr(model.config.get_text_config(), "max_position_embeddings", None) or DEFAULT_CONTEXT
 

@@ -187,6 +187,8 @@ def _match(softmax: Node, scores: Scores, reader: _Reader) -> AttentionMatch:
         latent = None
     else:
         projected = [column.leaf for column in (*keys, *output.columns) if not column.shared]
+        if reader.sizes[1] == 1:
+            raise Refusal(softmax, "it has a single head, so nothing tells a latent from keys and values")
         if any(column.shared for column in output.columns) or all(column.shared for column in keys):
             raise Refusal(softmax, "its keys and values are separate projections that all heads share, not a latent")
         latent = find_latent(projected, reader.sizes[0] * reader.sizes[3])

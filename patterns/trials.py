@@ -44,18 +44,25 @@ class Trials:
 
         key = (repr(list(map(describe, nodes))), at_least)
         if key not in self._verdicts:
-            shortest = max(
-                at_least, *(number for node in nodes if node is not source for number in _thresholds(node)), 0
-            )
+            shortest = max(at_least, _last_threshold([node for node in nodes if node is not source]))
             if shortest > LONGEST_TRIAL:
                 raise Refusal(result, f"its choice of keys could change at {shortest} tokens, too many to try")
             self._verdicts[key] = judge(shortest)
         return self._verdicts[key]
 
 
-def _thresholds(node: Node) -> list[int]:
-    """The numbers with which a position may be compared."""
-    counts = isinstance(value(node), torch.Tensor) and not value(node).is_floating_point()
-    if not counts or op(node) is aten.slice:
-        return []
-    return [abs(int(number)) for number in node.args if isinstance(number, int | float) and abs(number) < 2**31 - 1]
+def _last_threshold(nodes: list[Node]) -> int:
+    """The largest position with which these nodes may compare one, also after dividing it into blocks."""
+    units: dict[Node, float] = {}  # how many positions make 1 in the node's value
+    last = 0.0
+    for node in nodes:
+        units[node] = max((units.get(source, 1) for source in node.all_input_nodes), default=1)
+        numbers = [abs(number) for number in node.args if isinstance(number, int | float) and abs(number) < 2**31 - 1]
+        if op(node) in (aten.div, aten.floor_divide) and numbers:
+            units[node] *= numbers[0]
+            last = max(last, units[node])
+        elif (
+            isinstance(value(node), torch.Tensor) and not value(node).is_floating_point() and op(node) is not aten.slice
+        ):
+            last = max([last, *(number * units[node] for number in numbers)])
+    return int(last)

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch._dispatch.python import enable_python_dispatcher
 from torch._export.utils import _compiling_state_context
-from torch._subclasses import FakeTensorMode
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from mixpass.adapters import use_traceable_adapters
@@ -61,6 +62,15 @@ class _RecordingShapeEnv(ShapeEnv):
 
     def _refine_ranges(self, expr: Any) -> None:
         pass
+
+
+class _NoPeeking(TorchFunctionMode):
+    """Values that Python reads out of a real weight would stay in the graph after the weight has changed."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (Tensor.tolist, Tensor.numpy) and not isinstance(args[0], FakeTensor):
+            raise RuntimeError(f"it reads a weight's values in Python, with {function.__name__}()")
+        return function(*args, **(kwargs or {}))
 
 
 class _Scopes:
@@ -213,7 +223,7 @@ def _capture(model: Any, longest: int) -> Capture:
     survey = Survey()
     with _instrumented(model, _Scopes(ShapeEnv()), survey.layer), FakeTensorMode(allow_non_fake_inputs=True) as fixed:
         fake = fixed.from_tensor(example)
-        with survey:
+        with survey, _NoPeeking():
             logits(fake)
 
     shape_env, reuse = _RecordingShapeEnv(), _LayerReuse(survey)

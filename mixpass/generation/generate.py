@@ -176,5 +176,5 @@ def _unserved_input(call: Call, inputs: dict[str, Any], given: dict[str, Any]) -
         if name not in SERVED_INPUTS and value is not None and not (isinstance(value, dict) and not value):
             if name.endswith("token_type_ids") and not value.any():
                 continue  # a processor's mark that every token is text
-            return f"the model input {name}"
+            return f"images or other inputs than text ({name})"
     return None

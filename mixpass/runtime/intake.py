@@ -8,6 +8,7 @@ import torch
 import transformers as hf
 
 from mixpass.errors import RequestError
+from mixpass.model import embedding_shape
 from mixpass.runtime.request import Request, as_ids
 from mixpass.runtime.settings import (
     Settings,
@@ -122,9 +123,12 @@ def check_prompt(engine: "Engine", prompt: list[int], embeddings: torch.Tensor |
         raise RequestError("the prompt is empty")
     check_ids(prompt, engine.runner.vocab_size, "the prompt")
     if embeddings is not None:
-        if not engine.runner.program.takes_embeddings:
-            raise RequestError("this model reads its token ids after the embedding, so it cannot take inputs_embeds")
-        width = engine.runner.model.get_input_embeddings().weight.shape[1]
+        if not engine.runner.takes_embeddings():
+            raise RequestError(
+                "this model does more with its token ids than look them up, so the engine cannot take inputs_embeds: "
+                "pass ids, or use the uncompiled model"
+            )
+        width = embedding_shape(engine.runner.model)[1]
         if embeddings.shape[1:] != (width,) or not embeddings.is_floating_point():
             raise RequestError(
                 f"inputs_embeds needs {width} floats for each token, not {embeddings.dtype} {list(embeddings.shape)}"

@@ -1,5 +1,7 @@
 """The last check before a program is used: a few small packed steps must agree with the model itself."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -7,7 +9,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from mixpass.errors import UnsupportedModelError
-from mixpass.model import borrowed
+from mixpass.model import borrowed, embedding_shape
 from mixpass.recurrent import cache_argument
 from mixpass.rope import depends_on_length, private_copy
 from mixpass.runtime.batch import Batch, Chunk
@@ -32,11 +34,17 @@ def _packed_logits(runner: "Runner", prompts: list[list[int]]) -> list[Tensor]:
     return [torch.cat(parts) for parts in rows]
 
 
-def _model_logits(model: Any, whole: Tensor, stepwise: Tensor) -> list[Tensor]:
-    """The second prompt goes token by token through the model's own cache, which the trace never saw."""
+@contextmanager
+def _undisturbed(model: Any) -> Iterator[None]:
     with borrowed(model), torch.no_grad():
         for module in filter(depends_on_length, model.modules()):
             module._buffers = private_copy(module)._buffers
+        yield
+
+
+def _model_logits(model: Any, whole: Tensor, stepwise: Tensor) -> list[Tensor]:
+    """The second prompt goes token by token through the model's own cache, which the trace never saw."""
+    with _undisturbed(model):
         cache = {cache_argument(model) or "past_key_values": DynamicCache(config=model.config)}
         steps = [model(input_ids=ids, use_cache=True, return_dict=True, **cache) for ids in stepwise.split(1, dim=1)]
         (filled,) = cache.values()
@@ -53,12 +61,24 @@ def _error(actual: Tensor, expected: Tensor) -> float:
     return (difference.norm(dim=1) / expected.norm(dim=1).clamp(min=1e-20)).quantile(0.5).item()
 
 
-def probe(runner: "Runner") -> None:
-    model = runner.model
-    vocabulary = min(runner.vocab_size, model.get_input_embeddings().weight.shape[0])
+def _prompts(runner: "Runner") -> list[Tensor]:
+    vocabulary = min(runner.vocab_size, embedding_shape(runner.model)[0])
     generator = torch.Generator().manual_seed(0)
-    prompts = [torch.randint(vocabulary, (1, length), generator=generator, device="cpu") for length in LENGTHS]
-    expected = _model_logits(model, *(ids.to(runner.device) for ids in prompts))
+    return [torch.randint(vocabulary, (1, n), generator=generator, device="cpu").to(runner.device) for n in LENGTHS]
+
+
+def embeddings_stand_for_ids(runner: "Runner") -> bool:
+    """False for a model that, say, scales what it looks up, but not the embeddings that it is given."""
+    model, ids = runner.model, _prompts(runner)[0]
+    with _undisturbed(model):
+        inputs = {"input_ids": ids}, {"inputs_embeds": model.get_input_embeddings()(ids)}
+        logits = [model(**given, use_cache=False, return_dict=True).logits[0] for given in inputs]
+    return _error(*logits) <= TOLERANCE[4]
+
+
+def probe(runner: "Runner") -> None:
+    prompts = _prompts(runner)
+    expected = _model_logits(runner.model, *prompts)
     actual = _packed_logits(runner.unquantized(len(LENGTHS), max(LENGTHS)), [ids[0].tolist() for ids in prompts])
     tolerance = TOLERANCE[min(4, *(cache.dtype.itemsize for cache in runner.program.caches))]
     for error in map(_error, actual, expected):

@@ -20,7 +20,7 @@ from mixpass.rope import depends_on_length, regime
 from mixpass.runtime.batch import Batch
 from mixpass.runtime.inputs import step_inputs
 from mixpass.runtime.memory import Memory
-from mixpass.runtime.probe import probe
+from mixpass.runtime.probe import embeddings_stand_for_ids, probe
 
 CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 512, 8192
 
@@ -58,6 +58,7 @@ class Runner:
         default_tokens = GPU_BATCH_TOKENS if self.device.type == "cuda" else CPU_BATCH_TOKENS
         self.batch_max_tokens = self.options.batch_max_tokens or default_tokens
         self._most_tokens = max(self.batch_max_tokens, default_tokens)  # smaller budgets share the compiled code
+        self._takes_embeddings: bool | None = None
         self._size_memory()
         load_backend(backend)
         self._pieces = lower(self.program.partition.pieces, self.options.compiler, self._most_tokens)
@@ -94,6 +95,12 @@ class Runner:
     def release(self) -> None:
         """Frees the cache; the next step allocates it again."""
         self.memory.release()
+
+    def takes_embeddings(self) -> bool:
+        """Checked on first use, since that costs two forwards."""
+        if self._takes_embeddings is None:
+            self._takes_embeddings = self.program.takes_embeddings and embeddings_stand_for_ids(self)
+        return self._takes_embeddings
 
     def rope_regime(self, length: int) -> Hashable:
         """Equal for lengths that get the same rope."""

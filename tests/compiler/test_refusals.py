@@ -94,3 +94,28 @@ def test_a_top_k_excuses_no_branch_in_another_module():
     model = oracle.one_layer("deepseek_v32", mlp_layer_types=["dense"], index_topk=100)
     model.model.layers[0].mlp = DoubledUpTo(model.model.layers[0].mlp, 60)
     assert "model.layers.0.mlp: it takes another branch" in refusal(model)
+
+
+def test_a_weight_read_in_python():
+    weight = torch.ones(3)
+    assert "reads a weight's values in Python" in refusal(after_mlp(lambda x: x * weight.tolist()[0]))
+
+
+def test_embeddings_that_do_not_stand_for_ids():
+    model = oracle.one_layer()
+    inner, forward = model.model, model.model.forward
+    inner.embed_tokens = torch.nn.Sequential(inner.embed_tokens)
+
+    def scales_lookups(input_ids=None, inputs_embeds=None, **kwargs):
+        return forward(
+            inputs_embeds=inputs_embeds if input_ids is None else inner.embed_tokens(input_ids) * 12, **kwargs
+        )
+
+    inner.forward = scales_lookups
+    engine = oracle.assert_generates_alike(model).engine
+    with pytest.raises(mixpass.RequestError, match="cannot take inputs_embeds"):
+        engine.submit(inputs_embeds=torch.ones(3, 64), max_new_tokens=1)
+
+
+def test_a_single_head():
+    assert "a single head" in refusal(oracle.one_layer(num_attention_heads=1, num_key_value_heads=1))

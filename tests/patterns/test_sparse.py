@@ -44,10 +44,11 @@ top 6 of sum[1, T, T], ratio 1, tail False
     [
         {"visible": lambda q, k: k <= q + 1},
         {"visible": lambda q, k: (k <= q) & (q - k < 700)},
+        {"visible": lambda q, k: (k <= q) & ((q // 64 < 4) | (k > 0))},
         {"largest": False},
         {"always": lambda q, k: k == q},
     ],
-    ids=["looks ahead", "windowed", "bottom k", "always itself"],
+    ids=["looks ahead", "windowed", "late blocks", "bottom k", "always itself"],
 )
 def test_other_selections_are_refused(change):
     traced = Traced(lambda x: top_k_mask(x, **change))
