@@ -40,7 +40,7 @@ def generate_batch(
     requests: dict[str, Request] = {}
     for index, prompt in enumerate(inputs):
         for name in [*(f"req_{index}__child#{child}" for child in range(copies - 1)), f"req_{index}"]:
-            own_seed = seed + len(requests) if isinstance(seed, Integral) else seed
+            own_seed = int(seed) + len(requests) if isinstance(seed, Integral) else seed
             try:
                 requests[name] = make_request(engine, prompt, config, seed=own_seed, **settings)
             except RequestError as error:
