@@ -38,8 +38,12 @@ def _tails(bias: Node, match: SelectionMatch, trials: Trials, length: int) -> se
     """The values of `tail` with which the match describes the mask at this length."""
     evaluator, complete = Evaluator({trials.length: length}), _complete(length, match.ratio)
     scores = torch.randn(complete.shape, generator=torch.Generator().manual_seed(length), dtype=torch.float64)
-    found = evaluator.run(bias, {match.scores: scores.view(evaluator.shape(match.scores))})
-    best = scores.masked_fill(~complete, -torch.inf).topk(match.top_k).indices
+    given = {match.scores: scores.view(evaluator.shape(match.scores))}
+    ranked, candidates = operand(match.ranking), scores.masked_fill(~complete, -torch.inf)
+    # Compared by itself, since a key that is wrongly left out would seldom have been among the best.
+    if not torch.equal(evaluator.run(ranked, given).view_as(candidates), candidates):
+        return set()
+    found, best = evaluator.run(bias, given), candidates.topk(match.top_k).indices
     visible = torch.zeros_like(complete).scatter(1, best, True) & complete
     if shape(bias)[-1] != trials.length:
         return {False} if _shows(found, visible) else set()
