@@ -74,7 +74,7 @@ def split_attention(
     sinks: Tensor | None,
     scale: float,
     window: int,
-    dense_up_to: int,
+    top_k: int,
     tail: int,
     cache: Tensor,
     entry_cache: Tensor | None,
@@ -87,7 +87,7 @@ def split_attention(
     The step's latents go to the cache first and are read back from there, so a token sees the same rounded keys
     however its prompt was chunked, and on either side of the split. Compressed `entries` go to a second cache, which
     joins the same softmax. `selected` picks among the entries if there are any, and else among the tokens.
-    `split.Keys` explains `window` and `dense_up_to`, and `CacheSpec` explains `tail`.
+    `split.Keys` explains `window` and `top_k`, and `CacheSpec` explains `tail`.
     """
     kernels = load_backend(backend)
 
@@ -102,11 +102,11 @@ def split_attention(
         return Keys(kernels, cache, layout, plan, scale, *reading)
 
     if entries is None or entry_cache is None:
-        sources = [written(cache, 0, latent, rope, window, selected, dense_up_to)]
+        sources = [written(cache, 0, latent, rope, window, selected, top_k)]
     else:
         sources = [
             written(cache, 0, latent, rope, window),
-            written(entry_cache, 1, entries, None, 0, selected, dense_up_to, True),
+            written(entry_cache, 1, entries, None, 0, selected, top_k, True),
         ]
     return SplitAttention(sources, key_up, value_up, sinks)(rows_dense(query))
 

@@ -89,7 +89,6 @@ class AttentionKind:
     expandable: bool  # false where attention has only an absorbed form
     window: int = 0
     top_k: int = 0  # keys that an indexer selects: entries if there are any, else tokens
-    dense_up_to: int = 0  # the length up to which that is all of them
     ratio: int = 0  # tokens for each entry of a second, compressed cache
 
     def _expanded_requests(self, requests: Requests) -> int:
@@ -103,7 +102,7 @@ class AttentionKind:
             self.nope + self.value
         )
         if self.top_k:  # the expanded kernel is dense
-            savings = savings[: np.append(keys > self.dense_up_to, True).argmax()]
+            savings = savings[: np.append(keys > self.top_k, True).argmax()]
         return int(starts_of(savings).argmax())
 
     def plan(self, step: StepLayout) -> HostPlan:

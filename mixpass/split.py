@@ -28,7 +28,7 @@ class Keys:
     """A cache, and which of its items each row of the step reads.
 
     Those are the ones that `selected` [T, top-k] lists, by their number in the request, unless no request of a
-    section is longer than `dense_up_to`. Otherwise they are all that are visible, or the last `window`.
+    section is longer than `top_k`. Otherwise they are all that are visible, or the last `window`.
     """
 
     kernels: Backend
@@ -38,11 +38,11 @@ class Keys:
     scale: float
     window: int = 0
     selected: Tensor | None = None
-    dense_up_to: int = 0
+    top_k: int = 0
     compressed: bool = False  # its items are not tokens, so the kernels' own causal rule does not apply
 
     def _items(self, section: Section, first_row: int) -> Tensor | None:
-        if self.selected is not None and section.max_length > self.dense_up_to:
+        if self.selected is not None and section.max_length > self.top_k:
             return self.selected[first_row : first_row + section.rows]
         if not self.compressed:
             return None

@@ -108,6 +108,13 @@ def varies(node: Any) -> bool:
     return isinstance(node, Node) and node.meta["varies"]
 
 
+def unmasked(node: Node) -> Node:
+    """`node` before any `masked_fill` whose mask does not depend on the tokens."""
+    while op(node) is aten.masked_fill and not varies(operand(node, 1)):
+        node = operand(node)
+    return node
+
+
 def is_float_cast(node: Node) -> bool:
     """A change of precision that keeps the value: casts to fp8 or to integers are part of a model's arithmetic."""
     return op(node) is aten._to_copy and all(

@@ -12,7 +12,7 @@ import torch
 from torch.fx import Node
 
 from mixpass.patterns.evaluate import Evaluator
-from mixpass.patterns.graph import MOVES, ancestors, aten, dynamic_dims, op, operand, shape, value, varies
+from mixpass.patterns.graph import MOVES, ancestors, aten, dynamic_dims, op, operand, shape, unmasked, value, varies
 from mixpass.patterns.trials import Trials, ratio_of
 
 
@@ -67,8 +67,7 @@ def _holds(match: GroupingMatch, trials: Trials) -> bool:
 def match_groupings(scatter: Node, trials: Trials) -> list[GroupingMatch]:
     if dynamic_dims(scatter) != [1] or not varies(tokens := operand(scatter, 3)):
         return []
-    while op(tokens) is aten.masked_fill and not varies(operand(tokens, 1)):
-        tokens = operand(tokens)
+    tokens = unmasked(tokens)
     views = sorted(_grouped_views(scatter, trials))
     matches = (
         GroupingMatch(tokens, view, ratio, shape(view)[2] if value(view).ndim == 4 else 1) for view, ratio in views

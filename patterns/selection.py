@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from mixpass.patterns.evaluate import Evaluator
-from mixpass.patterns.graph import Refusal, ancestors, aten, dynamic_dims, op, operand, shape, value, varies
+from mixpass.patterns.graph import Refusal, ancestors, aten, dynamic_dims, op, operand, shape, unmasked, value, varies
 from mixpass.patterns.scores import HIDDEN
 from mixpass.patterns.trials import Trials, ratio_of
 
@@ -58,9 +58,7 @@ def match_selection(bias: Node, trials: Trials) -> SelectionMatch | Refusal:
     rankings = [node for node in behind if op(node) is aten.topk]
     if len(rankings) != 1 or any(node.op == "placeholder" for node in behind):
         return refusal
-    scores, top_k = operand(rankings[0]), operand(rankings[0], 1)
-    while op(scores) is aten.masked_fill and not varies(operand(scores, 1)):
-        scores = operand(scores)
+    scores, top_k = unmasked(operand(rankings[0])), operand(rankings[0], 1)
     ratio = ratio_of(shape(scores)[-1], trials.length)
     if not (ratio and isinstance(top_k, int) and len(dynamic_dims(scores)) == 2 and value(scores).is_floating_point()):
         return refusal

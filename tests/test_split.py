@@ -66,7 +66,7 @@ def sections(queries, lengths, decodes, **kind):
 def test_prefill_is_expanded_only_where_that_is_less_work():
     assert sections([512, 8, 1], [4096, 4096, 99], decodes=1) == [512, 8, 1]
     assert sections([8], [8], decodes=0) == [8, 0, 0]
-    assert sections([512, 512], [2048, 2049], decodes=0, top_k=2048, dense_up_to=2048) == [512, 512, 0]
+    assert sections([512, 512], [2048, 2049], decodes=0, top_k=2048) == [512, 512, 0]
 
 
 def test_a_long_context_is_expanded_a_few_heads_at_a_time(calls, monkeypatch):

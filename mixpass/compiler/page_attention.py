@@ -19,7 +19,6 @@ from mixpass.plan import AttentionKind
 class Selected(NamedTuple):
     indices: Node | None = None
     top_k: int = 0
-    dense_up_to: int = 0
 
 
 def _joined(node: Node | None, dim: int) -> list[Node]:
@@ -38,7 +37,7 @@ def _select(bias: Node, entries: bool, paging: Paging) -> Selected:
     spread = 1 if entries else match.ratio
     if spread > 1 and not match.tail:
         raise Refusal(bias, "its first tokens see no key at all, since their group is not complete")
-    return Selected(page_indexer(match, spread, paging), match.top_k * spread, match.top_k * spread)
+    return Selected(page_indexer(match, spread, paging), match.top_k * spread)
 
 
 def _compressed(node: Node, paging: Paging) -> tuple[Node, Node, Node, Node, int]:
@@ -72,7 +71,7 @@ def page_attention(node: Node, paging: Paging) -> AttentionKind:
         else:
             window = causal_window(node, bias)
         sizes = heads, rank, rope_width, width - rope_width, shape(node)[3]
-        kind = AttentionKind(*sizes, named["key_up"] is not None, window, selected.top_k, selected.dense_up_to, ratio)
+        kind = AttentionKind(*sizes, named["key_up"] is not None, window, selected.top_k, ratio)
 
         # Where keys are values too, rope turns the columns that were joined on last. Those are never quantised.
         columns = _joined(latent, -1)
@@ -87,7 +86,7 @@ def page_attention(node: Node, paging: Paging) -> AttentionKind:
             entry_cache = paging.cache(entries, CacheSpec(rank, 0, dtype, Space(ratio=ratio), tail))
         step = query, latent, rope, entries, selected.indices
         weights = named["key_up"], named["value_up"], named["sinks"]
-        settings = named["scale"], window, selected.dense_up_to, tail
+        settings = named["scale"], window, selected.top_k, tail
         out = build(
             ops.split_attention, *step, *weights, *settings, cache, entry_cache, *paging.plan(kind), paging.backend
         )

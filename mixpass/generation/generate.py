@@ -12,7 +12,7 @@ import torch
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from mixpass.errors import MixpassError, RequestError
-from mixpass.forward import DeferredCache
+from mixpass.forward import CACHE_NAMES, DeferredCache
 from mixpass.generation.batch import generate_batch
 from mixpass.generation.decode import decode
 from mixpass.generation.returned_cache import Replay, adds_nothing
@@ -21,9 +21,8 @@ from mixpass.model import eval_mode
 from mixpass.runtime.engine import Engine
 from mixpass.runtime.settings import unserved_reason
 
-CACHE_ARGUMENTS = ("cache", "past_key_values")
 # What the loop reads or has no need of. Any other model input sends the call to transformers' loop.
-SERVED_INPUTS = ("attention_mask", "inputs_embeds", "position_ids", "use_cache", "logits_to_keep", *CACHE_ARGUMENTS)
+SERVED_INPUTS = ("attention_mask", "inputs_embeds", "position_ids", "use_cache", "logits_to_keep", *CACHE_NAMES)
 LOOP_ARGUMENTS = ("streamer", "synced_gpus", "tokenizer", "assistant_model", "assistant_tokenizer", "inputs_tensor")
 
 _announced: weakref.WeakKeyDictionary[Engine, set[str]] = weakref.WeakKeyDictionary()
@@ -64,7 +63,7 @@ def generate(engine: Engine, *args: Any, **kwargs: Any) -> Any:
     vars(host).pop("generate", None)
     input_ids = args[0] if args else kwargs.get("inputs", kwargs.get("input_ids"))
     _check_inputs(input_ids, kwargs)
-    for name in CACHE_ARGUMENTS:
+    for name in CACHE_NAMES:
         if adds_nothing(kwargs.get(name), model, input_ids, kwargs):
             session.resumed = kwargs.pop(name)
     if kwargs.get("custom_generate") is not None:
@@ -90,7 +89,7 @@ def _check_inputs(input_ids: Any, kwargs: dict[str, Any]) -> None:
     if embeddings is not None and (embeddings.ndim != 3 or not embeddings.numel()):
         raise RequestError(f"inputs_embeds must have shape [batch, length, hidden], not {list(embeddings.shape)}")
     prompts = input_ids if embeddings is None else embeddings
-    has_cache = any(kwargs.get(name) is not None for name in CACHE_ARGUMENTS)
+    has_cache = any(kwargs.get(name) is not None for name in CACHE_NAMES)
     if mask is not None and prompts is not None and not has_cache and mask.shape != prompts.shape[:2]:
         raise RequestError(f"attention_mask has shape {list(mask.shape)}, the prompts {list(prompts.shape[:2])}")
 
@@ -137,7 +136,7 @@ def _decode(host: Any, theirs: Callable[..., Any], input_ids: torch.Tensor, argu
         mask=inputs.get("attention_mask"),
         embeddings=inputs.get("inputs_embeds"),
     )
-    cache_name = next((name for name in CACHE_ARGUMENTS if inputs.get(name) is not None), None)
+    cache_name = next((name for name in CACHE_NAMES if inputs.get(name) is not None), None)
     reason = unserved_reason(call.config) or _unserved_input(call, inputs, session.given)
     if reason is None:
         session.engine.refresh()
@@ -163,7 +162,7 @@ def _decode(host: Any, theirs: Callable[..., Any], input_ids: torch.Tensor, argu
 def _unserved_input(call: Call, inputs: dict[str, Any], given: dict[str, Any]) -> str | None:
     if given.get("custom_generate") is not None:
         return "custom_generate"
-    if any(given.get(name) is not None for name in CACHE_ARGUMENTS):
+    if any(given.get(name) is not None for name in CACHE_NAMES):
         return "a caller's cache object"
     if call.options["synced_gpus"]:
         return "synced_gpus"

@@ -1,7 +1,6 @@
 """All that requests leave behind from one step to the next: the caches, window pages and recurrent states."""
 
 from collections.abc import Sequence
-from fractions import Fraction
 from typing import Any
 
 import psutil
@@ -39,7 +38,7 @@ class Memory:
         quantized = options.kv_cache_dtype == "fp8"
         self._layouts = [spec.layout(quantized, size) for spec, size in zip(specs, self._per_page, strict=True)]
         page_bytes = self._bytes(1) - self._bytes(0)
-        self.bytes_per_token = round(Fraction(page_bytes, page_size))
+        self.bytes_per_token = round(page_bytes / page_size)
         if options.max_cache_tokens is None:
             # Twice the context, since transformers lets a sequence outgrow it.
             useful = max(self._seats, Options.max_running_requests) * 2 * context
