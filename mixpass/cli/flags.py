@@ -1,0 +1,37 @@
+"""The flags that several subcommands share."""
+
+import argparse
+from typing import Any
+
+from mixpass.config import CHOICES, OPTIONAL_SIZES, SIZES, SWITCHES
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def _count_or_none(text: str) -> int | None:
+    return None if text.lower() == "none" else count(text)
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    """Each in both spellings: `--batch-max-tokens`, and `--batch_max_tokens` as other serving systems have it."""
+    group = parser.add_argument_group("options of mixpass.compile (see docs/options.md)")
+    kinds: dict[str, dict[str, Any]] = {name: {"choices": choices} for name, choices in CHOICES.items()}
+    kinds |= {name: {"action": argparse.BooleanOptionalAction} for name in SWITCHES}
+    kinds |= {name: {"type": count, "metavar": "N"} for name in SIZES}
+    kinds |= {name: {"type": _count_or_none, "metavar": "N"} for name in OPTIONAL_SIZES}
+    for name, kind in kinds.items():
+        group.add_argument(
+            *dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"]), default=argparse.SUPPRESS, **kind
+        )
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a folder, or a name on the Hugging Face Hub")
+    parser.add_argument(
+        "--dtype", choices=["auto", "float32", "bfloat16", "float16"], default="auto", help="of the weights"
+    )
+    parser.add_argument("--device", help="default: cuda if there is one, else cpu")
