@@ -1,5 +1,6 @@
-"""The models and requests on which speed is measured."""
+"""The models and requests on which speed is measured. To save a model: python benchmarks/workloads.py lite FOLDER"""
 
+import argparse
 import random
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -63,3 +64,19 @@ def left_padded(prompts: list[list[int]]) -> dict[str, torch.Tensor]:
         "input_ids": torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts]),
         "attention_mask": torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]),
     }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Save a model in bf16, for the commands that take a MODEL.")
+    parser.add_argument("model", choices=["lite", "trained"])
+    parser.add_argument("folder")
+    arguments = parser.parse_args()
+    if arguments.model == "lite":
+        lite().save_pretrained(arguments.folder)
+    else:
+        trained()[0].save_pretrained(arguments.folder)
+        AutoTokenizer.from_pretrained(demo_model_folder()).save_pretrained(arguments.folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -33,13 +33,17 @@ def _is_chat(messages: Any) -> bool:
     return isinstance(messages, list) and bool(messages) and all(map(is_message, messages))
 
 
-def _record(line: str, place: str) -> dict[str, Any]:
+def parse_json(line: str, place: str) -> Any:
     try:
-        record = json.loads(line)
+        return json.loads(line)
     except json.JSONDecodeError as error:
         raise RequestError(
             f"{place} is not JSON ({error.msg}, column {error.colno}): write one object a line"
         ) from None
+
+
+def _record(line: str, place: str) -> dict[str, Any]:
+    record = parse_json(line, place)
     record = {"prompt": record} if isinstance(record, str) else record
     if not isinstance(record, dict) or ("prompt" in record) == ("messages" in record):
         raise RequestError(f'{place} must be an object with either "prompt" or "messages"')
@@ -50,13 +54,13 @@ def _record(line: str, place: str) -> dict[str, Any]:
     return record
 
 
-def read_prompts(path: Path) -> list[Prompt]:
-    prompts = []
+def read_lines(path: Path) -> list[tuple[str, str]]:
+    """The lines that are not blank, each with its place for messages."""
     # Not splitlines(), which also breaks at form feeds and Unicode separators inside a prompt.
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
-        place = f"{path}, line {number}"
-        if line.strip():
-            prompts.append(
-                Prompt(place, _record(line, place) if path.suffix.lower() in JSON_LINES else {"prompt": line})
-            )
-    return prompts
+    numbered = enumerate(read_text(path).split("\n"), start=1)
+    return [(line, f"{path}, line {number}") for number, line in numbered if line.strip()]
+
+
+def read_prompts(path: Path) -> list[Prompt]:
+    is_json = path.suffix.lower() in JSON_LINES
+    return [Prompt(place, _record(line, place) if is_json else {"prompt": line}) for line, place in read_lines(path)]
