@@ -85,6 +85,7 @@ def _read_compact(cache: Tensor, layout: CompactLayout, slots: Tensor) -> Tensor
 
 
 def write_cache(cache: Tensor, layout: Layout, latent: Tensor, rope: Tensor, slots: Tensor) -> None:
+    latent, rope, slots = (part[slots >= 0] for part in (latent, rope, slots))
     if isinstance(layout, CompactLayout):
         return _write_compact(cache, layout, latent, slots)
     if not layout.quantized:

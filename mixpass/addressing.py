@@ -55,10 +55,16 @@ class Requests:
     def last_slots(self, counts: Ints) -> Ints:
         return self.slots(*self.last_items(counts))
 
+    def padded(self, spare: int) -> "Requests":
+        """With so many more requests, each of one row that reads nothing and writes nothing."""
+        ones = np.ones(spare, np.int64)
+        counts = np.append(self.queries, ones), np.append(self.fresh, 0 * ones), np.append(self.lengths, 0 * ones)
+        return Requests(*counts, np.pad(self.page_table, ((0, spare), (0, 0))), self.page_size)
+
     def entries(self, ratio: int) -> "Requests":
         """These requests' groups of `ratio` tokens."""
         lengths = self.lengths // ratio
-        fresh = lengths - (self.lengths - self.queries) // ratio
+        fresh = lengths - (self.lengths - self.fresh) // ratio
         per_page = Space(ratio=ratio).slots_per_page(self.page_size)
         if self.page_size % ratio == 0:
             return Requests(self.queries, fresh, lengths, self.page_table, per_page)
@@ -82,6 +88,11 @@ class StepLayout:
         if space.window:
             return self.windows[space.window]
         return self.tokens if space.ratio == 1 else self.tokens.entries(space.ratio)
+
+    def padded(self, spare: int) -> "StepLayout":
+        """With so many more decode rows, at position -1."""
+        tokens, windows = self.tokens.padded(spare), {size: held.padded(spare) for size, held in self.windows.items()}
+        return StepLayout(tokens, windows, self.decodes + spare, *tokens.last_items(tokens.queries))
 
     def visible(self, ratio: int) -> Ints:
         """For each row, how many groups of `ratio` tokens are complete."""

@@ -140,7 +140,9 @@ class GroupKind:
         positions = (groups[:, None] + 1) * self.ratio - np.arange(self.span, 0, -1)
         held = positions - (step.tokens.lengths - tokens.lengths)[owners, None]
         slots = np.where(positions >= 0, tokens.slots(owners[:, None], held.clip(0)), -1)
-        return HostPlan([tokens.last_slots(tokens.fresh), slots], [])
+        written = tokens.last_slots(tokens.fresh)
+        rows = np.minimum(np.arange(len(step.positions)), len(written) - 1)  # padding repeats the last real row's write
+        return HostPlan([written[rows], slots, rows], [])
 
 
 def completed_groups(step: StepLayout, ratio: int) -> tuple[Ints, Ints]:

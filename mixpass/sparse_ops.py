@@ -69,6 +69,6 @@ def group_tokens(x: Tensor, cache: Tensor, plan_tensors: Sequence[Tensor]) -> Te
 
     `cache` keeps each request's latest rows, so a group may straddle any number of steps.
     """
-    written, read = plan_tensors
-    cache[written] = x
+    written, read, rows = plan_tensors
+    cache[written] = x[rows]
     return cache[read].where(read[..., None] >= 0, 0)

@@ -1,4 +1,4 @@
-"""Quantises tokens and writes them to their slots."""
+"""Quantises tokens and writes them to their slots. A slot of -1, which pads a CUDA graph's step, is skipped."""
 
 from dataclasses import replace
 
@@ -77,8 +77,9 @@ def write_cache_kernel(
     tile: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0) * tile.rows + tl.arange(0, tile.rows)
-    valid = rows < count
-    starts, scale_starts = slot_starts(cache, stride, tl.load(slots + rows, valid), layout)
+    places = tl.load(slots + rows, rows < count, other=-1)
+    valid = places >= 0
+    starts, scale_starts = slot_starts(cache, stride, places, layout)
     latent_starts, rope_keys = row_starts(latent, rows, 0), load_rows(row_starts(rope, rows, 0), valid, layout.rope)
     if is_compact(layout):
         body: tl.constexpr = layout.rank - layout.tail

@@ -1,7 +1,8 @@
 """Turns a batch into the program's inputs, with one copy to the device."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,25 +12,29 @@ from torch import Tensor
 from mixpass.addressing import Ints, Requests, StepLayout, starts_of
 from mixpass.compiler.paging import group_numbers_name, plan_names
 from mixpass.config import Options
-from mixpass.plan import GroupKind, Kind, completed_groups
+from mixpass.plan import GroupKind, HostPlan, Kind, completed_groups
 from mixpass.runtime.batch import Batch, Chunk
 from mixpass.runtime.memory import Memory
+from mixpass.runtime.transfer import in_one_copy
 from mixpass.scheduling import windows
 
-ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that is less aligned
-DTYPES = {4: torch.int32, 8: torch.int64}
 
+@dataclass(frozen=True)
+class HostInputs:
+    named: dict[str, Ints]
+    plans: list[HostPlan]
 
-def in_one_copy(arrays: Sequence[Ints], device: torch.device) -> list[Tensor]:
-    starts = [0, *itertools.accumulate(-(-array.nbytes // ALIGNMENT) * ALIGNMENT for array in arrays)]
-    host = torch.empty(starts[-1], dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
-    for array, start in zip(arrays, starts, strict=False):
-        host.numpy()[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
-    packed = host.to(device, non_blocking=True)
-    return [
-        packed[start : start + array.nbytes].view(DTYPES[array.itemsize]).view(array.shape)
-        for array, start in zip(arrays, starts, strict=False)
-    ]
+    def arrays(self) -> list[Ints]:
+        indices = (np.ascontiguousarray(array, np.int32) for plan in self.plans for array in plan.arrays)
+        return [*self.named.values(), *indices]
+
+    def by_name(self, arrays: Iterable[Tensor]) -> dict[str, Any]:
+        """The program's inputs, given `arrays()` on the device."""
+        tensors = iter(arrays)
+        step: dict[str, Any] = {name: next(tensors) for name in self.named}
+        for number, plan in enumerate(self.plans):
+            step.update(zip(plan_names(number), ([next(tensors) for _ in plan.arrays], plan.counts), strict=True))
+        return step
 
 
 def _requests(queries: Ints, lengths: Ints, pages: Sequence[Sequence[int]], page_size: int) -> Requests:
@@ -40,7 +45,8 @@ def _requests(queries: Ints, lengths: Ints, pages: Sequence[Sequence[int]], page
     return Requests(queries, queries, lengths, page_table, page_size)
 
 
-def _layout(batch: Batch, options: Options, memory: Memory) -> StepLayout:
+def lay_out(batch: Batch, options: Options, memory: Memory) -> StepLayout:
+    """Call it once for each step: it slides the windows."""
     chunks = batch.chunks
     queries = np.array([len(chunk.tokens) for chunk in chunks])
     lengths = queries + np.array([chunk.start for chunk in chunks])
@@ -55,38 +61,33 @@ def _layout(batch: Batch, options: Options, memory: Memory) -> StepLayout:
     return StepLayout(tokens, recent, decodes, *tokens.last_items(queries))
 
 
-def step_inputs(
-    batch: Batch, kinds: Sequence[Kind], options: Options, memory: Memory, device: torch.device
-) -> tuple[dict[str, Any], int]:
-    """The inputs by name, and how many cached tokens a layer copies to the prefill workspace, at most."""
-    chunks, layout = batch.chunks, _layout(batch, options, memory)
-    logit_counts, shifts, prompt_lengths = np.array([(c.logit_rows, c.shift, c.prompt_length) for c in chunks]).T
-    positions, row_starts = layout.positions + shifts[layout.owners], starts_of(layout.tokens.queries)
-    logit_rows = np.flatnonzero(np.arange(len(positions)) >= (row_starts[1:] - logit_counts)[layout.owners])
+def host_inputs(chunks: Sequence[Chunk], layout: StepLayout, kinds: Sequence[Kind]) -> HostInputs:
+    logit_counts, shifts = np.array([(chunk.logit_rows, chunk.shift) for chunk in chunks]).T
+    positions, row_ends = layout.positions + shifts[layout.owners], np.cumsum(layout.tokens.queries)
+    logit_rows = np.flatnonzero(np.arange(len(positions)) >= (row_ends - logit_counts)[layout.owners])
     named = {
         "input_ids": np.fromiter(itertools.chain.from_iterable(chunk.tokens for chunk in chunks), np.int64)[None],
         "positions": positions,
         "logit_rows": logit_rows if len(logit_rows) else np.array([0]),  # a kernel cannot run on no rows
     }
-    ratios = {kind.ratio for kind in kinds if isinstance(kind, GroupKind)}
+    ratios = sorted({kind.ratio for kind in kinds if isinstance(kind, GroupKind)})
     named |= {group_numbers_name(ratio): completed_groups(layout, ratio)[1].clip(0) for ratio in ratios}
-    plans = [kind.plan(layout) for kind in kinds]
-    indices = (np.ascontiguousarray(array, np.int32) for plan in plans for array in plan.arrays)
-    arrays = [*named.values(), *indices]
-    tensors = iter(map(torch.from_numpy, arrays) if device.type == "cpu" else in_one_copy(arrays, device))
-    step: dict[str, Any] = {name: next(tensors) for name in named}
-    for number, plan in enumerate(plans):
-        step.update(zip(plan_names(number), ([next(tensors) for _ in plan.arrays], plan.counts), strict=True))
-    step.update(chunks=chunks, states=memory.states, embeddings=_embeddings(chunks, row_starts[:-1].tolist(), device))
-    step["rope_lengths"] = np.maximum(prompt_lengths[layout.owners], positions + 1)
-    return step, max(plan.workspace_tokens for plan in plans)
+    return HostInputs(named, [kind.plan(layout) for kind in kinds])
 
 
-def _embeddings(chunks: Sequence[Chunk], starts: list[int], device: torch.device) -> tuple[Tensor, Tensor] | None:
-    given = [
-        (start, chunk.embeddings) for start, chunk in zip(starts, chunks, strict=True) if chunk.embeddings is not None
-    ]
-    if not given:
-        return None
-    rows = torch.cat([torch.arange(start, start + len(part), device=device) for start, part in given])
-    return rows, torch.cat([part.to(device) for _, part in given])
+def step_inputs(
+    batch: Batch, kinds: Sequence[Kind], options: Options, memory: Memory, device: torch.device
+) -> tuple[dict[str, Any], int]:
+    """The inputs by name, and how many cached tokens a layer copies to the prefill workspace, at most."""
+    chunks, layout = batch.chunks, lay_out(batch, options, memory)
+    inputs = host_inputs(chunks, layout, kinds)
+    starts = starts_of(layout.tokens.queries)
+    given = [(at, chunk.embeddings) for at, chunk in zip(starts, chunks, strict=False) if chunk.embeddings is not None]
+    if given:
+        inputs.named["embedded_rows"] = np.concatenate([at + np.arange(len(part)) for at, part in given])
+    step = inputs.by_name(in_one_copy(inputs.arrays(), device))
+    step["embeddings"] = (step["embedded_rows"], torch.cat([part.to(device) for _, part in given])) if given else None
+    prompt_lengths = np.array([chunk.prompt_length for chunk in chunks])
+    step["rope_lengths"] = np.maximum(prompt_lengths[layout.owners], inputs.named["positions"] + 1)
+    step.update(chunks=chunks, states=memory.states)
+    return step, max(plan.workspace_tokens for plan in inputs.plans)
