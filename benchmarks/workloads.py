@@ -38,6 +38,15 @@ def lite(layers: int = 2) -> Any:
     return DeepseekV3ForCausalLM(config).to(torch.bfloat16).eval()
 
 
+def tiny() -> Any:
+    """So small that the loop around it shows."""
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+    attention = {"num_attention_heads": 2, "num_key_value_heads": 2, "q_lora_rank": None, "kv_lora_rank": 32}
+    heads = {"qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 16}
+    return DeepseekV3ForCausalLM(DeepseekV3Config(first_k_dense_replace=1, **sizes, **attention, **heads)).eval()
+
+
 def random_prompts(count: int, length: int, seed: int = 0) -> list[list[int]]:
     rng = random.Random(seed)
     return [[rng.randrange(3, 4096) for _ in range(length)] for _ in range(count)]
