@@ -1,5 +1,6 @@
 """The loop: schedule, run, sample. `docs/engine.md` is its manual."""
 
+import gc
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ import torch
 
 from mixpass.config import Options
 from mixpass.errors import MixpassError, RequestError
+from mixpass.model import embedding_shape
 from mixpass.runtime.batch import Batch, Chunk
 from mixpass.runtime.checksum import weights_checksum
 from mixpass.runtime.drafting import Drafter, Drafters
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
     from mixpass.runtime.runner import Runner
 
 PATIENCE = 0.002  # seconds between looks at a condition that another thread's steps may meet
+LARGE_BATCH = 128  # requests: so many make enough objects in a step to set off Python's collector
+CPU_SPARE_BYTES = 1 << 30  # that cached prefixes may add to a CPU's resident memory, unless the cache's size is given
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,7 @@ class Engine:
         self._unstreamed: dict[Request, None] = {}
         self._stats = Stats()
         self._checksum: list[int] | None = None
-        self._writes = runner.weight_writes()
+        self._writes, self._outline = runner.weight_writes(), _outline(runner.model)
         self._model_unchecked = self._weights_unchecked = True  # what the next step must look at first
         self._in_step = False
         self._stepping, self._state, self._streaming = threading.RLock(), threading.RLock(), threading.RLock()
@@ -88,8 +92,9 @@ class Engine:
     def submit(self, token_ids: Any = None, generation_config: Any = None, **settings: Any) -> Request:
         """Queue a prompt. `settings` are `GenerationConfig` fields and the keywords of `make_request`."""
         if not self.busy:
-            self.refresh()
-            self._model_unchecked = True  # it may change again before the first step
+            if _outline(self.runner.model) != self._outline:
+                self.refresh()
+            self._model_unchecked = self._weights_unchecked = True
         request = make_request(self, token_ids, generation_config, **settings)
         self.enqueue([request])
         return request
@@ -139,7 +144,7 @@ class Engine:
             self.runner.release()
 
     def refresh(self) -> None:
-        """Take up changes to the model. `generate` does so on every call, and `submit` when the engine is idle."""
+        """Take up changes to the model. `generate` does so on every call, and the engine on leaving idle."""
         self._model_unchecked = self._weights_unchecked = True
         # The next step would do this, but a request is checked against the vocabulary and the cache before that.
         if self._stepping.acquire(blocking=False):
@@ -194,6 +199,12 @@ class Engine:
         if self._weights_unchecked:
             self._check_weights()
         self._draft()
+        with _collector_paused(len(self._scheduler.running) >= LARGE_BATCH):
+            prefill_tokens, decode_tokens = self._run_batch()
+        self._stream()
+        return Step(prefill_tokens, decode_tokens, list(self._updated))
+
+    def _run_batch(self) -> tuple[int, int]:
         with self._state:
             plan = self._scheduler.schedule()
             chunks = pack(plan)
@@ -210,8 +221,7 @@ class Engine:
             stats.decode_tokens += decode_tokens
             stats.draft_tokens += decode_tokens - len(plan.decodes)
             stats.dequantized_tokens += dequantized
-        self._stream()
-        return Step(prefill_tokens, decode_tokens, list(self._updated))
+        return prefill_tokens, decode_tokens
 
     def _conclude(self, plan: Plan[Request], chunks: dict[Request, Chunk], logits: torch.Tensor) -> None:
         held = logits_to_hold(chunks, logits)
@@ -223,13 +233,16 @@ class Engine:
             for request, by_length in held.items():
                 if request.parked:
                     request.held_logits = by_length
+            if draws is None:
+                return
             now = time.perf_counter()
-            for index, (request, _, length, _, _) in enumerate(rows):
+            for index, row in enumerate(rows):
+                request, length = row.request, row.length
                 in_prompt = length < request.prompt_length
-                if draws is None or request.finish_reason or not (in_prompt or request.computed == length):
+                if request.finish_reason or not (in_prompt or request.computed == length):
                     continue  # it ended meanwhile, or this row follows a rejected draft
                 try:
-                    reason = record(rows[index], index, draws, logits, now)
+                    reason = record(row, index, draws, logits, now)
                 except Exception as error:
                     self._end(request, "error", error)
                     continue
@@ -237,8 +250,8 @@ class Engine:
                     self._append(request, draws.tokens[index], reason)
 
     def _append(self, request: Request, token: int, reason: str | None = None) -> None:
-        request.append(token)
-        self._stats.accepted_draft_tokens += request.parked
+        if request.append(token):
+            self._stats.accepted_draft_tokens += 1
         if request.num_prompt_logprobs is not None:
             self._salt(request)
         self._note(request)
@@ -272,7 +285,7 @@ class Engine:
                     self.finish(request, "error", error)
                 else:
                     # An assistant's vocabulary may be padded beyond the model's.
-                    request.drafts = drafts if max(drafts, default=0) < self.runner.vocab_size else []
+                    request.drafts = drafts if max(drafts, default=0) < self.runner.vocab_size else ()
 
     def _stream(self) -> None:
         while self._unstreamed:
@@ -295,7 +308,7 @@ class Engine:
         self._model_unchecked = False
         if recompiled := self.runner.refresh():
             self._drafters = Drafters(self.runner.model)
-        writes = self.runner.weight_writes()
+        writes, self._outline = self.runner.weight_writes(), _outline(self.runner.model)
         if recompiled or writes != self._writes:
             self._restart()
             self._writes = writes
@@ -337,9 +350,11 @@ class Engine:
         stats.compilations, stats.cache_bytes_per_token = self.runner.compilations, self.runner.cache_bytes_per_token
 
     def _limits(self) -> Limits:
-        options, pages = self.options, self.runner.num_pages
+        options, pages, spare = self.options, self.runner.num_pages, None
         if options.max_cache_tokens is not None:
             pages = min(pages, options.max_cache_tokens // options.page_size)
+        elif self.runner.device.type == "cpu":
+            spare = CPU_SPARE_BYTES // max(1, self.runner.cache_bytes_per_token * options.page_size)
         return Limits(
             batch_max_tokens=options.batch_max_tokens or self.runner.batch_max_tokens,
             max_running_requests=options.max_running_requests,
@@ -347,6 +362,7 @@ class Engine:
             page_size=options.page_size,
             prefill_interval=options.prefill_interval,
             mixed=options.enable_prefill_decode_mixed,
+            spare_pages=spare,
         )
 
     def _too_long(self, request: Request) -> RequestError:
@@ -356,3 +372,22 @@ class Engine:
             f"ones can never fit the cache of {limits.num_pages * limits.page_size} tokens; ask for fewer, or raise "
             "max_cache_tokens"
         )
+
+
+def _outline(model: Any) -> tuple[Any, ...]:
+    """What `submit` needs to be current. All else about the model is looked at by the first step."""
+    return embedding_shape(model), model.dtype, model.device
+
+
+@contextmanager
+def _collector_paused(wanted: bool) -> Iterator[None]:
+    """A step's rows live long enough to pass for old objects, so Python would soon go through its whole heap, which
+    with torch loaded stalls every request for a third of a second. They all die with the step, by reference count."""
+    paused = wanted and gc.isenabled()
+    try:
+        if paused:
+            gc.disable()
+        yield
+    finally:
+        if paused:
+            gc.enable()

@@ -17,7 +17,9 @@ def pack(plan: Plan[Request]) -> dict[Request, Chunk]:
         tokens = request.ids[start:end]
         chunks[request] = Chunk(tokens, start, request.pages, request.seat, prompt_length, logit_rows, embedded)
     for request in plan.decodes:
-        tokens = [request.ids[-1], *request.drafts]
+        tokens = request.ids[-1:]
+        if request.drafts:
+            tokens += request.drafts
         chunks[request] = Chunk(
             tokens, request.computed, request.pages, request.seat, request.prompt_length, len(tokens)
         )
@@ -31,7 +33,7 @@ def rows_to_sample(chunks: dict[Request, Chunk], logits: torch.Tensor) -> tuple[
         if (settings := request.settings) is None:
             first = len(rows) + len(skipped)
             skipped += range(first, first + chunk.logit_rows)
-        elif chunk.logit_rows == 1 and not request.scores_prompt:
+        elif chunk.logit_rows == 1 and request.num_prompt_logprobs is None:
             rows.append(Row(request, settings, len(request.ids), request.forced_token, ()))
         else:
             guesses = chunk.tokens[len(request.ids) - chunk.start :]
@@ -44,7 +46,7 @@ def rows_to_sample(chunks: dict[Request, Chunk], logits: torch.Tensor) -> tuple[
 def logits_to_hold(chunks: dict[Request, Chunk], logits: torch.Tensor) -> dict[Request, dict[int, torch.Tensor]]:
     """The logits of the requests that are fed, by the length that they follow."""
     held, first = {}, 0
-    if any(request.settings is None for request in chunks):
+    if [request for request in chunks if request.settings is None]:
         copies = logits.to(torch.float32, copy=True).unbind()  # the runner may reuse its buffer
         for request, chunk in chunks.items():
             if request.settings is None:
@@ -54,11 +56,12 @@ def logits_to_hold(chunks: dict[Request, Chunk], logits: torch.Tensor) -> dict[R
 
 
 def show_hidden_states(chunks: dict[Request, Chunk], hidden_states: torch.Tensor) -> None:
-    first = 0
-    for request, chunk in chunks.items():
-        if (drafter := request.drafter) and drafter.reads_hidden_states:
-            drafter.observe(chunk.start, hidden_states[first : first + len(chunk.tokens)])
-        first += len(chunk.tokens)
+    if [request for request in chunks if request.drafter]:
+        first = 0
+        for request, chunk in chunks.items():
+            if (drafter := request.drafter) and drafter.reads_hidden_states:
+                drafter.observe(chunk.start, hidden_states[first : first + len(chunk.tokens)])
+            first += len(chunk.tokens)
 
 
 def _lengths(chunk: Chunk) -> range:

@@ -130,9 +130,10 @@ class Request(Job):
         return self.held_logits.get(len(self.ids))
 
     def natural_end(self) -> str | None:
-        if self.settings and len(self.ids) > self.prompt_length and self.ids[-1] in self.settings.end_tokens:
+        ids = self.ids
+        if self.settings and ids[-1] in self.settings.end_tokens and len(ids) > self.prompt_length:
             return "stop"
-        return "length" if len(self.ids) >= self.max_length else None
+        return "length" if len(ids) >= self.max_length else None
 
 
 def as_tensor(values: Iterable[int]) -> torch.Tensor:

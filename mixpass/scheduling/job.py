@@ -1,6 +1,7 @@
 """A request as the scheduler sees it: computed tokens catching up with known tokens."""
 
-from collections.abc import Hashable
+from array import array
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 
@@ -12,9 +13,10 @@ class Job:
     skips_prefix: bool = True  # False while every position's outputs are wanted
 
     computed: int = 0  # leading ids whose latents are cached
-    drafts: list[int] = field(default_factory=list)  # guesses that ride on the next decode
-    ahead: list[int] = field(default_factory=list)  # guesses already cached, just after `computed`
-    pages: list[int] = field(default_factory=list)
+    # Each step tests these two in every job. One shared empty tuple spares it that many cache misses.
+    drafts: Sequence[int] = ()  # guesses that ride on the next decode
+    ahead: Sequence[int] = ()  # guesses already cached, just after `computed`
+    pages: "array[int]" = field(default_factory=lambda: array("q"))  # copied whole into each step's page table
     seat: int = -1
     digests: list[bytes] = field(default_factory=list)  # of the ids up to the end of each page
     published: int = 0  # leading pages already offered to the prefix cache
@@ -24,15 +26,16 @@ class Job:
         """Everything known is computed, so the job waits for `append`."""
         return self.computed == len(self.ids)
 
-    def append(self, token: int) -> None:
-        """Take the next token. If it was guessed, it is computed already, and the job stays parked."""
+    def append(self, token: int) -> bool:
+        """Take the next token, and say if it was guessed. Then it is computed already, and the job stays parked."""
         self.ids.append(token)
-        if self.ahead:
-            if self.ahead.pop(0) == token:
-                self.computed += 1
-            else:
-                self.ahead = []
+        if not self.ahead:
+            return False
+        guessed = self.ahead[0] == token
+        self.computed += guessed
+        self.ahead = self.ahead[1:] if guessed else ()
+        return guessed
 
     def forget_cache(self) -> None:
         self.computed, self.published, self.seat = 0, 0, -1
-        self.pages, self.drafts, self.ahead = [], [], []
+        self.pages, self.drafts, self.ahead = array("q"), (), ()

@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 
 from mixpass.scheduling.job import Job
 
@@ -11,9 +11,10 @@ from mixpass.scheduling.job import Job
 class PagePool:
     """Each page below `touched` is in exactly one of `holders`, `blank` and `reusable`."""
 
-    def __init__(self, size: int, page_size: int) -> None:
+    def __init__(self, size: int, page_size: int, spare: int | None = None) -> None:
         self.size = size
         self.page_size = page_size
+        self.spare = size if spare is None else spare  # no new page is touched while more than these are reusable
         self.touched = 0
         self.holders: dict[int, int] = {}
         self.blank: list[int] = []
@@ -31,7 +32,7 @@ class PagePool:
     def take(self) -> int:
         if self.blank:
             page = self.blank.pop()
-        elif self.touched < self.size:
+        elif self.touched < self.size and len(self.reusable) <= self.spare:
             page = self.touched
             self.touched += 1
         else:
@@ -45,7 +46,7 @@ class PagePool:
             self.reusable.pop(page, None)
             self.holders[page] = self.holders.get(page, 0) + 1
 
-    def release(self, pages: list[int]) -> None:
+    def release(self, pages: Sequence[int]) -> None:
         for page in reversed(pages):  # a prefix is then evicted from its end
             self.holders[page] -= 1
             if not self.holders[page]:

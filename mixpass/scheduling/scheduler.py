@@ -26,6 +26,7 @@ class Limits:
     page_size: int
     prefill_interval: int | None
     mixed: bool
+    spare_pages: int | None = None  # how far past the peak of held pages the prefix cache may grow
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Scheduler(Generic[J]):
     def restart(self, limits: Limits, jobs: Iterable[J]) -> None:
         """Forget all that is cached, whatever state it was left in, and queue `jobs` afresh."""
         self.limits = limits
-        self.pool = PagePool(limits.num_pages, limits.page_size)
+        self.pool = PagePool(limits.num_pages, limits.page_size, limits.spare_pages)
         self.seats = list(reversed(range(limits.max_running_requests)))
         self.waiting: OrderedDict[J, None] = OrderedDict.fromkeys(jobs)
         self.running: dict[J, None] = {}  # oldest first
@@ -109,10 +110,10 @@ class Scheduler(Generic[J]):
         decoding = self.decoding
         rotate = len(plan.decodes) < len(decoding)
         for job in plan.decodes:
-            if job.pages:
+            if job.computed:  # or it was removed
                 job.computed += 1
                 if job.drafts:
-                    job.ahead, job.drafts = job.drafts, []
+                    job.ahead, job.drafts = job.drafts, ()
                 if rotate:
                     decoding[job] = decoding.pop(job)
         for job, size in plan.prefills:
@@ -127,12 +128,8 @@ class Scheduler(Generic[J]):
     def _ready_decodes(self) -> tuple[list[J], int]:
         """The jobs with a token to decode, each given the pages for it, and their tokens in all."""
         pool, page_size, preemptions = self.pool, self.limits.page_size, self.preemptions
-        ready, growing = [], []
-        for job in self.decoding:
-            if job.computed < len(job.ids):
-                ready.append(job)
-                if job.drafts or not job.computed % page_size:
-                    growing.append(job)
+        ready = [job for job in self.decoding if job.computed < len(job.ids)]
+        growing = [job for job in ready if job.drafts or not job.computed % page_size]
         for job in growing:
             while job in self.running and job.computed + len(job.drafts) >= len(job.pages) * page_size:
                 if pool.available:
@@ -183,7 +180,7 @@ class Scheduler(Generic[J]):
             return None
         job, _ = self.waiting.popitem(last=False)
         self.pool.share(prefix)
-        job.pages = prefix + [self.pool.take() for _ in range(self.pool.pages_for(len(job.ids)) - len(prefix))]
+        job.pages.extend(prefix + [self.pool.take() for _ in range(self.pool.pages_for(len(job.ids)) - len(prefix))])
         job.published, job.computed = len(prefix), len(prefix) * self.limits.page_size
         job.seat = self.seats.pop()
         self.running[job] = None

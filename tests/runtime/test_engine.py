@@ -1,4 +1,5 @@
 import copy
+import gc
 import linecache
 import math
 import sys
@@ -10,7 +11,18 @@ import transformers as hf
 
 from mixpass.errors import MixpassError, RequestError
 from mixpass.runtime import engine as engine_module
-from tests.runtime.support import PAGE, Recorder, drain, expected, new_engine, oracle, prompt, tokenizer
+from tests import zoo
+from tests.runtime.support import (
+    PAGE,
+    Recorder,
+    compile_exactly,
+    drain,
+    expected,
+    new_engine,
+    oracle,
+    prompt,
+    tokenizer,
+)
 
 PROMPTS = [prompt(length) for length in (3, 37, 1, 18, 9)]
 
@@ -386,6 +398,46 @@ def test_the_checksum_is_taken_only_on_leaving_idle(monkeypatch, frozen, checksu
         engine.submit([2], max_new_tokens=2)
         drain(engine)
     assert len(calls) == checksums
+
+
+def test_leaving_idle_looks_at_the_model_once_and_misses_no_change(monkeypatch):
+    model, ids, looks = zoo.build("deepseek_v3", num_hidden_layers=1), prompt(9), []
+    engine = compile_exactly(model).engine
+    refresh = engine.runner.refresh
+    monkeypatch.setattr(engine.runner, "refresh", lambda: looks.append(1) or refresh())
+    before = list(engine.submit(ids, max_new_tokens=4).stream())
+    request = engine.submit(ids, max_new_tokens=4)
+    model.model.norm.weight = torch.nn.Parameter(-model.model.norm.weight)
+    assert list(request.stream()) == expected(ids, model, max_new_tokens=4) != before
+    assert len(looks) == 2
+    model.resize_token_embeddings(100)
+    with pytest.raises(RequestError, match="vocabulary of 100"):
+        engine.submit([100], max_new_tokens=1)
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_large_batch_sets_off_no_collection_and_leaves_the_collector_as_it_was(enabled):
+    engine, collections = new_engine(batch_max_tokens=256), []
+    for _ in range(256):
+        engine.submit([1], max_new_tokens=3)
+    engine.step()
+    gc.collect(0)
+    (gc.enable if enabled else gc.disable)()
+    gc.callbacks.append(lambda phase, info: collections.append(info))
+    try:
+        assert (engine.step().decode_tokens, collections, gc.isenabled()) == (256, [], enabled)
+    finally:
+        gc.callbacks.pop()
+        gc.enable()
+
+
+@pytest.mark.parametrize(("max_cache_tokens", "hits"), [(None, 0), (8192, 2 * PAGE)])
+def test_old_prefixes_make_way_on_a_cpu_unless_the_size_of_the_cache_is_given(monkeypatch, max_cache_tokens, hits):
+    monkeypatch.setattr(engine_module, "CPU_SPARE_BYTES", 4 * PAGE * new_engine().stats.cache_bytes_per_token)
+    engine = new_engine(max_cache_tokens=max_cache_tokens)
+    for seed in (0, 1, 2, 3, 4, 4, 0):
+        list(engine.submit(prompt(2 * PAGE + 1, seed), max_new_tokens=1).stream())
+    assert engine.stats.prefix_hit_tokens == 2 * PAGE + hits
 
 
 def test_the_cache_can_be_released_at_any_time(answers):

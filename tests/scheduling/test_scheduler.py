@@ -99,6 +99,14 @@ def test_a_huge_cache_is_used_from_its_start():
     assert scheduler.pool.touched == 2
 
 
+def test_cached_prefixes_take_no_more_than_the_spare_pages_and_the_latest_stay():
+    scheduler = Scheduler(limits(batch_max_tokens=64, spare_pages=6))
+    for salt in (*range(20), 18, 19, 0):
+        scheduler.add(job(9, new=1, prefix_salt=salt))
+        step(scheduler)
+    assert (scheduler.pool.touched, scheduler.prefix_hit_tokens) == (6 + 3, 2 * 8)
+
+
 def test_scheduling_needs_only_the_standard_library():
     # The package's __init__ is bypassed: only what these modules import themselves is under test.
     code = (
@@ -122,6 +130,7 @@ class Simulation:
             page_size=rng.choice([1, 3, 4]),
             prefill_interval=rng.choice([1, 2, 5, None]),
             mixed=rng.random() < 0.6,
+            spare_pages=rng.choice([None, 0, 5]),
         )
         self.scheduler = Scheduler(self.limits)
         self.slots, self.live, self.trace, self.unserved = {}, [], [], Counter()
@@ -157,7 +166,7 @@ class Simulation:
             if not each.drafts and self.random.random() < 0.2:
                 for _ in range(min(3, budget - 1, each.max_length - len(each.ids) - 1)):
                     right = self.random.random() < 0.7
-                    each.drafts.append(next_token(each.ids + each.drafts) if right else 9)
+                    each.drafts += (next_token([*each.ids, *each.drafts]) if right else 9,)
         oldest = next(iter(scheduler.running), None)
         plan = scheduler.schedule()
         assert oldest is None or oldest in scheduler.running, "the oldest is never preempted"
@@ -180,11 +189,11 @@ class Simulation:
     def compute(self, work):
         size = self.limits.page_size
         for each, count in work:
-            ids = each.ids + each.drafts
+            ids = [*each.ids, *each.drafts]
             for at in range(each.computed, each.computed + count):
                 self.slots[each.pages[at // size], at % size] = each.prefix_salt, ids[: at + 1]
         for each, count in work:
-            ids = each.ids + each.drafts
+            ids = [*each.ids, *each.drafts]
             for at in range(each.computed + count):
                 assert self.slots[each.pages[at // size], at % size] == (each.prefix_salt, ids[: at + 1])
 
