@@ -14,7 +14,13 @@ CHOICES = {
     "backend": ("auto", "triton", "cpu", "reference"),
     "compiler": ("inductor", "eager"),
 }
-SWITCHES = ("split_decode_attn", "enable_prefill_decode_mixed", "enable_prefix_caching", "assume_frozen_weights")
+SWITCHES = (
+    "split_decode_attn",
+    "enable_prefill_decode_mixed",
+    "enable_prefix_caching",
+    "assume_frozen_weights",
+    "cuda_graphs",
+)
 SIZES = ("max_running_requests", "page_size")
 OPTIONAL_SIZES = ("batch_max_tokens", "prefill_interval", "max_cache_tokens")
 
@@ -46,6 +52,7 @@ class Options:
     page_size: int = 64
     enable_prefix_caching: bool = True
     assume_frozen_weights: bool = False
+    cuda_graphs: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():

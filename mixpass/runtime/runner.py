@@ -18,6 +18,7 @@ from mixpass.kernels.interface import KERNEL_DTYPES
 from mixpass.model import context_length, model_device, named_tensors, structure
 from mixpass.rope import depends_on_length, regime
 from mixpass.runtime.batch import Batch
+from mixpass.runtime.graphs import DecodeGraphs
 from mixpass.runtime.inputs import step_inputs
 from mixpass.runtime.memory import Memory
 from mixpass.runtime.probe import embeddings_stand_for_ids, probe
@@ -72,29 +73,37 @@ class Runner:
         self._ropes = list(filter(depends_on_length, self._modules.values()))
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             self._derived = self.program.partition.derive(self._weights)
+        if self.graphs:
+            self._derived = self.graphs.rebind(self._weights, self._derived)
 
     def weight_writes(self) -> int:
         """Grows with each in-place write that torch counts. Unlike a checksum, it is cheap enough for every step."""
         return sum(weight._version for weight in self._weights if not weight.is_inference())
 
     def _size_memory(self) -> None:
+        self.graphs: DecodeGraphs | None = None
         vars(self).pop("memory", None)  # the old cache must not count against the new one
         self.memory = Memory(
             self.program.caches, self.options, self.device, context_length(self.model), self._most_tokens
         )
         self.num_pages, self.cache_bytes_per_token = self.memory.num_pages, self.memory.bytes_per_token
+        if self.options.cuda_graphs:
+            self.graphs = DecodeGraphs(self.program, self.options, self.memory, self.device, self._most_tokens)
 
     def unquantized(self, requests: int, length: int) -> "Runner":
         """A runner on the same program, with room for so many requests in a cache that is never quantised."""
         other, page_size = copy.copy(self), Options.page_size
         sizes = {"max_cache_tokens": requests * -(-length // page_size) * page_size, "max_running_requests": requests}
-        other.options = dataclasses.replace(self.options, kv_cache_dtype="auto", page_size=page_size, **sizes)  # type: ignore[arg-type]
+        plain: dict[str, Any] = {"kv_cache_dtype": "auto", "cuda_graphs": False, "page_size": page_size, **sizes}
+        other.options = dataclasses.replace(self.options, **plain)
         other._size_memory()
         return other
 
     def release(self) -> None:
         """Frees the cache; the next step allocates it again."""
         self.memory.release()
+        if self.graphs:
+            self.graphs.clear()
 
     def takes_embeddings(self) -> bool:
         """Checked on first use, since that costs two forwards."""
@@ -110,11 +119,17 @@ class Runner:
     @torch.no_grad()
     def run(self, batch: Batch) -> tuple[Tensor, int]:
         """The logits [rows that asked for them, vocabulary], and the number of tokens dequantised."""
-        program = self.program
-        step, dequantized = step_inputs(batch, program.kinds, self.options, self.memory, self.device)
-        with torch.autocast(self.device.type, enabled=False):
-            logits, hidden_states = program.partition.main.forward(
-                step, self._weights, self._derived, self.memory.caches, self._pieces, program.calls, self._modules
-            )
+        if self.graphs and self.graphs.covers(batch):
+            (logits, hidden_states), dequantized = self.graphs.run(batch, self._forward), 0
+        else:
+            step, dequantized = step_inputs(batch, self.program.kinds, self.options, self.memory, self.device)
+            logits, hidden_states = self._forward(step)
         self.hidden_states = hidden_states[0]
         return logits[0, : sum(chunk.logit_rows for chunk in batch.chunks)], dequantized
+
+    def _forward(self, step: dict[str, Any]) -> Any:
+        program = self.program
+        with torch.autocast(self.device.type, enabled=False):
+            return program.partition.main.forward(
+                step, self._weights, self._derived, self.memory.caches, self._pieces, program.calls, self._modules
+            )
