@@ -1,0 +1,88 @@
+"""`mixpass serve`"""
+
+import argparse
+import ipaddress
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from importlib.util import find_spec
+
+from mixpass.cli.arguments import compile_options
+from mixpass.cli.prompts import read_text
+from mixpass.cli.serve_flags import KEY_VARIABLE
+from mixpass.errors import ConfigError
+
+EXTRA = ("fastapi", "uvicorn", "prometheus_client")
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def _check_environment() -> None:
+    if missing := [name for name in EXTRA if find_spec(name) is None]:
+        raise ConfigError(
+            f'serving needs {", ".join(missing)}: run pip install "mixpass[serve]", or ".[serve]" in a clone'
+        )
+    if (ranks := os.environ.get("WORLD_SIZE") or "1") != "1":
+        raise ConfigError(f"serve runs as one process, but WORLD_SIZE is {ranks}: start it without torchrun")
+
+
+def _api_key(arguments: argparse.Namespace) -> str | None:
+    key = os.environ.get(KEY_VARIABLE) if arguments.api_key is None else arguments.api_key
+    if key is not None and not key.strip():
+        raise ConfigError(f"the API key is empty: give one, or neither --api-key nor {KEY_VARIABLE}")
+    return key and key.strip()
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise ConfigError(f"cannot listen on {host}, port {port}: {error.strerror}") from error
+    # Connections inherit it. asyncio leaves it off on a socket made this way, and small writes would wait 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    return listener
+
+
+def _on_first_signal(action: Callable[[], None]) -> None:
+    """A second one ends the process at once."""
+
+    def handle(*_: object) -> None:
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        action()
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, handle)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    _check_environment()
+    options, api_key = compile_options(arguments), _api_key(arguments)
+    template = read_text(arguments.chat_template) if arguments.chat_template else None
+    name = arguments.served_model_name or arguments.model
+    with listen(arguments.host, arguments.port) as listener:
+        from mixpass.cli.loading import compile_model, load_model, load_tokenizer  # slow, so after the checks above
+        from mixpass.serving.server import Server
+
+        host, port = listener.getsockname()[:2]
+        if api_key is None and not ipaddress.ip_address(host).is_loopback:
+            print(f"mixpass: with no --api-key, anyone who reaches port {port} can use the model", file=sys.stderr)
+        tokenizer = load_tokenizer(arguments)
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise ConfigError(f"serving needs a tokenizer with a tokenizer.json, not {type(tokenizer).__name__}")
+        if template is not None:
+            tokenizer.chat_template = template
+        server = Server(
+            compile_model(load_model(arguments), options).engine,
+            tokenizer,
+            name=name,
+            api_key=api_key,
+            max_body_bytes=arguments.max_body_bytes,
+            max_queued_requests=arguments.max_queued_requests,
+            log_level=arguments.log_level,
+        )
+        _on_first_signal(server.drain)
+        print(f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1", flush=True)
+        server.run(listener)
+    return 0

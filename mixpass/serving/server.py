@@ -1,0 +1,187 @@
+"""The routes, and the guards in front of them."""
+
+import asyncio
+import hashlib
+import hmac
+import socket
+import time
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import prometheus_client
+import uvicorn
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.responses import StreamingResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from mixpass.runtime.engine import Engine
+from mixpass.serving.choice import Choice
+from mixpass.serving.metrics import Metrics
+from mixpass.serving.prompts import Prompts
+from mixpass.serving.protocol import ApiError, Body, ChatBody, CompletionBody
+from mixpass.serving.replies import ChatReply, CompletionReply, Reply, dumps
+from mixpass.serving.worker import Call, Worker
+
+KEEP_ALIVE_SECONDS = 120  # longer than clients and proxies keep a connection, so that none is closed as it is reused
+ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+B = TypeVar("B", bound=Body)
+
+
+def _digest(key: bytes) -> bytes:
+    """Digests have one length, so comparing them does not even tell the key's."""
+    return hashlib.sha256(key).digest()
+
+
+class Server:
+    def __init__(
+        self,
+        engine: Engine,
+        tokenizer: Any,
+        *,
+        name: str,
+        api_key: str | None,
+        max_body_bytes: int,
+        max_queued_requests: int,
+        log_level: str,
+    ) -> None:
+        self._name, self._key = name, None if api_key is None else _digest(api_key.encode())
+        self._max_body_bytes, self._max_queued = max_body_bytes, max_queued_requests
+        self._created = int(time.time())
+        self._prompts, self._metrics = Prompts(engine, tokenizer), Metrics(engine)
+        self._worker = Worker(engine, self._metrics)
+        self._watchers: set[asyncio.Task[None]] = set()
+        self._worker.try_out()
+        config = uvicorn.Config(self._app(), log_level=log_level, timeout_keep_alive=KEEP_ALIVE_SECONDS, ws="none")
+        self._http = uvicorn.Server(config)
+
+    def run(self, listener: socket.socket) -> None:
+        """Serves until `drain` has taken effect. The engine stays in this thread, with its device and thread pool."""
+        with ThreadPoolExecutor(1, "mixpass-http") as pool:
+            http = pool.submit(self._http.run, [listener])
+            try:
+                self._worker.run(lambda: not http.done())
+            finally:
+                self._http.should_exit = self._http.force_exit = True
+            http.result()
+
+    def drain(self) -> None:
+        """Takes no more connections, and lets every accepted call finish."""
+        self._http.should_exit = True
+
+    def _app(self) -> FastAPI:
+        api = APIRouter(prefix="/v1", dependencies=[Depends(self._authorize)])
+        api.post("/completions")(self._completions)
+        api.post("/chat/completions")(self._chat_completions)
+        api.get("/models")(self._models)
+        api.get("/models/{name:path}")(self._model)
+        app = FastAPI(openapi_url=None)
+        app.include_router(api)
+        app.api_route("/health", methods=["GET", "HEAD"])(self._health)
+        app.get("/metrics")(self._report)
+        for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
+            app.add_exception_handler(kind, self._refuse)
+        return app
+
+    async def _completions(self, request: Request) -> Response:
+        return await self._answer(request, CompletionBody, self._prompts.completion, CompletionReply)
+
+    async def _chat_completions(self, request: Request) -> Response:
+        return await self._answer(request, ChatBody, self._prompts.chat, ChatReply)
+
+    async def _models(self) -> dict[str, Any]:
+        return {"object": "list", "data": [await self._model(self._name)]}
+
+    async def _model(self, name: str) -> dict[str, Any]:
+        self._check_name(name)
+        card = {"id": name, "object": "model", "created": self._created, "owned_by": "mixpass"}
+        return card | {"max_model_len": self._prompts.context}
+
+    async def _health(self) -> dict[str, str]:
+        if fault := self._worker.fault:
+            raise ApiError(f"the engine's last step failed: {fault}", status=503)
+        return {"status": "ok"}
+
+    async def _report(self) -> Response:
+        text = prometheus_client.generate_latest(self._metrics.registry)
+        return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+    async def _answer(
+        self, request: Request, kind: type[B], make_choices: Callable[[B], list[Choice]], shape: type[Reply]
+    ) -> Response:
+        arrival = time.perf_counter()
+        body = await asyncio.to_thread(kind.parse, await self._read(request))
+        self._check_name(body.model)
+        self._check_room(body)  # so that a full server spends nothing on tokenising
+        call = Call(await asyncio.to_thread(make_choices, body), arrival)
+        self._check_room(body)
+        self._worker.start(call)
+        self._watchers.add(watcher := asyncio.create_task(self._cancel_when_over(request, call)))
+        watcher.add_done_callback(self._watchers.discard)
+        reply = shape(self._name, call.choices)
+        if body.stream:
+            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+            return StreamingResponse(_events(body, call, reply), headers=headers, media_type="text/event-stream")
+        pieces = [piece async for piece in call.pieces()]
+        return Response(await asyncio.to_thread(reply.whole, pieces), media_type="application/json")
+
+    async def _cancel_when_over(self, request: Request, call: Call) -> None:
+        """ASGI reports a disconnect both when the client leaves and when the response has been sent."""
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        self._worker.cancel(call)
+
+    async def _read(self, request: Request) -> bytes:
+        raw, limit = bytearray(), self._max_body_bytes
+        if int(request.headers.get("content-length", 0)) <= limit:
+            async for chunk in request.stream():
+                raw += chunk
+                if len(raw) > limit:
+                    break
+            else:
+                return bytes(raw)
+        raise ApiError(f"the body is over the limit of {limit} bytes (--max-body-bytes)", status=413)
+
+    async def _authorize(self, request: Request) -> None:
+        if self._key is not None:
+            scheme, _, key = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
+            if not (hmac.compare_digest(_digest(key.strip()), self._key) and scheme.lower() == b"bearer"):
+                raise ApiError("send the API key as 'Authorization: Bearer KEY'", status=401, code="invalid_api_key")
+
+    def _check_name(self, name: str | None) -> None:
+        if name not in (None, self._name):
+            raise ApiError(f"this server has only {self._name!r}", "model", status=404, code="model_not_found")
+
+    def _check_room(self, body: Body) -> None:
+        prompts = len(body.prompt) if isinstance(body, CompletionBody) else 1
+        wanted, limit = prompts * body.n, f"the queue takes {self._max_queued} sequences (--max-queued-requests)"
+        if wanted > self._max_queued:
+            raise ApiError(f"{limit}, and this call has {wanted}", "prompt" if prompts > 1 else "n")
+        if self._worker.unfinished + wanted > self._max_queued:
+            raise ApiError(f"{limit} and is full: try again later", status=429, code="rate_limit_exceeded")
+
+    async def _refuse(self, request: Request, error: Exception) -> Response:
+        headers = None
+        if isinstance(error, HTTPException):
+            headers = error.headers
+            error = ApiError(f"{error.detail}: {request.method} {request.url.path}", status=error.status_code)
+        elif isinstance(error, ClientDisconnect):
+            error = ApiError("the client hung up", status=499)
+        elif not isinstance(error, ApiError):
+            error = ApiError("the server failed, and its log has the cause", status=500)
+        self._metrics.refusals.labels(error.status).inc()
+        headers = headers or ERROR_HEADERS.get(error.status)
+        return Response(dumps(error.body()), error.status, headers, media_type="application/json")
+
+
+async def _events(body: Body, call: Call, reply: Reply) -> AsyncIterator[str]:
+    try:
+        async for piece in call.pieces():
+            holds_prompt = piece.choice.echo and not piece.tokens.start
+            yield f"data: {await asyncio.to_thread(reply.chunk, piece) if holds_prompt else reply.chunk(piece)}\n\n"
+        if body.stream_options.include_usage:
+            yield f"data: {reply.usage_chunk()}\n\n"
+    except ApiError as error:
+        yield f"data: {dumps(error.body())}\n\n"
+    yield "data: [DONE]\n\n"

@@ -1,0 +1,122 @@
+"""Steps the engine in one thread for calls that arrive on an event loop in another."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from queue import Empty, SimpleQueue
+
+from mixpass.runtime.engine import Engine
+from mixpass.runtime.intake import make_request
+from mixpass.runtime.request import Request
+from mixpass.serving.choice import Choice, Piece
+from mixpass.serving.metrics import Metrics
+from mixpass.serving.protocol import ApiError
+
+IDLE_SECONDS = 0.5  # between two trials of an engine that has failed
+log = logging.getLogger("uvicorn.error")
+
+
+@dataclass(eq=False)
+class Call:
+    choices: list[Choice]
+    arrival: float
+    inbox: asyncio.Queue[Piece] = field(default_factory=asyncio.Queue)
+
+    async def pieces(self) -> AsyncIterator[Piece]:
+        """Until every choice has ended. A call that does not stream gets one piece for each."""
+        unfinished = len(self.choices)
+        while unfinished:
+            piece = await self.inbox.get()
+            if piece.finish_reason == "error":
+                raise ApiError(f"generation failed: {piece.choice.error!r}", status=500)
+            if piece.finish_reason == "cancelled":
+                raise ApiError("the client hung up", status=499)
+            unfinished -= piece.finish_reason is not None
+            yield piece
+
+
+class Worker:
+    """`start` and `cancel` belong to the event loop, and only leave orders: the loop never waits for the engine."""
+
+    def __init__(self, engine: Engine, metrics: Metrics) -> None:
+        self.unfinished = 0  # choices; the event loop keeps this count
+        self.fault: str | None = None  # of the last step, if it raised
+        self._engine, self._metrics = engine, metrics
+        self._orders: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._live: dict[Request, tuple[Call, Choice]] = {}
+        self._outbox: list[tuple[Call, Piece]] = []
+
+    def start(self, call: Call) -> None:
+        self._event_loop = asyncio.get_running_loop()
+        self.unfinished += len(call.choices)
+        self._orders.put(partial(self._admit, call))
+
+    def cancel(self, call: Call) -> None:
+        self._orders.put(partial(self._abort, call.choices, "cancelled"))
+
+    def try_out(self) -> None:
+        """Runs a prefill and a decode, or raises what stands in their way."""
+        request = make_request(self._engine, [0], max_new_tokens=2, max_length=None, stop_strings=None)
+        self._engine.enqueue([request])
+        try:
+            list(request.stream())
+        finally:
+            request.cancel()
+
+    def run(self, serving: Callable[[], bool]) -> None:
+        while serving():
+            try:
+                self._turn()
+            except Exception as error:
+                if self.fault != repr(error):
+                    log.exception("A step failed")
+                self.fault = repr(error)
+                self._metrics.failed_steps.inc()
+                self._abort([choice for _, choice in self._live.values()], "error", error)
+            if self._outbox:
+                with suppress(RuntimeError):  # the loop has closed, so these clients are gone
+                    self._event_loop.call_soon_threadsafe(self._deliver, self._outbox)
+                self._outbox = []
+
+    def _turn(self) -> None:
+        if not self._live:
+            with suppress(Empty):
+                self._orders.get(timeout=IDLE_SECONDS)()
+        for _ in range(self._orders.qsize()):
+            self._orders.get()()
+        if self._live:
+            for request in self._engine.step().requests:
+                if request in self._live:
+                    self._report(*self._live[request])
+        elif self.fault:
+            self.try_out()  # a load balancer sends no call to a server that reports a fault
+        self.fault = None
+
+    def _admit(self, call: Call) -> None:
+        self._live |= {choice.request: (call, choice) for choice in call.choices}
+        self._engine.enqueue([choice.request for choice in call.choices])
+
+    def _abort(self, choices: list[Choice], reason: str, error: Exception | None = None) -> None:
+        for choice in choices:
+            if choice.request in self._live:
+                choice.finish_reason, choice.error = reason, error
+                self._report(*self._live[choice.request])
+
+    def _report(self, call: Call, choice: Choice) -> None:
+        seen = len(choice.offsets)
+        if not choice.finish_reason:
+            choice.read()
+        if choice.finish_reason:
+            self._engine.finish(choice.request, choice.finish_reason, choice.error)
+            del self._live[choice.request]
+        if choice.finish_reason or choice.body.stream:
+            self._outbox.append((call, choice.take()))
+        self._metrics.observe(choice, seen, call.arrival)
+
+    def _deliver(self, pieces: list[tuple[Call, Piece]]) -> None:
+        for call, piece in pieces:
+            self.unfinished -= piece.finish_reason is not None
+            call.inbox.put_nowait(piece)

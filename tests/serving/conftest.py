@@ -1,0 +1,16 @@
+import warnings
+
+import pytest
+
+from tests.serving.support import serving
+
+
+@pytest.fixture(scope="package")
+def served():
+    with serving(max_running_requests=4) as server:
+        yield server
+
+
+@pytest.fixture(autouse=True)
+def completions_are_deprecated_only_at_openai():
+    warnings.filterwarnings("ignore", "deprecated$", DeprecationWarning)

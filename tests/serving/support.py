@@ -1,0 +1,91 @@
+"""A real server on loopback, in this process, and the unmodified model as its oracle."""
+
+import functools
+import threading
+import time
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import httpx
+import openai
+import torch
+import transformers
+
+from benchmarks.soak import metrics
+from mixpass.cli.serve import listen
+from mixpass.serving.server import Server
+from tests import oracle
+from tests.test_cli import byte_tokenizer
+
+END, CONTEXT = 256, 512
+TEMPLATE = (
+    "{% for m in messages %}{% if m.content == 'bad' %}{{ raise_exception('not that') }}{% endif %}"
+    "<{{ m.role }}>{{ m.content }}{% endfor %}{% if add_generation_prompt %}<assistant>{{ opening }}{% endif %}"
+)
+
+
+@functools.cache
+def tokenizer():
+    made = byte_tokenizer()
+    made.add_special_tokens({"eos_token": "<end>"})
+    made.chat_template = TEMPLATE
+    return made
+
+
+@functools.cache
+def model():
+    """Its vocabulary is padded beyond the tokenizer's, as real ones are."""
+    return oracle.one_layer(vocab_size=260)
+
+
+def ids_of(text):
+    return tokenizer()(text).input_ids
+
+
+def text_of(ids):
+    return tokenizer().decode(ids, skip_special_tokens=True)
+
+
+def expected(prompt, new, processor=None, **settings):
+    settings = {
+        "eos_token_id": END,
+        "logits_processor": transformers.LogitsProcessorList(filter(None, [processor])),
+    } | settings
+    return (
+        model().generate(torch.tensor([ids := ids_of(prompt)]), max_new_tokens=new, **settings)[0, len(ids) :].tolist()
+    )
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+@contextmanager
+def serving(api_key=None, **options):
+    engine = oracle.exact(
+        model(), **{"page_size": 4, "max_cache_tokens": 4096, "batch_max_tokens": 32} | options
+    ).engine
+    limits = {"max_body_bytes": 100_000, "max_queued_requests": 8}
+    server = Server(engine, tokenizer(), name="org/tiny", api_key=api_key, log_level="error", **limits)
+    with listen("127.0.0.1", 0) as listener:
+        address = listener.getsockname()
+        url = "http://{}:{}".format(*address)
+        thread = threading.Thread(target=server.run, args=[listener], daemon=True)
+        thread.start()
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key=api_key or "none", max_retries=0, timeout=60)
+        with client, httpx.Client(base_url=url, timeout=60) as http:
+            yield SimpleNamespace(
+                client=client,
+                complete=functools.partial(client.completions.create, model="org/tiny", temperature=0),
+                chat=functools.partial(client.chat.completions.create, model="org/tiny", temperature=0),
+                http=http,
+                address=address,
+                engine=engine,
+                count=lambda name: metrics(url).get(f"mixpass_{name}", 0),
+            )
+        server.drain()
+        thread.join(60)
+        assert not thread.is_alive() and not engine.busy
