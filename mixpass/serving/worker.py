@@ -75,7 +75,9 @@ class Worker:
                     log.exception("A step failed")
                 self.fault = repr(error)
                 self._metrics.failed_steps.inc()
-                self._abort([choice for _, choice in self._live.values()], "error", error)
+                # Admission is in order, so whatever caused this is among these. Retried, it would fail again.
+                suspects = list(self._live.values())[: self._engine.options.max_running_requests]
+                self._abort([choice for _, choice in suspects], "error", error)
             if self._outbox:
                 with suppress(RuntimeError):  # the loop has closed, so these clients are gone
                     self._event_loop.call_soon_threadsafe(self._deliver, self._outbox)

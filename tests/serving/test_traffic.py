@@ -88,6 +88,18 @@ def test_a_step_that_raises(served, monkeypatch):
     assert answers_well(served) and served.count("used_pages") == 0
 
 
+def test_a_step_that_raises_spares_those_that_wait(served, monkeypatch):
+    def fail_while_one_waits():
+        time.sleep(0.02)
+        if served.engine.stats.waiting_requests:
+            raise RuntimeError("once")
+
+    before_each_step(served, monkeypatch, fail_while_one_waits)
+    with send(served, **LONG, n=4) as running:
+        wait_until(lambda: served.engine.stats.running_requests == 4)
+        assert answers_well(served) and running.recv(12) == b"HTTP/1.1 500"
+
+
 def test_a_sequence_that_fails_ends_only_its_own_call(served, monkeypatch):
     monkeypatch.setattr("mixpass.serving.sampling.Penalties.__call__", lambda self, ids, scores: scores * torch.nan)
     stream = served.complete(prompt="ok", max_tokens=60, stream=True)
