@@ -1,5 +1,6 @@
 """Draws runs. This needs matplotlib, the `plot` extra."""
 
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ def _longest_gaps(run: Run) -> tuple[list[float], list[float]]:
     """The times at which tokens came, and the longest gap that ended at each."""
     longest: dict[float, float] = {}
     for request in run.requests:
-        for before, at in zip(request.token_times, request.token_times[1:], strict=False):
+        for before, at in pairwise(request.token_times):
             longest[at] = max(at - before, longest.get(at, 0))
     return list(longest), list(longest.values())
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 COUNTERS = ["steps", "mixed_steps", "forced_prefills", "preemptions"]
 COUNTERS += ["prefill_tokens", "decode_tokens", "dequantized_tokens", "prefix_hit_tokens"]
 EXACT_LENGTH = {"do_sample": False, "eos_token_id": None, "stop_strings": None, "max_time": None}
-WARM_UP_PROMPT, WARM_UP_TOKENS = 128, 4
+WARM_UP_TOKENS = 4
 
 
 @contextmanager
@@ -36,12 +36,26 @@ def _arrivals() -> Iterator[dict["Request", float]]:
             request.cancel()
 
 
+def _check(engine: "Engine", workload: Workload) -> None:
+    """What `submit` would refuse, perhaps minutes into the run."""
+    capacity, vocab_size = engine.stats.total_pages * engine.options.page_size, engine.runner.vocab_size
+    for number, (_, prompt, new_tokens) in enumerate(workload.arrivals, start=1):
+        tokens = workload.shared_prefix + (prompt if isinstance(prompt, int) else len(prompt)) + new_tokens
+        if tokens - 1 > capacity:
+            raise RequestError(
+                f"request {number} has {tokens} tokens in all, and can never fit the cache of {capacity}: make it "
+                "shorter, or raise max_cache_tokens"
+            )
+        if not isinstance(prompt, int) and max(prompt, default=0) >= vocab_size:
+            raise RequestError(f"request {number} holds token id {max(prompt)}, outside the vocabulary of {vocab_size}")
+
+
 def _warm_up(engine: "Engine", length: int, new_tokens: int, settings: dict[str, Any]) -> None:
     """A prefill, a mixed and a decode step, so that no kernel is first loaded in the measured time."""
     rng = random.Random("warm-up")
     with _arrivals() as arrived:
         for _ in range(2):
-            prompt = rng.choices(range(engine.runner.vocab_size), k=min(length, WARM_UP_PROMPT))
+            prompt = rng.choices(range(engine.runner.vocab_size), k=min(length, engine.runner.batch_max_tokens))
             arrived[engine.submit(prompt, max_new_tokens=min(new_tokens, WARM_UP_TOKENS), **settings)] = 0
             engine.step()
         engine.run_until(lambda: not engine.busy)
@@ -56,6 +70,7 @@ def replay(engine: "Engine", workload: Workload, *, steady: bool = False, name: 
     if engine.busy:
         raise MixpassError("a benchmark needs the engine to itself, and this one has unfinished requests")
     settings = EXACT_LENGTH | settings
+    _check(engine, workload)
     pending = deque(workload.with_ids(engine.runner.vocab_size))
     total, concurrency = len(pending), workload.concurrency or len(pending)
     at_once = sum(due == pending[0][0] for due, _, _ in pending)
@@ -63,16 +78,13 @@ def replay(engine: "Engine", workload: Workload, *, steady: bool = False, name: 
     if steady and total <= first_batch:
         raise _no_steady_state()
 
-    engine.release_cache()
     _, prompt, new_tokens = max(pending, key=lambda arrival: len(arrival[1]) + arrival[2])
-    # If the longest request or the largest id would be refused, say so now.
-    largest = max(max(ids, default=0) for _, ids, _ in pending)
-    engine.submit([largest] * len(prompt), max_new_tokens=new_tokens, **settings).cancel()
     _warm_up(engine, len(prompt), new_tokens, settings)
+    engine.reset_prefix_cache()
     gc.collect()
 
     vacancies = deque([0.0] * min(concurrency, total))  # since when each free place has been free
-    started = ended = 0
+    started, ended, end = 0, 0, 0.0
     opening = None if steady else (0.0, copy.copy(engine.stats))
     with _arrivals() as arrived, tqdm(desc=name, total=total, unit="request", disable=None, leave=False) as bar:
         origin = time.perf_counter()
@@ -115,14 +127,15 @@ def _no_steady_state() -> RequestError:
 def compare(
     engines: Mapping[str, "Engine"], workload: Workload, *, repeats: int = 1, warm_ups: int = 0, **how: Any
 ) -> dict[str, list[Run]]:
-    """Each engine's runs, after `warm_ups` that are thrown away. `how` goes to `replay`.
+    """Each engine's runs, each after `warm_ups` that are thrown away. `how` goes to `replay`.
 
     The engines take turns in the order ABBA, so that a drift of the machine's speed favours none. Only one holds a
-    cache at a time.
+    cache at a time, and its CUDA graphs go with that.
     """
     runs: dict[str, list[Run]] = {name: [] for name in engines}
-    for turn in range(warm_ups + repeats):
+    for turn in range(repeats):
         for name in list(engines)[:: -1 if turn % 2 else 1]:
-            runs[name].append(replay(engines[name], workload, name=name, **how))
+            *_, run = (replay(engines[name], workload, name=name, **how) for _ in range(warm_ups + 1))
+            runs[name].append(run)
             engines[name].release_cache()
-    return {name: own[warm_ups:] for name, own in runs.items()}
+    return runs

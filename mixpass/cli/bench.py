@@ -7,6 +7,7 @@ import importlib
 import itertools
 import json
 import platform
+import sys
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -72,12 +73,14 @@ def _machine(model: Any) -> str:
         return str(torch.cuda.get_device_name(model.device))
     lines = collect_env.get_cpu_info(collect_env.run).splitlines()
     name = next((line.split(":")[1].strip() for line in lines if line.startswith("Model name")), platform.machine())
-    return f"{name}, {torch.get_num_threads()} threads"
+    return f"{name}, threads: {torch.get_num_threads()}"
 
 
 def run(arguments: argparse.Namespace) -> int:
     variants, workload = _variants(arguments), _workload(arguments)
     _check_outputs(arguments)
+    if last := max(arrival.time for arrival in workload.arrivals):
+        print(f"In each run, requests arrive for {last:,.1f} seconds.", file=sys.stderr)
     from mixpass.cli.loading import compile_model, load_model  # slow, so after the checks above
 
     model = load_model(arguments)

@@ -76,7 +76,9 @@ def add(parser: argparse.ArgumentParser) -> None:
         help="run each setting of an option below, and give ratios to the last; repeat it for all combinations",
     )
     method.add_argument("--repeats", type=count, default=1, metavar="N", help="interleaved; medians are reported")
-    method.add_argument("--warm-ups", type=_count_or_zero, default=0, metavar="N", help="whole runs to throw away")
+    method.add_argument(
+        "--warm-ups", type=_count_or_zero, default=0, metavar="N", help="unmeasured runs before each run"
+    )
     method.add_argument("--steady", action="store_true", help="leave out the ramp-up and the drain")
     method.add_argument("--json", type=Path, metavar="FILE", help="write the figures and every token's time")
     method.add_argument("--plot", type=Path, metavar="FILE", help="draw a .png, .svg or .pdf; needs mixpass[plot]")

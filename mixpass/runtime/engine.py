@@ -143,6 +143,11 @@ class Engine:
             self._restart()
             self.runner.release()
 
+    def reset_prefix_cache(self) -> None:
+        """Forget every cached page, and keep the memory. Live requests are then computed again."""
+        with self._stepping:
+            self._restart()
+
     def refresh(self) -> None:
         """Take up changes to the model. `generate` does so on every call, and the engine on leaving idle."""
         self._model_unchecked = self._weights_unchecked = True

@@ -1,10 +1,13 @@
 import json
+import re
+from pathlib import Path
 
 import pytest
 
 from mixpass.bench import Arrival
 from mixpass.cli import bench as command
 from mixpass.cli import main
+from mixpass.cli.arguments import parse
 from mixpass.cli.traces import read_trace
 from mixpass.errors import RequestError
 from tests import oracle
@@ -93,3 +96,13 @@ def test_a_bad_line_of_a_trace_is_named(tmp_path, line, message):
     (path := tmp_path / "trace").write_text(f"{LINE}\n\n{line}\n")
     with pytest.raises(RequestError, match=f"line 3.*{message}"):
         read_trace(path, list)
+
+
+def test_the_documented_comparisons_are_those_of_the_script():
+    root = Path(__file__).parents[2]
+    commands = (root / "benchmarks/techniques.sh").read_text().split("set -x")[1].strip().split("\n\n")
+    manual = (root / "docs/bench.md").read_text().split("## The three techniques")[1]
+    assert commands == re.findall(r"```sh\n(.*?)\n```", manual, re.DOTALL)
+    benches = [words for each in commands if (words := each.replace("\\", "").split())[0] == "mixpass"]
+    parsed = [parse(words[1:]) for words in benches]
+    assert len(parsed) == 4 and all(read_trace(root / each.trace, list) for each in parsed if each.trace)

@@ -69,7 +69,7 @@ def test_end_tokens_are_ignored(monkeypatch):
     assert len(bench.replay(engine, Workload([Arrival(0, ids, 4)])).requests[0].token_times) == 4
 
 
-@pytest.mark.parametrize(("late", "message"), [(Arrival(1e6, 60, 9), "never fit"), (Arrival(1e6, [256], 1), "256")])
+@pytest.mark.parametrize(("late", "message"), [(Arrival(1e6, 10**12, 9), "never fit"), (Arrival(1e6, [256], 1), "256")])
 def test_an_impossible_request_is_refused_before_the_run(clock, late, message):
     with pytest.raises(RequestError, match=message):
         bench.replay(new_engine(max_cache_tokens=64), Workload([Arrival(0, 2, 2), late]))
@@ -88,7 +88,7 @@ def test_engines_take_turns_and_no_run_reuses_the_pages_of_another(monkeypatch):
     monkeypatch.setattr(replaying, "replay", lambda *args, name, **how: order.append(name) or replay(*args, **how))
     engines = {"a": new_engine(), "b": new_engine(enable_prefix_caching=False)}
     results = bench.compare(engines, bench.synthetic(2, 8, 1, shared_prefix=8), repeats=2, warm_ups=1)
-    assert "".join(order) == "abbaab"
+    assert "".join(order) == "aabbbbaa"
     assert [[run.counters["prefix_hit_tokens"] for run in runs] for runs in results.values()] == [[8, 8], [0, 0]]
 
 
