@@ -23,10 +23,10 @@ def lengths(text: str) -> tuple[int, int]:
     return bounds
 
 
-def rate(text: str) -> float:
-    if not 0 < float(text) <= math.inf:
+def rate(text: str) -> float | None:
+    if not float(text) > 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not above 0")
-    return float(text)
+    return float(text) if math.isfinite(float(text)) else None  # "inf" is all at once, and JSON has no word for it
 
 
 def _setting(name: str, word: str) -> Any:
