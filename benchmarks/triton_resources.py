@@ -46,7 +46,7 @@ SIZES = {  # heads, rank, rope, nope, value
 }
 TAILS = {"v4-flash": 64, "v4-pro": 64, "tiny-v4": 8}  # of the sizes whose fp8 cache is compact
 ATTENTION = ["decode", "decode-top-k", "prefill", "prefill-top-k", "prefill-expanded"]
-OPERATIONS = ["write", "read", *ATTENTION, "experts", "index"]
+OPERATIONS = ["write", "read", *ATTENTION, "experts", "experts-fp8", "index"]
 TYPES = {  # of the activations and of the cache
     "bf16/fp8": (torch.bfloat16, FP8),
     "fp16/fp8": (torch.float16, FP8),
@@ -127,14 +127,21 @@ def call(operation: str, size: str, types: str, requests: int, queries: int, len
         case "prefill" | "prefill-top-k":
             backend.prefill(query, query_rope, WorkspaceKeys(latent[:, None], rope_key, None, tail(requests)), rows, 1)
         case "prefill-expanded":
-            keys, values = tail(length, heads, nope + value, dtype=dtype).split([nope, value], dim=2)
-            backend.prefill(query_nope, query_rope, WorkspaceKeys(keys, rope_key, values, tail(requests)), rows, 1)
+            some = max(1, heads - skipped)  # a long context is expanded a few heads at a time
+            keys, values = tail(length, some, nope + value, dtype=dtype).split([nope, value], dim=2)
+            held = WorkspaceKeys(keys, rope_key, values, tail(requests))
+            backend.prefill(query_nope[:, :some], query_rope[:, :some], held, rows, 1)
         case "experts":
             weight = torch.empty(2 * heads, 3 * rank, 4 * rank, dtype=dtype, device="meta")
             for matrix in weight, weight.mT:
                 backend.routed_linear(
                     tail(tokens, matrix.shape[2], dtype=dtype), matrix, tail(tokens, dtype=torch.long)
                 )
+        case "experts-fp8":
+            weight = torch.empty(2 * heads, 4 * rank, 4 * rank, dtype=FP8, device="meta")
+            scales = torch.empty(2 * heads, 2 * -(-rank // 64), -(-rank // 32), device="meta")
+            x, experts = tail(tokens, 4 * rank, dtype=dtype), tail(tokens, dtype=torch.long)
+            backend.routed_fp8_linear(x, weight, experts, scales, (128, 128), 2)
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, FP8Experts, FP8Linear
 from transformers.integrations.moe import batched_mm_experts_forward
 
+from mixpass.backends import load_backend
 from mixpass.errors import UnsupportedModelError
-from mixpass.ops import define, routed_linear
+from mixpass.ops import define, routed_linear, rows_dense
 
 
 def dequantize(weight: Tensor, scales: Tensor, block: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -41,6 +42,9 @@ def routed_fp8_linear(
     x: Tensor, experts: Tensor, weight: Tensor, scales: Tensor, block: Sequence[int], parts: int, backend: str
 ) -> Tensor:
     """`routed_linear` that dequantises only the experts in use."""
+    if backend == "triton":  # to list them would take a wait for the device
+        kernels: Any = load_backend(backend)
+        return kernels.routed_fp8_linear(rows_dense(x), weight, experts.contiguous(), scales, block, parts)
     used, renumbered = experts.unique(return_inverse=True)
     weights = torch.stack([_expert(weight[at], scales[at], block, parts, x.dtype) for at in used.tolist()])
     return routed_linear(x, weights, renumbered, backend)

@@ -89,7 +89,7 @@ def find_work(
         tokens=start + tokens,
         heads=pairs % shape.group + tl.program_id(2),
         # With no division in them, these two need not be kept in registers through the loop.
-        outputs=start * shape.heads + pairs * (shape.heads // shape.group) + tl.program_id(2),
+        outputs=(start * shape.group + pairs) * (tl.num_programs(2) if shape.expanded else 1) + tl.program_id(2),
         valid=pairs < count * shape.group,
         positions=past + tokens,
         reach=reach,

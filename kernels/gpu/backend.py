@@ -4,8 +4,18 @@ from mixpass.kernels.gpu.decode import decode
 from mixpass.kernels.gpu.index_scores import index_scores
 from mixpass.kernels.gpu.prefill import prefill
 from mixpass.kernels.gpu.read_cache import read_cache
-from mixpass.kernels.gpu.routed_linear import routed_linear
+from mixpass.kernels.gpu.routed_linear import routed_fp8_linear, routed_linear
 from mixpass.kernels.gpu.write_cache import write_cache
 from mixpass.kernels.reference import head_linear, linear
 
-__all__ = ["decode", "head_linear", "index_scores", "linear", "prefill", "read_cache", "routed_linear", "write_cache"]
+__all__ = [
+    "decode",
+    "head_linear",
+    "index_scores",
+    "linear",
+    "prefill",
+    "read_cache",
+    "routed_fp8_linear",
+    "routed_linear",
+    "write_cache",
+]

@@ -8,7 +8,7 @@ from mixpass.kernels.gpu.attention import ROW_ARGUMENTS, attend, find_work, oper
 from mixpass.kernels.gpu.launch import Strided, card_of, launch, strided
 from mixpass.kernels.gpu.merge import merge
 from mixpass.kernels.gpu.read_cache import load_tokens
-from mixpass.kernels.gpu.settings import AttentionShape, for_attention, kv_splits
+from mixpass.kernels.gpu.settings import AttentionShape, Settings, for_attention, kv_splits
 from mixpass.kernels.gpu.slots import cache_stride, find_slots
 from mixpass.kernels.gpu.tiles import store_rows
 from mixpass.kernels.interface import PagedKeys, Rows
@@ -62,19 +62,27 @@ def decode_kernel(
         store_rows(parts + rows * shape.value_width, work.valid, shape.value_width, result)
 
 
-def decode(query: Tensor, query_rope: Tensor, keys: PagedKeys, rows: Rows, scale: float) -> tuple[Tensor, Tensor]:
-    (tokens, heads, _), layout, card = query.shape, keys.layout, card_of(query.device)
+def decode_shape(query: Tensor, keys: PagedKeys, rows: Rows) -> AttentionShape:
+    layout, sparse = keys.layout, rows.indices is not None
     rank, dtype = layout.rank, operand_dtype(query.dtype, layout.workspace_dtype)
-    shape = AttentionShape(heads, rank, layout.rope, rank, False, rows.indices is not None, layout.dtype, dtype, layout)
-    tile = for_attention(card, shape)
+    return AttentionShape(query.shape[1], rank, layout.rope, rank, False, sparse, layout.dtype, dtype, layout)
+
+
+def decode(
+    query: Tensor, query_rope: Tensor, keys: PagedKeys, rows: Rows, scale: float, tile: Settings | None = None
+) -> tuple[Tensor, Tensor]:
+    (tokens, heads, _), layout, card = query.shape, keys.layout, card_of(query.device)
+    rank, shape = layout.rank, decode_shape(query, keys, rows)
+    tile = tile or for_attention(card, shape)
     programs, most_keys, row_arguments = plan(rows, shape, tile)
-    splits = kv_splits(card, programs, most_keys)
+    splits = kv_splits(card, programs, most_keys, tile.resident)
     out = query.new_empty(tokens, heads, rank)
-    parts = query.new_empty((tokens, heads, splits, rank) if splits > 1 else 1, dtype=float32)
+    merged = splits > 1 or not tokens  # a call on no rows is for compiling
+    parts = query.new_empty((tokens, heads, splits, rank) if merged else 1, dtype=float32)
     lse = query.new_empty(tokens, heads, splits, dtype=float32)
     queries = strided(query, tokens, heads, rank), strided(query_rope, tokens, heads, layout.rope)
     pages = keys.cache, keys.page_table.contiguous(), keys.page_table.shape[1]
     constants = cache_stride(keys.cache, layout), keys.page_size, shape
     arguments = parts, lse, *queries, *pages, *row_arguments, float(scale), *constants
     launch(decode_kernel, (programs, splits), tile, out, *arguments)
-    return out, merge(out, parts, lse) if splits > 1 else lse.squeeze(2)
+    return out, merge(out, parts, lse) if merged else lse.squeeze(2)

@@ -39,6 +39,35 @@ def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return cast(widen(a) * widen(b), a.dtype) if INTERPRETED else a * b
 
 
+# `from_e4m3` for the four codes in $2, in four instructions a pair. From the plain form the compiler makes eight.
+FROM_E4M3 = tl.constexpr("""{
+.reg .b32 low, high, unit, zero;
+mov.b32 unit, 0x7B807B80;
+mov.b32 zero, 0x80008000;
+prmt.b32 low, $2, 0, 0x9180;
+prmt.b32 high, $2, 0, 0xB3A2;
+shl.b32 low, low, 4;
+shl.b32 high, high, 4;
+and.b32 low, low, 0x87F087F0;
+and.b32 high, high, 0x87F087F0;
+fma.rn.bf16x2 $0, low, unit, zero;
+fma.rn.bf16x2 $1, high, unit, zero;
+}""")
+
+
+@triton.jit
+def from_e4m3(codes: tl.tensor) -> tl.tensor:
+    """Bytes to bf16, exactly, but for the NaN code. sm_80 has no such conversion."""
+    if INTERPRETED:
+        # With its sign kept on top and the rest moved up by 4, a code is the bf16 of 2**-120 times its value.
+        small = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 4 & -0x7810).to(tl.bfloat16, bitcast=True)
+        values = cast(widen(small) * 2.0**120, tl.bfloat16)
+    else:
+        # If it were pure, Triton would lay out the dots for bytes, in a way that ldmatrix cannot transpose.
+        values = tl.inline_asm_elementwise(FROM_E4M3, "=r,=r,r", [codes], tl.bfloat16, is_pure=False, pack=4)
+    return values
+
+
 @triton.jit
 def _plain_dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     if INTERPRETED:

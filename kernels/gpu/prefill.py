@@ -6,7 +6,7 @@ from torch import Tensor, float32
 
 from mixpass.kernels.gpu.attention import ROW_ARGUMENTS, attend, find_work, operand_dtype, plan
 from mixpass.kernels.gpu.launch import Strided, card_of, launch, strided
-from mixpass.kernels.gpu.settings import AttentionShape, for_attention
+from mixpass.kernels.gpu.settings import AttentionShape, Settings, for_attention
 from mixpass.kernels.gpu.tiles import load_rows, row_starts, store_rows
 from mixpass.kernels.interface import Rows, WorkspaceKeys
 
@@ -53,21 +53,29 @@ def prefill_kernel(
         store_rows(out + rows * shape.value_width, work.valid, shape.value_width, result)
 
 
-def prefill(query: Tensor, query_rope: Tensor, keys: WorkspaceKeys, rows: Rows, scale: float) -> tuple[Tensor, Tensor]:
+def prefill_shape(query: Tensor, keys: WorkspaceKeys, rows: Rows) -> AttentionShape:
+    """An expanded one omits the number of heads: a long context comes a few at a time, and must not compile again."""
     expanded, sparse = keys.values is not None, rows.indices is not None
     if expanded and sparse:
         raise ValueError("top-k indices need the absorbed form, but the workspace has values for each head")
-    values = keys.keys if keys.values is None else keys.values
-    (tokens, heads, key), (count, rope), value = query.shape, keys.rope.shape, values.shape[2]
-    dtype = operand_dtype(query.dtype, keys.keys.dtype)
-    shape = AttentionShape(heads, key, rope, value, expanded, sparse, keys.keys.dtype, dtype)
-    tile = for_attention(card_of(query.device), shape)
+    (_, heads, key), stored = query.shape, keys.keys.dtype
+    widths = key, keys.rope.shape[1], (keys.keys if keys.values is None else keys.values).shape[2]
+    group = 1 if expanded else heads
+    return AttentionShape(group, *widths, expanded, sparse, stored, operand_dtype(query.dtype, stored))
+
+
+def prefill(
+    query: Tensor, query_rope: Tensor, keys: WorkspaceKeys, rows: Rows, scale: float, tile: Settings | None = None
+) -> tuple[Tensor, Tensor]:
+    shape = prefill_shape(query, keys, rows)
+    (tokens, heads, key), (count, rope), value = query.shape, keys.rope.shape, shape.value_width
+    tile = tile or for_attention(card_of(query.device), shape)
     programs, _, row_arguments = plan(rows, shape, tile)
     out, lse = query.new_empty(tokens, heads, value), query.new_empty(tokens, heads, dtype=float32)
-    key_heads = heads if expanded else 1
+    key_heads = heads // shape.group
     queries = strided(query, tokens, heads, key), strided(query_rope, tokens, heads, rope)
     key_view = strided(keys.keys, count, key_heads, key)
-    value_view = strided(values, count, key_heads, value) if expanded else key_view
+    value_view = key_view if keys.values is None else strided(keys.values, count, key_heads, value)
     workspace = key_view, strided(keys.rope, count, rope), value_view, keys.starts.contiguous()
     arguments = lse, *queries, *workspace, *row_arguments, float(scale), shape
     launch(prefill_kernel, (programs, 1, key_heads), tile, out, *arguments)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from mixpass.kernels import layout as formats
 from mixpass.kernels.gpu.launch import launch
-from mixpass.kernels.gpu.numerics import cast, multiply
+from mixpass.kernels.gpu.numerics import cast, from_e4m3, multiply
 from mixpass.kernels.gpu.settings import for_rows
 from mixpass.kernels.gpu.slots import cache_stride, is_compact, slot_starts
 from mixpass.kernels.gpu.tiles import load_rows, padded, store_rows
@@ -21,14 +21,8 @@ def _dequantize(
 
     e4m3's NaN code needs no care, since its group's scale is not finite either.
     """
-    # After a load of single bytes, Triton would pick a layout for the dots that ldmatrix cannot transpose.
-    columns = tl.arange(0, width // 2)[None, :]
-    wanted = valid[:, None] & (columns < stored // 2)
-    pairs = tl.load(starts.to(tl.pointer_type(tl.int16))[:, None] + columns, wanted, other=0)
-    codes = tl.interleave(pairs.to(tl.int8), (pairs >> 8).to(tl.int8))
-    # With its sign kept on top and the rest moved up by 4, a code is the bf16 of 2**-120 times its value.
-    small = (codes.to(tl.int16) << 4 & -0x7810).to(tl.bfloat16, bitcast=True)
-    values = multiply(small, tl.full((), 127 + 120 << 7, tl.int16).to(tl.bfloat16, bitcast=True))
+    columns = tl.arange(0, width)[None, :]
+    values = from_e4m3(tl.load(starts[:, None] + columns, valid[:, None] & (columns < stored), other=0))
     values = values.reshape(starts.shape[0], scales.shape[1], width // scales.shape[1])
     return multiply(values, scales[:, :, None]).reshape(starts.shape[0], width)
 

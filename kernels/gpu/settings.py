@@ -39,6 +39,7 @@ class Settings:
     warps: int = 4
     stages: int = 1
     unchained: bool = False  # attention's two matmuls get layouts of their own: see `attention.attend`
+    resident: int = 1  # programs that an SM holds at once
     fused: bool = True  # a multiplication and an addition may share one rounding
 
 
@@ -49,7 +50,7 @@ def padded(width: int) -> int:
 
 @dataclass(frozen=True)
 class AttentionShape:
-    heads: int
+    group: int  # heads that read the same keys
     key_width: int
     rope_width: int
     value_width: int
@@ -62,11 +63,6 @@ class AttentionShape:
     @property
     def paged(self) -> bool:
         return self.layout is not None
-
-    @property
-    def group(self) -> int:
-        """Heads that read the same keys."""
-        return 1 if self.expanded else self.heads
 
     @property
     def narrow(self) -> bool:
@@ -100,7 +96,7 @@ def _candidates(card: Card, shape: AttentionShape) -> Iterator[tuple[int, int, i
 
     Triton starts a tile's copy at the end of a turn, so loads overlap the arithmetic only from two tiles ahead.
     """
-    many_rows = shape.heads > 16 or not (shape.paged or shape.sparse)
+    many_rows = shape.group > 16 or not (shape.paged or shape.sparse)
     if shape.dtype == torch.float32:  # no tensor core computes in fp32
         yield 32 if shape.expanded else 16, 16, 0
     elif shape.expanded:
@@ -123,18 +119,35 @@ def _candidates(card: Card, shape: AttentionShape) -> Iterator[tuple[int, int, i
     yield 16, 16, 0
 
 
+def _settings(card: Card, shape: AttentionShape, rows: int, step: int, ahead: int, warps: int = 8) -> Settings:
+    loads_in_a_chain = 2 if shape.paged or shape.sparse else 1  # each has its own stages: the slots, then the keys
+    unchained = _warpgroups(card, rows) or (shape.expanded and shape.value_width > 64)  # chained, it spills
+    # An SM has registers for 8 such warps.
+    resident = min(8 // warps, card.shared_bytes // _shared_bytes(card, shape, rows, step, ahead))
+    stages = 1 + ahead * loads_in_a_chain
+    return Settings(rows, padded(shape.value_width), step, warps, stages, unchained, resident)
+
+
 @cache
 def for_attention(card: Card, shape: AttentionShape) -> Settings:
     """The best candidate that fits the card's shared memory."""
-    for rows, step, ahead in _candidates(card, shape):
-        if _shared_bytes(card, shape, rows, step, ahead) <= card.shared_bytes:
-            loads_in_a_chain = (
-                2 if shape.paged or shape.sparse else 1
-            )  # each has its own stages: the slots, then the keys
-            stages = 1 + ahead * loads_in_a_chain
-            unchained = _warpgroups(card, rows) or (shape.expanded and shape.value_width > 64)  # chained, it spills
-            return Settings(rows, padded(shape.value_width), step, 8, stages, unchained)
+    for candidate in _candidates(card, shape):
+        if (tile := _settings(card, shape, *candidate)).resident:
+            return tile
     raise ValueError(f"no attention tile for {shape} fits the card's {card.shared_bytes} bytes of shared memory")
+
+
+def rivals(card: Card, shape: AttentionShape) -> list[Settings]:
+    """The chosen tile, then those that only a timing can rule out. `benchmarks/gpu.py` times them."""
+    chosen = for_attention(card, shape)
+    rows, step = chosen.rows, chosen.step
+    trials = [(rows, step, 3, 8), (rows, 2 * step, 1, 8)]  # deeper loads; half the barriers and reads of the queries
+    if rows == 16:  # two programs on an SM, so that one dequantises while the other multiplies
+        trials += [(rows, 32, 2, 4), (rows, 16, 3, 4)]
+    if shape.expanded:
+        trials += [(rows // 2, step, 1, 4)]
+    tiles = (_settings(card, shape, *trial) for trial in trials)
+    return list(dict.fromkeys([chosen, *(tile for tile in tiles if tile.resident)]))
 
 
 @lru_cache(maxsize=4096)
@@ -145,9 +158,9 @@ def _splits(processors: int, programs: int, blocks: int) -> int:
     return min(range(1, min(blocks, MAX_SPLITS) + 1), key=time, default=1)
 
 
-def kv_splits(card: Card, programs: int, keys: int) -> int:
+def kv_splits(card: Card, programs: int, keys: int, resident: int = 1) -> int:
     """Among how many programs to share each row's keys: the least that gives the shortest run of waves."""
-    return _splits(card.processors, programs, -(-keys // SPLIT_KEYS))
+    return _splits(card.processors * resident, programs, -(-keys // SPLIT_KEYS))
 
 
 def for_rows(width: int) -> Settings:
@@ -168,7 +181,7 @@ def indexer_rows(card: Card, rows: int, blocks: int) -> int:
     return max(1, min(MAX_INDEXER_ROWS, rows * blocks // (4 * card.processors)))
 
 
-def for_experts(dtype: torch.dtype) -> Settings:
+def for_experts(dtype: torch.dtype, quantized: bool = False) -> Settings:
     if dtype == torch.float32:
         return Settings(rows=32, columns=64, step=16, stages=2)
-    return Settings(rows=64, columns=128, step=64, stages=3)
+    return Settings(rows=64, columns=128, step=64, warps=8 if quantized else 4, stages=3)

@@ -23,20 +23,28 @@ KERNELS = {
     "prefill-expanded": ["prefill"],
     "index": ["index_scores"],
     "experts": ["routed_linear"] * 2,  # for a weight and for its transpose
+    "experts-fp8": ["routed_linear"],
 }
 
 
 @pytest.mark.parametrize(
     ("card", "size", "types", "operations", "dots"),
     [
-        (settings.H100, "v3", "bf16/fp8", ["write", "read", "decode-top-k", "prefill-top-k", "experts"], "wgmma"),
+        (
+            settings.H100,
+            "v3",
+            "bf16/fp8",
+            ["write", "read", "decode-top-k", "prefill-top-k", "experts", "experts-fp8"],
+            "wgmma",
+        ),
+        (settings.H100, "v2-lite", "bf16/fp8", ["decode"], "mma.sync"),
         (settings.H100, "indexer", "fp32/fp8", ["index"], "wgmma"),
         (settings.B200, "minicpm", "bf16/fp8", ["decode", "prefill-expanded"], "tcgen05.mma"),
         (settings.A100, "v4-flash", "bf16/fp8", ["write", "decode-top-k"], "mma.sync"),
         (settings.RTX_4090, "glm-lite", "fp16/fp8", ["decode", "prefill-expanded"], "mma.sync"),
         (settings.H100, "no-rope", "fp32", ["decode", "prefill"], "none"),  # so no tf32
     ],
-    ids=["sm_90", "indexer", "sm_100", "sm_80", "sm_89", "fp32"],
+    ids=["sm_90", "few-heads", "indexer", "sm_100", "sm_80", "sm_89", "fp32"],
 )
 def test_kernels_compile_once_and_fit_the_card(card, size, types, operations, dots):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

@@ -3,9 +3,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from mixpass.fp8_weights import dequantize_experts
 from mixpass.kernels import reference
 from mixpass.kernels.layout import FP8, CacheLayout
-from tests.kernels.cases import F32, SIZES, decode_case, ints, moved, prefill_case
+from tests.kernels.cases import BF16, F32, SIZES, decode_case, ints, moved, prefill_case
 
 TINY = SIZES["tiny"]
 
@@ -51,3 +52,53 @@ def test_an_expert_that_does_not_exist_gives_nan(backend, device):
     x, weight = torch.ones(4, 8, device=device), torch.ones(2, 3, 8, device=device)
     out = backend.routed_linear(x, weight, torch.tensor([1, 2, -1, 0], device=device))
     assert out[[1, 2]].isnan().all() and (out[[0, 3]] == 8).all()
+
+
+@pytest.mark.parametrize(("dtype", "block", "parts"), [(BF16, (128, 128), 2), (BF16, (32, 24), 1), (F32, (16, 32), 2)])
+def test_fp8_experts_are_dequantised_as_the_twin_does(backend, device, dtype, block, parts):
+    """The last blocks of each part are cut short, and every code occurs."""
+    codes = torch.randint(256, (3, 2 * 140, 200), dtype=torch.uint8)
+    codes[codes & 127 == 127] = 0
+    codes[2, 7, 9] = 127  # NaN
+    scales = torch.rand(3, parts * -(280 // parts // -block[0]), -(200 // -block[1])) / 1000
+    x, experts, weight = torch.randn(5, 200).to(dtype), torch.tensor([2, 0, 0, 1, 2]), codes.view(FP8)
+    exact = torch.einsum(
+        "ti,toi->to", x.double(), dequantize_experts(weight, scales, block, parts, dtype).double()[experts]
+    )
+    out = backend.routed_fp8_linear(*(part.to(device) for part in (x, weight, experts, scales)), block, parts)
+    torch.testing.assert_close(out.cpu().double(), exact, atol=1e-5, rtol=torch.finfo(dtype).eps, equal_nan=True)
+
+
+def test_a_slot_of_minus_one_is_not_written(backend, device):
+    layout, tokens = CacheLayout(32, 8, F32), torch.rand(3, 40, device=device) + 1
+    memory = torch.zeros(5, 40, device=device)
+    backend.write_cache(memory[1:], layout, tokens[:, :32], tokens[:, 32:], ints([-1, 2, -1]).to(device))
+    assert torch.equal(memory[3], tokens[1]) and memory.count_nonzero() == 40
+
+
+def test_the_assembly_that_widens_e4m3_does_so(backend):
+    """The interpreter cannot run PTX, so this does, for each code in each byte of a word."""
+    from mixpass.kernels.gpu.numerics import FROM_E4M3
+
+    def halves(words):
+        return words.int().view(BF16)
+
+    def permute(a, b, selectors):
+        picked = [(a | b << 32) >> 8 * (selectors >> 4 * at & 7) & 0xFF for at in range(4)]
+        signs = [selectors >> 4 * at & 8 for at in range(4)]
+        return sum(((byte >> 7) * 0xFF if signs[at] else byte) << 8 * at for at, byte in enumerate(picked))
+
+    instructions = {
+        "mov.b32": lambda a: torch.tensor([a]),
+        "prmt.b32": permute,
+        "shl.b32": lambda a, b: a << b,
+        "and.b32": lambda a, b: a & b,
+        "fma.rn.bf16x2": lambda a, b, c: halves(a).view(-1, 2) * halves(b) + halves(c),
+    }
+    codes = torch.stack([torch.randperm(256) for _ in range(4)], dim=1).to(torch.uint8)
+    registers = {"$2": codes.view(torch.int32)[:, 0].long() & 0xFFFFFFFF}
+    for line in FROM_E4M3.value.splitlines()[2:-1]:
+        name, target, *sources = line.rstrip(";").replace(",", "").split()
+        registers[target] = instructions[name](*(registers[s] if s in registers else int(s, 0) for s in sources))
+    values, expected = torch.cat([registers["$0"], registers["$1"]], dim=1), codes.view(FP8).to(BF16)
+    assert torch.equal(values.view(torch.int16)[~expected.isnan()], expected.view(torch.int16)[~expected.isnan()])

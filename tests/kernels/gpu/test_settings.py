@@ -12,7 +12,9 @@ from mixpass.kernels.gpu.settings import (
     AttentionShape,
     for_attention,
     kv_splits,
+    rivals,
 )
+from mixpass.kernels.layout import FP8, CacheLayout
 from tests.kernels.cases import SIZES, decode_case, indexer_case, prefill_case
 
 
@@ -55,3 +57,12 @@ def test_an_indexers_rows_share_a_program(backend, device, monkeypatch):
     monkeypatch.setattr("mixpass.kernels.gpu.index_scores.card_of", lambda device: replace(H100, processors=1))
     rows = [(1, 125 + i) for i in range(9)] + [(0, 0), (0, 1), (2, 200), (1, 5), (2, 9), (2, 129)]
     indexer_case(16, 16, rows).check(backend, device)
+
+
+def test_rival_tiles_fit_the_card_and_follow_the_chosen_one():
+    shape = AttentionShape(16, 512, 64, 512, False, False, FP8, torch.bfloat16, CacheLayout(512, 64, FP8))
+    tiles = rivals(H100, shape)
+    assert tiles[0] == for_attention(H100, shape)
+    listed = [(tile.step, tile.warps, tile.stages, tile.resident) for tile in tiles]
+    assert listed == [(64, 8, 5, 1), (64, 8, 7, 1), (32, 4, 5, 2), (16, 4, 7, 2)]
+    assert kv_splits(H100, 132, 32768, resident=2) == 2
