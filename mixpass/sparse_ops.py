@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mixpass import warm_up
 from mixpass.backends import load_backend
 from mixpass.cache import layout_of
 from mixpass.kernels.interface import PagedKeys
@@ -39,6 +40,8 @@ def select_keys(
     """
     kernels, layout = load_backend(backend), layout_of(cache, keys.shape[1], 0)
     (slots, page_table, requests, visible, positions), (page_size, longest) = plan_tensors, plan_counts
+    if query.is_cuda:
+        warm_up.indexer(kernels, layout, page_size, query.shape[1], query.dtype, keys.dtype, query.device)
     if len(slots):
         kernels.write_cache(cache, layout, rows_dense(keys), keys[:, :0], slots)
     if longest <= top_k:

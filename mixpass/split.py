@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mixpass import warm_up
 from mixpass.kernels.interface import Backend, PagedKeys, Rows, WorkspaceKeys
 from mixpass.kernels.layout import Layout
 from mixpass.plan import CachePlan, Section
@@ -97,12 +98,25 @@ class SplitAttention:
 
     def __call__(self, query: Tensor) -> Tensor:
         """query [T, heads, nope + rope] to [T, heads, value]. The step's own latents must be in the cache."""
+        if query.is_cuda:
+            self._warm_up(query)
         parts = []
         if first := self.sources[0].plan.expanded.rows:
             parts.append(self._expanded(query[:first]))
         if first < len(query):
             parts.append(self._absorbed(query[first:]))
         return _joined(parts).contiguous()
+
+    def _warm_up(self, query: Tensor) -> None:
+        widths = (
+            None if self.key_up is None or self.value_up is None else (self.key_up.shape[1], self.value_up.shape[1])
+        )
+        for keys in self.sources:
+            sizes = keys.kernels, keys.layout, keys.plan.page_size, query.shape[1], query.dtype, query.device
+            if not keys.compressed:
+                warm_up.attention(*sizes, False, widths)
+            if keys.compressed or keys.selected is not None:
+                warm_up.attention(*sizes, True, None)
 
     def _expanded(self, query: Tensor) -> Tensor:
         (source,) = self.sources

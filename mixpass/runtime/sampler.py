@@ -1,16 +1,23 @@
-"""From a step's logits to tokens and log-probabilities, in batches, with one wait for the device."""
+"""From a step's logits to tokens and log-probabilities, in batches, with one wait for the device.
 
+Rows that are treated alike need no copy to the device. All that others need goes in one.
+"""
+
+import functools
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
-from mixpass.runtime.request import Request, as_tensor
+from mixpass.runtime.request import Request
 from mixpass.runtime.settings import Processor, Settings
+from mixpass.runtime.transfer import in_one_copy
 
 
 class Row(NamedTuple):
@@ -33,20 +40,48 @@ class Draws:
     logprobs: dict[int, tuple[float, dict[int, float]]] = field(default_factory=dict)
 
 
+class _Outbox:
+    """Arrays of integers that go to the device together, when the first is taken. None can be put in after that."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._arrays: list[np.ndarray] = []
+        self._device = device
+
+    @functools.cached_property
+    def _sent(self) -> list[torch.Tensor]:
+        return in_one_copy(self._arrays, self._device)
+
+    def put(self, values: ArrayLike) -> Callable[[], torch.Tensor]:
+        place = len(self._arrays)
+        self._arrays.append(np.asarray(values, np.int64))
+        return lambda: self._sent[place]
+
+    def put_rows(self, indices: list[int]) -> Callable[[], slice | torch.Tensor]:
+        """They must ascend."""
+        first, end = (indices[0], indices[-1] + 1) if indices else (0, 0)
+        return self.put(indices) if end - first > len(indices) else lambda: slice(first, end)
+
+
 def sample(logits: torch.Tensor, rows: list[Row]) -> Draws:
     errors: dict[int, Exception] = {}
-    scores = _process(logits, rows, errors)
-    best, tokens = _choose(scores, rows)
-    if given := {index: row.given for index, row in enumerate(rows) if row.given is not None}:
-        tokens[_send(given, logits.device)] = _send(given.values(), logits.device)
-
+    given = {index: row.given for index, row in enumerate(rows) if row.given is not None}
+    sampled = [index for index, row in enumerate(rows) if row.settings.do_sample and row.given is None]
     counts = {index: count for index, row in enumerate(rows) if (count := _logprobs_wanted(row)) is not None}
+    outbox = _Outbox(logits.device)
+    given_rows, sampled_rows, scored_rows = (outbox.put_rows(list(each)) for each in (given, sampled, counts))
+    given_tokens = outbox.put(list(given.values()))
+
+    scores = _process(logits, rows, errors, outbox)
+    best, tokens = _choose(scores, [rows[index] for index in sampled], sampled_rows())
+    if given:
+        tokens[given_rows()] = given_tokens()
+
     results = [tokens.masked_fill(best.isnan(), -1)]
     if counts:
-        scored = _select(list(counts), logits.device)
+        scored = scored_rows()
         logprobs = logits[scored].float().log_softmax(-1)
         top = logprobs.topk(max(counts.values()))
-        values = torch.cat([logprobs.gather(1, tokens[scored, None]), top.values], 1)
+        values = torch.cat([logprobs.gather(1, tokens[scored][:, None]), top.values], 1)
         results += [top.indices.flatten(), values.double().view(torch.int64).flatten()]
     drawn, *rest = torch.cat(results).cpu().split([len(result) for result in results])
 
@@ -64,11 +99,11 @@ def _logprobs_wanted(row: Row) -> int | None:
     return request.num_prompt_logprobs if row.length < request.prompt_length else request.num_logprobs
 
 
-def _process(logits: torch.Tensor, rows: list[Row], errors: dict[int, Exception]) -> torch.Tensor:
+def _process(logits: torch.Tensor, rows: list[Row], errors: dict[int, Exception], outbox: _Outbox) -> torch.Tensor:
     by_history: dict[Hashable, list[int]] = defaultdict(list)
     by_filters: dict[str, list[int]] = defaultdict(list)
     ruled_out: list[int] = []  # indices into the flattened scores
-    vocab_size, device = logits.shape[1], logits.device
+    vocab_size = logits.shape[1]
     for index, (request, settings, length, _, _) in enumerate(rows):
         if length < request.prompt_length:
             continue
@@ -82,10 +117,15 @@ def _process(logits: torch.Tensor, rows: list[Row], errors: dict[int, Exception]
         return logits
 
     scores = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-    scores.view(-1).index_fill_(0, _send(ruled_out, device), -math.inf)
+    histories = [
+        outbox.put([row.request.history(row.length, row.guesses).numpy() for row in map(rows.__getitem__, group)])
+        for group in by_history.values()
+    ]
+    places = iter([outbox.put_rows(group) for group in (*by_history.values(), *by_filters.values())])
+    if ruled_out:
+        scores.view(-1).index_fill_(0, outbox.put(ruled_out)(), -math.inf)
 
-    def apply(chain: tuple[Processor, ...], group: list[int], ids: torch.Tensor) -> None:
-        where = _select(group, device)
+    def apply(chain: tuple[Processor, ...], group: list[int], where: slice | torch.Tensor, ids: torch.Tensor) -> None:
         try:
             processed = scores[where]
             for processor in chain:
@@ -96,27 +136,25 @@ def _process(logits: torch.Tensor, rows: list[Row], errors: dict[int, Exception]
                 errors[group[0]] = error
             else:  # one row's NaN makes some filters raise, and must not end the others
                 for index, own_ids in zip(group, ids, strict=True):
-                    apply(chain, [index], own_ids[None])
+                    apply(chain, [index], slice(index, index + 1), own_ids[None])
 
-    for group in by_history.values():
-        members = [rows[index] for index in group]
-        ids = torch.stack([row.request.history(row.length, row.guesses) for row in members])
-        apply(members[0].settings.processors, group, ids.to(device, non_blocking=True))
+    for group, history in zip(by_history.values(), histories, strict=True):
+        apply(rows[group[0]].settings.processors, group, next(places)(), history())
     for group in by_filters.values():
-        apply(rows[group[0]].settings.filters, group, scores.new_empty(len(group), 0, dtype=torch.int64))
+        apply(
+            rows[group[0]].settings.filters, group, next(places)(), scores.new_empty(len(group), 0, dtype=torch.int64)
+        )
     return scores
 
 
-def _choose(scores: torch.Tensor, rows: list[Row]) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each row's token, beside a value that is NaN if the row has none."""
-    sampled = [index for index, row in enumerate(rows) if row.settings.do_sample and row.given is None]
-    if len(sampled) == len(rows):
-        return _race(scores, rows)
+def _choose(scores: torch.Tensor, sampled: list[Row], where: slice | torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's token, beside a value that is NaN if the row has none. The `sampled` rows are at `where`."""
+    if len(sampled) == len(scores):
+        return _race(scores, sampled)
     best, tokens = scores.max(-1)
     if sampled:
-        where = _select(sampled, scores.device)
         best = best.float()
-        best[where], tokens[where] = _race(scores[where], [rows[index] for index in sampled])
+        best[where], tokens[where] = _race(scores[where], sampled)
     return best, tokens
 
 
@@ -125,21 +163,10 @@ def _race(scores: torch.Tensor, rows: list[Row]) -> tuple[torch.Tensor, torch.Te
     noise = torch.empty_like(scores, dtype=torch.float32)
     if any(row.request.seed is None for row in rows):
         noise.exponential_()
-    generator = torch.Generator(scores.device)
     for index, row in enumerate(rows):
         if row.request.seed is not None:
             # Noise is a function of seed and position: neighbours, drafts and interrupted steps cannot shift it.
             digest = hashlib.blake2b(f"{row.request.seed} {row.length}".encode(), digest_size=8).digest()
-            noise[index].exponential_(generator=generator.manual_seed(int.from_bytes(digest)))
+            noise[index].exponential_(generator=torch.Generator(scores.device).manual_seed(int.from_bytes(digest)))
     best, tokens = scores.float().softmax(-1).div_(noise.clamp_(min=math.ldexp(1, -126))).max(-1)
     return best, tokens
-
-
-def _select(indices: list[int], device: torch.device) -> slice | torch.Tensor:
-    if indices[-1] - indices[0] + 1 == len(indices):
-        return slice(indices[0], indices[-1] + 1)
-    return _send(indices, device)
-
-
-def _send(values: Iterable[int], device: torch.device) -> torch.Tensor:
-    return as_tensor(values).to(device, non_blocking=True)

@@ -1,0 +1,107 @@
+"""Without a GPU, a replay calls the captured step again: its host values are fixed, and only its buffer is new."""
+
+import pytest
+import torch
+
+import mixpass
+from mixpass.runtime import graphs
+from tests import oracle, zoo
+from tests.hardware import DEVICE, model_on_device
+
+
+class PythonRecorder:
+    def __init__(self, device):
+        pass
+
+    def record(self, step):
+        step()
+        return step
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    """Grows with each graph that is captured."""
+    seen = []
+    monkeypatch.setattr(graphs, "LEAST_CONTEXT", 8)
+    if DEVICE == "cpu":
+        monkeypatch.setattr(graphs, "Recorder", PythonRecorder)
+        monkeypatch.setattr(graphs, "check_device", lambda *_: None)
+    record = graphs.Recorder.record
+    monkeypatch.setattr(graphs.Recorder, "record", lambda *arguments: seen.append(1) or record(*arguments))
+    return seen
+
+
+def with_graphs(model, **options):
+    backend = "triton" if DEVICE == "cuda" else "reference"
+    return oracle.exact(model, **{"backend": backend, "cuda_graphs": True, "max_cache_tokens": 1024} | options)
+
+
+def together(engine, batch, lengths):
+    requests = [
+        engine.submit(prompt, max_new_tokens=new, do_sample=False, output_logits=True)
+        for prompt, new in zip(batch, lengths, strict=True)
+    ]
+    engine.run_until(lambda: not engine.busy)
+    return [(request.tokens, torch.stack(request.logits)) for request in requests]
+
+
+@pytest.mark.parametrize(("name", "page_size"), [("deepseek_v32", 5), ("deepseek_v4", 8)])
+def test_padded_replays_give_the_models_logits(captures, name, page_size):
+    """Requests end one by one, and outgrow top-k, windows, groups and buckets of context on the way."""
+    model, batch, new = model_on_device(name), oracle.prompts(2, 9, 5, 14, 1), (23, 22, 21, 4, 9)
+    engine = with_graphs(model, page_size=page_size).engine
+    expected = [oracle.greedy(model, *case) for case in zip(batch, new, strict=True)]
+    oracle.assert_same(together(engine, batch, new), expected)
+    assert 3 <= len(captures) <= engine.stats.steps / 3
+
+
+def test_padding_on_the_triton_kernels_and_the_fp8_cache(captures):
+    model, batch, new = oracle.one_layer().to(DEVICE), oracle.prompts(3, 5, 1), (3, 3, 3)
+    options = {"backend": "triton", "kv_cache_dtype": "fp8", "page_size": 4}
+    engines = [with_graphs(model, cuda_graphs=choice, **options).engine for choice in (True, False)]
+    for engine in engines:
+        for cache in engine.runner.memory.caches:
+            cache.fill_(0xFF)
+    for (tokens, logits), expected in zip(*(together(engine, batch, new) for engine in engines), strict=True):
+        assert tokens == expected[0] and torch.cosine_similarity(logits, expected[1]).min() > 0.999
+    for cache in engines[0].runner.memory.caches:
+        assert (cache != 0xFF).any(dim=1).sum() == sum(map(len, batch)) + 2 * len(batch)
+    assert len(captures) == 1
+
+
+def test_graphs_outlive_a_call_but_not_their_weights_or_caches(captures):
+    model, batch = oracle.one_layer().to(DEVICE), oracle.prompts(3)
+    engine, up = with_graphs(model).engine, model.model.layers[0].self_attn.kv_b_proj
+
+    def captures_in_a_call():
+        captures.clear()
+        oracle.assert_same(together(engine, batch, [4]), [oracle.greedy(model, batch[0], 4)])
+        return len(captures)
+
+    assert captures_in_a_call() == 1
+    up.weight.data.neg_()
+    assert captures_in_a_call() == 0
+    up.weight = torch.nn.Parameter(up.weight * 2)
+    assert captures_in_a_call() == 1
+    engine.release_cache()
+    assert captures_in_a_call() == 1
+
+
+def test_what_is_computed_from_weights_is_renewed_where_the_graphs_read_it(captures):
+    held, weights = with_graphs(model_on_device("deepseek_v32")).engine.runner.graphs, [torch.ones(3, device=DEVICE)]
+    (first,) = held.rebind(weights, [(weights[0] * 2).expand(2, 3)])
+    (second,) = held.rebind(weights, [(weights[0] * 5).expand(2, 3)])
+    assert second.data_ptr() == first.data_ptr() and (second == 5).all()
+
+
+def test_buckets():
+    assert sorted(set(map(graphs.rows_bucket, range(1, 97)))) == [1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96]
+    assert all(rows <= graphs.rows_bucket(rows) for rows in range(1, 300))
+
+
+def test_graphs_are_refused_where_they_cannot_hold():
+    with pytest.raises(mixpass.ConfigError, match='needs a model on a GPU and backend="triton"'):
+        oracle.exact(oracle.shared_model("deepseek_v3"), cuda_graphs=True)
+    rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
+    with pytest.raises(mixpass.ConfigError, match="rope, which depends on length"):
+        oracle.exact(zoo.build("youtu", num_hidden_layers=1, rope_parameters=rope), cuda_graphs=True)
