@@ -1,6 +1,9 @@
 import os
+from importlib.metadata import version
 
+import pytest
 import torch
+from packaging.version import Version
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -8,3 +11,23 @@ if not torch.cuda.is_available():
 # Parallel workers that each take every core spend their time waiting for each other.
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ["PYTEST_XDIST_WORKER_COUNT"])))
+
+torch.backends.cudnn.allow_tf32 = False  # the oracle's convolutions must be true fp32
+
+NEED_NEWER_TRANSFORMERS = {
+    "deepseek_v4": "its older compressor is refused",
+    "longcat_flash": "its older experts cannot be traced",
+    "glm5_next": "its config has other layer types",
+}
+
+
+def pytest_runtest_setup(item):
+    """A test that names a family as a parameter is skipped where this release of transformers cannot serve it."""
+    from tests import zoo
+
+    for name in getattr(getattr(item, "callspec", None), "params", {}).values():
+        if isinstance(name, str) and name in zoo.CONFIGS:
+            if name not in zoo.NAMES:
+                pytest.skip(f"this transformers has no {name}")
+            if name in NEED_NEWER_TRANSFORMERS and Version(version("transformers")) < Version("5.27"):
+                pytest.skip(f"{name} needs transformers 5.27: {NEED_NEWER_TRANSFORMERS[name]}")

@@ -1,11 +1,11 @@
 import pytest
 import torch
-from expecttest import assert_expected_inline
 
 import mixpass
 from mixpass.compiler import capture
 from mixpass.patterns.graph import op_name
 from tests import oracle
+from tests.snapshots import assert_expected_inline
 
 
 def dense(layers):

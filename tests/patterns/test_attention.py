@@ -3,7 +3,6 @@ import itertools
 import pytest
 import torch
 import transformers as hf
-from expecttest import assert_expected_inline
 
 import mixpass
 from mixpass.patterns.attention import match_attention
@@ -12,6 +11,7 @@ from mixpass.patterns.scores import attention_softmaxes
 from tests import user_attention as user
 from tests import zoo
 from tests.patterns.small_graphs import named, traced
+from tests.snapshots import assert_expected_inline
 
 
 def match(spelling, batch=2, length=7):

@@ -1,10 +1,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from expecttest import assert_expected_inline
 
 from mixpass.patterns.linear import match_experts, match_linear
 from tests.patterns.small_graphs import named, traced
+from tests.snapshots import assert_expected_inline
 
 WEIGHTS = {
     "weight": torch.empty(5, 3),

@@ -1,10 +1,10 @@
 import pytest
 import torch
-from expecttest import assert_expected_inline
 
 from mixpass.patterns.graph import Refusal
 from mixpass.patterns.mask import bias_formula, causal_window
 from tests.patterns.tracing import Traced
+from tests.snapshots import assert_expected_inline
 
 LOWEST = torch.finfo(torch.float32).min
 

@@ -3,13 +3,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from expecttest import assert_expected_inline
 
 from mixpass.patterns.graph import Refusal, aten
 from mixpass.patterns.grouping import match_groupings
 from mixpass.patterns.indexer import match_indexer
 from mixpass.patterns.selection import match_selection, shows_complete_groups
 from tests.patterns.tracing import WIDTH, Traced
+from tests.snapshots import assert_expected_inline
 
 
 def index_scores(x, activation=torch.relu, scale=0.5, key_heads=1):

@@ -1,11 +1,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from expecttest import assert_expected_inline
 
 from mixpass.patterns.graph import Refusal
 from mixpass.patterns.tokenwise import prove_tokenwise
 from tests.patterns.tracing import WIDTH, Traced
+from tests.snapshots import assert_expected_inline
 
 SEPARATE = {
     "norm": lambda x: F.layer_norm(x, [WIDTH]) * x.square().mean(-1, keepdim=True).rsqrt(),

@@ -1,0 +1,115 @@
+"""The GPU tests and benchmarks, most important first, within a time limit: python benchmarks/gpu.py
+
+It runs from a checkout, with nothing installed and no network. Each stage has a process of its own, so a crash or a
+hang costs only that stage, and the report is written line by line. The exit status is 1 if a stage failed or ran out
+of time. A missed target is reported, and is no failure.
+"""
+
+import argparse
+import contextlib
+import importlib
+import multiprocessing
+import os
+import signal
+import sys
+import time
+import traceback
+from pathlib import Path
+
+from gpu_report import Report
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(1, str(ROOT))
+
+STAGES = {  # the function, and its share of the time; what a stage leaves goes to the next
+    "kernels": ("gpu_kernels.rates", 6),
+    "engine-tests": ("gpu_tests.engine", 9),
+    "generate": ("gpu_engine.against_transformers", 11),
+    "kernel-tests": ("gpu_tests.kernels", 9),
+    "split": ("gpu_engine.split", 5),
+    "peers": ("gpu_kernels.peers", 5),
+    "tiles": ("gpu_kernels.tiles", 4),
+    "generate-batch": ("gpu_engine.generate_batch", 4),
+}
+GRACE = 4  # seconds for an interrupted stage to say how far it got
+
+
+def run_stage(function: str, report: Report, tiny: bool) -> None:
+    os.setsid()  # so that its own children end with it
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    os.chdir(ROOT)
+    with report.log.open("a") as log:
+        os.dup2(log.fileno(), sys.stderr.fileno())
+    sys.stdout = sys.stderr
+    try:
+        if not (tiny or importlib.import_module("torch").cuda.is_available()):
+            raise RuntimeError("torch sees no GPU; --tiny runs on Triton's interpreter")
+        module, name = function.split(".")
+        getattr(importlib.import_module(module), name)(report, tiny)
+    except Exception as error:
+        traceback.print_exc()
+        report.fail("the stage", error)
+    sys.exit(report.failures > 0)
+
+
+def supervise(process: multiprocessing.process.BaseProcess, seconds: float) -> str:
+    """Runs the process for so long at most, and says how it ended."""
+
+    def send(number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, number)
+
+    process.start()
+    try:
+        process.join(max(0, seconds - GRACE))
+        if process.exitcode is not None:
+            return "passed" if process.exitcode == 0 else f"FAILED (exit status {process.exitcode})"
+        send(signal.SIGINT)
+        process.join(GRACE)
+        return "OUT OF TIME"
+    finally:
+        send(signal.SIGKILL)
+        process.kill()
+
+
+def run(stages: dict[str, tuple[str, int]], seconds: float, report: Report, tiny: bool) -> bool:
+    # A process that has touched CUDA cannot fork, and an import may touch it.
+    context = multiprocessing.get_context("fork" if tiny else "spawn")
+    deadline, shares = time.monotonic() + seconds, sum(share for _, share in stages.values())
+    endings, later = {}, shares
+    for name, (function, share) in stages.items():
+        later -= share
+        report.say(f"\n## {name}\n")
+        start = time.monotonic()
+        allowed = deadline - start - seconds * later / shares
+        ending = supervise(context.Process(target=run_stage, args=(function, report, tiny)), allowed)
+        endings[name] = ending, f"{time.monotonic() - start:.0f}"
+        report.say(f"\n{name}: {ending}")
+    report.say("\n## Summary\n")
+    report.table("stage", "result", "seconds")
+    for name, cells in endings.items():
+        report.row(name, *cells)
+    return all(ending == "passed" for ending, _ in endings.values())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--stages", nargs="+", choices=STAGES, default=list(STAGES))
+    parser.add_argument("--seconds", type=float, default=470, help="for all stages together (default: 470)")
+    parser.add_argument("--out", type=Path, default=ROOT / "build" / "gpu", help="folder for report.md and log.txt")
+    parser.add_argument("--tiny", action="store_true", help="tiny sizes on the CPU, in Triton's interpreter")
+    options = parser.parse_args()
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    os.environ["TRITON_INTERPRET"] = str(int(options.tiny))
+    if options.tiny:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        importlib.import_module("mixpass.api")  # once, for all stages
+    report = Report.new(options.out.resolve())
+    report.say("# mixpass in Triton's interpreter: the figures mean nothing" if options.tiny else "# mixpass on a GPU")
+    passed = run({name: STAGES[name] for name in options.stages}, options.seconds, report, options.tiny)
+    print(f"\nThe report is {report.path}, and tracebacks are in {report.log}")
+    sys.exit(not passed)
+
+
+if __name__ == "__main__":
+    main()

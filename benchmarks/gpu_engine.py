@@ -1,0 +1,114 @@
+"""The stages of `gpu.py` that time whole requests, on DeepSeek-V2-Lite's layers with random weights."""
+
+import gc
+import math
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import transformers as hf
+from gpu_report import Report, verdict
+from torch import Tensor
+
+import mixpass
+from mixpass import bench
+
+TARGET = 10  # times transformers' tokens a second
+LITE = {"vocab_size": 102400, "hidden_size": 2048, "intermediate_size": 10944, "moe_intermediate_size": 1408}
+LITE |= {"num_hidden_layers": 8, "n_routed_experts": 64, "n_shared_experts": 2, "num_experts_per_tok": 6}
+LITE |= {"num_attention_heads": 16, "num_key_value_heads": 16, "kv_lora_rank": 512}
+TINY = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+TINY |= {"num_attention_heads": 2, "num_key_value_heads": 2, "kv_lora_rank": 16}
+
+
+class Load(NamedTuple):
+    at_once: int
+    prompt: int
+    new_tokens: int
+
+    def __str__(self) -> str:
+        return f"{self.at_once} requests at once, each of {self.prompt:,} tokens in and {self.new_tokens} out"
+
+    def figures(self, seconds: float) -> tuple[str, str]:
+        return f"{seconds:.2f}", f"{self.at_once * self.new_tokens / seconds:,.0f}"
+
+
+def _model(report: Report, tiny: bool) -> Any:
+    torch.manual_seed(0)
+    shape = {"q_lora_rank": None, "first_k_dense_replace": 1}
+    config = hf.DeepseekV2Config(**(TINY if tiny else LITE), **shape, max_position_embeddings=32768, eos_token_id=None)
+    with torch.device("cpu" if tiny else "cuda"):
+        model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    report.say(f"Layers: {config.num_hidden_layers}, with {model.num_parameters() / 1e9:.1f}B parameters in bf16.")
+    return model
+
+
+def _compile(model: Any, tiny: bool, **options: Any) -> Any:
+    quick = (
+        {"compiler": "eager", "kv_cache_dtype": "auto", "max_cache_tokens": 1024, "batch_max_tokens": 5} if tiny else {}
+    )
+    return mixpass.compile(model, backend="triton", enable_prefix_caching=False, **quick, **options)
+
+
+def _greedy(new_tokens: int, **settings: Any) -> Any:
+    return hf.GenerationConfig(max_new_tokens=new_tokens, do_sample=False, eos_token_id=-1, pad_token_id=0, **settings)
+
+
+def _batch(report: Report, tiny: bool) -> tuple[Any, Load, Tensor]:
+    model, load = _model(report, tiny), Load(2, 4, 2) if tiny else Load(32, 8192, 512)
+    report.say(f"{load}. Each loop is warm, and its time includes the prompts.\n")
+    report.table("loop", "seconds", "new tokens/s", "against generate", "target on an H100")
+    return model, load, torch.randint(3, model.config.vocab_size, (load.at_once, load.prompt), device=model.device)
+
+
+def _timed(load: Load, generate: Callable[[int], list[list[int]]]) -> float:
+    generate(min(3, load.new_tokens))
+    start = time.perf_counter()
+    tokens = generate(load.new_tokens)
+    taken = time.perf_counter() - start
+    if list(map(len, tokens)) != [load.new_tokens] * load.at_once:
+        raise RuntimeError(f"it made {sum(map(len, tokens))} tokens")
+    return taken
+
+
+def against_transformers(report: Report, tiny: bool) -> None:
+    model, load, prompts = _batch(report, tiny)
+
+    def timed(owner: Any, **settings: Any) -> float:
+        return _timed(load, lambda new: owner.generate(prompts, _greedy(new, **settings))[:, load.prompt :].tolist())
+
+    theirs = math.nan
+    with report.attempt("transformers' generate"):
+        theirs = timed(model, prefill_chunk_size=load.prompt // 4)  # whole prompts would not fit in 80 GB
+        report.row("transformers' generate", *load.figures(theirs))
+    for graphs in (False,) if tiny else (False, True):
+        gc.collect()
+        torch.cuda.empty_cache()
+        with report.attempt(name := "mixpass with cuda_graphs" if graphs else "mixpass"):
+            ours = timed(_compile(model, tiny, cuda_graphs=graphs))
+            report.row(name, *load.figures(ours), f"{theirs / ours:.1f}x", verdict(theirs / ours, TARGET, "x"))
+
+
+def generate_batch(report: Report, tiny: bool) -> None:
+    """transformers' other loop, on the same load. Not every release runs this attention in it."""
+    model, load, prompts = _batch(report, tiny)
+
+    def generate(new: int) -> list[list[int]]:
+        paging = hf.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=16) if tiny else None
+        results = model.generate_batch(prompts.tolist(), _greedy(new), paging, progress_bar=False, warmup=not tiny)
+        return [result.generated_tokens for result in results.values()]
+
+    with report.attempt("transformers' generate_batch", peer=True):
+        report.row("transformers' generate_batch", *load.figures(_timed(load, generate)))
+
+
+def split(report: Report, tiny: bool) -> None:
+    model, load = _model(report, tiny), Load(2, 3, 3) if tiny else Load(128, 8192, 160)
+    report.say(f"{load}, in a steady state of mixed steps.\n")
+    engines = {
+        name: _compile(model, tiny, split_decode_attn=on).engine
+        for name, on in {"split on": True, "split off": False}.items()
+    }
+    workload = bench.synthetic(load.at_once * 3 // 2 + 1, load.prompt, load.new_tokens, concurrency=load.at_once)
+    report.say(bench.table(bench.compare(engines, workload, steady=True)))
