@@ -58,7 +58,7 @@ def run_method(model: Any, fast: Any, inner: Any, name: str, *args: Any, **kwarg
 
 def settle_adapters(model: nn.Module) -> None:
     """A merged layer that is disabled unmerges itself in its next forward. That must not be the traced one."""
-    for module in model.modules():
+    for module in model.modules() if "peft" in sys.modules else ():
         if vars(module).get("_disable_adapters") and vars(module).get("merged_adapters"):
             module.unmerge()  # type: ignore[operator]
 

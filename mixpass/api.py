@@ -19,6 +19,7 @@ from mixpass.generation.generate import generate
 from mixpass.model import twin_of
 from mixpass.runtime.engine import Engine
 from mixpass.runtime.runner import Runner
+from mixpass.runtime.sharded import ShardedEngine
 
 
 class Compiled:
@@ -85,7 +86,8 @@ def _compiled(model: Any, options: Options) -> Any:
     if adapters.is_peft_model(model):
         inner = _compiled(_language_model(model), options)
         return twin_of(model, _compiled_class(base, peft=True), engine=inner.engine, _uncompiled=model, _inner=inner)
-    engine = Engine(Runner(_language_model(model), options))
+    runner = Runner(_language_model(model), options)
+    engine = (ShardedEngine if runner.ranks else Engine)(runner)
     return twin_of(model, _compiled_class(base, peft=False), engine=engine, _uncompiled=model)
 
 

@@ -17,6 +17,7 @@ class CacheSpec:
     space: Space
     tail: int = 0  # last columns of the latent that carry rope, where there is no separate rope key
     quantizable: bool = True
+    device: torch.device | None = None  # of the layers that use it; None until they are placed
 
     def layout(self, quantized: bool, page_size: int) -> Layout:
         if not (quantized and self.quantizable):

@@ -25,6 +25,7 @@ CACHE_NAMES = ("cache", "past_key_values")
 EXPECTED_ON_THE_MODEL = {"labels", "use_cache", *CACHE_NAMES}
 OUTPUT_SWITCHES = ("output_hidden_states", "output_attentions", "output_router_logits")
 SWITCHES = {"use_cache", *OUTPUT_SWITCHES}  # False asks for nothing here, unlike `is_causal=False`
+READING_A_CACHE = "the first read of a returned cache, which runs the model"
 
 
 class Row(NamedTuple):
@@ -55,6 +56,14 @@ class DeferredCache(DynamicCache):
     def __reduce_ex__(self, protocol: Any) -> Any:
         self._become_real()
         return self.__reduce_ex__(protocol)
+
+
+def refuse_meta(input_ids: Tensor) -> None:
+    if input_ids.is_meta:
+        raise RequestError(
+            'input_ids is on "meta", which is the `device` of a model whose first weight is offloaded: leave the '
+            "inputs where they are, or send them to `model.engine.runner.device`"
+        )
 
 
 def _given(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -136,6 +145,7 @@ def forward(engine: Engine, *args: Any, **kwargs: Any) -> Any:
             or not input_ids.numel()
         ):
             raise RequestError("input_ids must be a tensor of whole numbers, of shape [batch, length] and not empty")
+        refuse_meta(input_ids)
         rows = _rows(input_ids, given.get("attention_mask"), given.get("position_ids"))
         unserved = None if rows else "a mask or positions other than those of padded sequences"
     if unserved:
@@ -153,7 +163,9 @@ def forward(engine: Engine, *args: Any, **kwargs: Any) -> Any:
     width = input_ids.shape[1]
     length = int(given["position_ids"].max()) + 1 if "position_ids" in given else width
     logits = _logits(engine.runner, input_ids, rows, min(given.get("logits_to_keep", 0) or width, width), length)
-    output = _output_type(model)(logits=logits, **_deferred_cache(model, given, kwargs))
+    if hasattr(model, "_hf_hook"):
+        logits = logits.to(input_ids.device)  # as accelerate does
+    output = _output_type(model)(logits=logits, **_deferred_cache(engine.runner, given, kwargs))
     return output if kwargs.get("return_dict", model.config.return_dict) is not False else output.to_tuple()
 
 
@@ -163,9 +175,15 @@ def _output_type(model: Any) -> Any:
     return next(options, CausalLMOutputWithPast)
 
 
-def _deferred_cache(model: Any, given: dict[str, Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+def _deferred_cache(runner: Runner, given: dict[str, Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    model, ranks = runner.model, runner.ranks
     if kwargs.get("use_cache") is False or not getattr(model.config.get_text_config(), "use_cache", False):
         return {}
     name = next(field.name for field in dataclasses.fields(_output_type(model)) if field.name in CACHE_NAMES)
     again = {key: item.clone() if isinstance(item, Tensor) else item for key, item in given.items()}
-    return {name: DeferredCache(lambda: model.forward(**again, use_cache=True, return_dict=True)[name])}
+
+    def fill() -> Any:
+        ranks.meet(READING_A_CACHE)
+        return model.forward(**again, use_cache=True, return_dict=True)[name]
+
+    return {name: DeferredCache(fill)}

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from types import FunctionType, MethodType
 from typing import Any, cast
@@ -12,12 +12,14 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from mixpass.errors import UnsupportedModelError
 from mixpass.fp8_weights import dequantize_in_forward
+from mixpass.placement import offloaded_weights, placement_of
 from mixpass.rope import depends_on_length
+from mixpass.wrappers import beneath_wrappers
 
 DEFAULT_CONTEXT = 32768
 PLAIN = (bool, int, float, str, type(None), torch.dtype)
+PLAIN_TYPES = frozenset(PLAIN)
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -37,11 +39,9 @@ def twin_of(module: nn.Module, cls: type, **changes: Any) -> Any:
 
 
 def model_device(model: nn.Module) -> torch.device:
-    devices = {parameter.device: path for path, parameter in model.named_parameters()}
-    if len(devices) != 1 or torch.device("meta") in devices:
-        places = ", ".join(f"{path} is on {device}" for device, path in devices.items()) or "it has no weights"
-        raise UnsupportedModelError(f"mixpass needs all of a model's weights in the memory of one device: {places}")
-    return next(iter(devices))
+    """Where the model takes its inputs. `model.device` is "meta" if its first weight is offloaded."""
+    first = next(model.parameters(), None)
+    return placement_of(model).main if first is None or first.is_meta else first.device
 
 
 def embedding_shape(model: Any) -> torch.Size:
@@ -54,9 +54,9 @@ def context_length(model: Any) -> int:
     return getattr(model.config.get_text_config(), "max_position_embeddings", None) or DEFAULT_CONTEXT
 
 
-def _configs(model: nn.Module) -> list[Any]:
-    held = (vars(module).get("config") for module in model.modules())
-    return list({id(config): config for config in held if isinstance(config, PreTrainedConfig)}.values())
+def _configs(modules: Iterable[nn.Module]) -> list[Any]:
+    held = {id(config): config for module in modules if (config := vars(module).get("config")) is not None}
+    return [config for config in held.values() if isinstance(config, PreTrainedConfig)]
 
 
 @contextmanager
@@ -75,13 +75,14 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
 def borrowed(model: nn.Module) -> Iterator[None]:
     """Puts the model in eval mode with its FP8 weights dequantised on use, and afterwards undoes every assignment to
     its modules and their configs."""
-    saved = [(holder, vars(holder)) for holder in (*model.modules(), *_configs(model))]
+    saved = [(holder, vars(holder)) for holder in (*model.modules(), *_configs(model.modules()))]
     try:
         for holder, state in saved:
             object.__setattr__(holder, "__dict__", dict(state))
             if isinstance(holder, nn.Module):
                 vars(holder).update(training=False, _buffers=dict(holder._buffers), _compiled_call_impl=None)
-        dequantize_in_forward(model)
+        with beneath_wrappers(model):
+            dequantize_in_forward(model)
         with torch.autocast(model_device(model).type, enabled=False):
             yield
     finally:
@@ -91,7 +92,7 @@ def borrowed(model: nn.Module) -> Iterator[None]:
 
 def use_traceable_code(model: nn.Module) -> None:
     """Picks, among transformers' equivalent implementations, those that are plain tensor operations."""
-    for config in _configs(model):
+    for config in _configs(model.modules()):
         config._experts_implementation_internal = "batched_mm"
         if config._attn_implementation != "sdpa":
             config._attn_implementation_internal = "eager"
@@ -103,12 +104,14 @@ def _only_asks_for_gradients(hook: Any) -> bool:
 
 
 def _setting(item: Any) -> Hashable:
-    if isinstance(item, PLAIN):
-        return item
     if isinstance(item, dict):
         if not item:
             return ()
-        return tuple((key, _setting(entry)) for key, entry in item.items() if not _only_asks_for_gradients(entry))
+        return tuple([(key, _setting(entry)) for key, entry in item.items() if not _only_asks_for_gradients(entry)])
+    if isinstance(item, nn.Module):
+        return id(item)
+    if isinstance(item, PLAIN):
+        return item
     if isinstance(item, list | tuple | set):
         return tuple(map(_setting, item))
     if isinstance(item, FunctionType | MethodType | functools.partial):
@@ -120,18 +123,38 @@ def _setting(item: Any) -> Hashable:
 UNTRACED = {"training", "_parameters", "_buffers", "generation_config", "use_cache", "gradient_checkpointing"}
 UNTRACED |= {"_gradient_checkpointing_func", "_experts_implementation_internal", "_name_or_path", "architectures"}
 UNTRACED |= {"_kernels_mode", "_require_grads_hook", "_require_grads_hooks"}
+UNTRACED |= vars(nn.Module()).keys() - {"_modules", "_forward_pre_hooks", "_forward_hooks"}
 
 
-def structure(model: nn.Module) -> Hashable:
-    """Equal for as long as a traced graph stays right: everything about the model but the values of its weights."""
-    settings = tuple(
-        (type(holder), *((name, _setting(item)) for name, item in vars(holder).items() if name not in UNTRACED))
-        for holder in (*model.modules(), *_configs(model))
-        if not depends_on_length(holder)  # it is not traced, and rewrites its own state
-    )
-    ties: dict[int, str] = {}
-    tensors = tuple(
-        (ties.setdefault(id(tensor), path), tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
-        for path, tensor in sorted(named_tensors(model).items())  # a parametrization reorders them
-    )
-    return cast(Hashable, (settings, tensors))
+class Parts:
+    """A model's modules and tensors by path, from one walk: this is done at every call."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.modules = dict(model.named_modules(remove_duplicate=False))
+        self.tensors: dict[str, Tensor] = {
+            f"{path}.{name}" if path else name: tensor
+            for path, module in self.modules.items()
+            for held in (module._parameters, module._buffers)
+            for name, tensor in held.items()
+            if tensor is not None
+        }
+        self.offloaded = offloaded_weights(self.modules)
+        self.ropes = [each for each in self.modules.values() if "rope_type" in vars(each) and depends_on_length(each)]
+
+    def structure(self) -> Hashable:
+        """Equal for as long as a traced graph stays right: everything about the model but the values of its weights."""
+        settings: list[Any] = []
+        traced = [each for each in self.modules.values() if each not in self.ropes]  # those rewrite their own state
+        for holder in (*traced, *_configs(self.modules.values())):
+            settings.append(type(holder))
+            for name, item in vars(holder).items():
+                if name not in UNTRACED:
+                    settings += name, item if type(item) in PLAIN_TYPES else _setting(item)
+        ties: dict[int, str] = {}
+        tensors = [
+            (path, tensor.shape, tensor.dtype)  # the model's own forward unties them
+            if path in self.offloaded
+            else (ties.setdefault(id(tensor), path), tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+            for path, tensor in sorted(self.tensors.items())  # a parametrization reorders them
+        ]
+        return tuple(settings), tuple(tensors)

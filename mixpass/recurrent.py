@@ -64,7 +64,7 @@ class RecurrentCall:
             )
             rows = hidden_states[0, row : row + len(keys) * length].unflatten(0, (len(keys), length))
             with eval_mode(module):
-                outputs.append(type(module).forward(module, rows, **{cache_argument(module): cache}).flatten(0, 1))
+                outputs.append(module.forward(rows, **{cache_argument(module): cache}).flatten(0, 1))
             states.update({key: _row(cache.layers[index], at) for at, key in enumerate(keys)})
             row += len(keys) * length
         return [torch.cat(outputs)[None]]

@@ -16,6 +16,12 @@ Size = Any  # an int, or a sympy expression
 # Ops that only move the elements of their first argument.
 MOVES = {aten.reshape, aten.permute, aten.expand, aten.slice, aten.select, aten.clone}
 MATMULS = {aten.mm, aten.bmm}
+# Between the ranks of a sharded model. The first two start one, and the last gives its result.
+all_reduce, all_gather, wait = (
+    getattr(torch.ops._c10d_functional, name, object())  # torch may be built without them
+    for name in ("all_reduce", "all_gather_into_tensor", "wait_tensor")
+)
+COLLECTIVES = {all_reduce, all_gather, wait}
 
 
 class Refusal(Exception):

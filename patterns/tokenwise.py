@@ -13,7 +13,20 @@ import sympy
 import torch
 from torch.fx import Graph, Node
 
-from mixpass.patterns.graph import Refusal, arguments, aten, dynamic_dims, inputs, is_size, op, op_name, shape, value
+from mixpass.patterns.graph import (
+    COLLECTIVES,
+    Refusal,
+    all_gather,
+    arguments,
+    aten,
+    dynamic_dims,
+    inputs,
+    is_size,
+    op,
+    op_name,
+    shape,
+    value,
+)
 
 KEEP_TOKENS = {aten.permute, aten.expand, aten.clone, aten.repeat, aten.view_as_real, aten.view_as_complex}
 ELEMENTWISE = {aten._to_copy, aten.floor_divide, aten.masked_fill, aten.rsub, aten.softplus, aten.log_sigmoid_forward}
@@ -43,6 +56,8 @@ def _keeps_tokens_apart(node: Node, carriers: list[Node]) -> bool | None:
     rank = value(first).ndim
     if kind in KEEP_TOKENS:
         return True
+    if kind in COLLECTIVES:  # every rank holds the same tokens in the same rows, and a gather joins along axis 0
+        return _per_token(first) == 1 and (kind is not all_gather or dim != 0)
     if kind in ELEMENTWISE or torch.Tag.pointwise in node.target.tags:  # type: ignore[union-attr]
         return _aligned(carriers)
     if kind in ALONG_A_DIM:

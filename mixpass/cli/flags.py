@@ -1,6 +1,7 @@
 """The flags that several subcommands share."""
 
 import argparse
+import json
 from typing import Any
 
 from mixpass.config import CHOICES, OPTIONAL_SIZES, SIZES, SWITCHES
@@ -14,6 +15,22 @@ def count(text: str) -> int:
 
 def _count_or_none(text: str) -> int | None:
     return None if text.lower() == "none" else count(text)
+
+
+def _device_map(text: str) -> str | dict[str, Any]:
+    if not text.lstrip().startswith("{"):
+        return {"": text} if text == "disk" else text
+    try:
+        return dict(json.loads(text))
+    except json.JSONDecodeError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not JSON: {error}") from None
+
+
+def _memory_limit(text: str) -> tuple[int | str, str]:
+    device, _, size = text.partition("=")
+    if not (device and size):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a device and a size, such as 0=40GiB or cpu=100GiB")
+    return int(device) if device.isdecimal() else device, size
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -34,4 +51,19 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype", choices=["auto", "float32", "bfloat16", "float16"], default="auto", help="of the weights"
     )
-    parser.add_argument("--device", help="default: cuda if there is one, else cpu")
+    place = parser.add_mutually_exclusive_group()
+    place.add_argument("--device", help="default: cuda if there is one, else cpu")
+    place.add_argument(
+        "--device-map",
+        type=_device_map,
+        metavar="MAP",
+        help="auto, balanced, sequential, disk, or a JSON object of modules and their devices (docs/devices.md)",
+    )
+    parser.add_argument(
+        "--max-memory",
+        type=_memory_limit,
+        action="append",
+        metavar="DEVICE=SIZE",
+        help="for the weights under --device-map, such as 0=40GiB or cpu=100GiB; give one for each device to use",
+    )
+    parser.add_argument("--offload-folder", metavar="FOLDER", help="for weights that --device-map leaves on disk")

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch._dispatch.python import enable_python_dispatcher
 from torch._export.utils import _compiling_state_context
-from torch._subclasses import FakeTensor, FakeTensorMode
+from torch._subclasses import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
@@ -24,12 +24,15 @@ from torch.utils import _pytree as pytree
 from mixpass.adapters import use_traceable_adapters
 from mixpass.compiler import markers
 from mixpass.compiler.builder import add_input, replace
+from mixpass.compiler.collectives import FunctionalCollectives
 from mixpass.compiler.host_calls import HostCall, install_host_calls
 from mixpass.compiler.likeness import Survey, find_layers, tensors_in
 from mixpass.compiler.out_of_place import out_of_place
+from mixpass.compiler.place import is_stored, use_stand_ins
 from mixpass.compiler.stamp_layers import TracedLayer, stamp_layer
-from mixpass.model import borrowed, context_length, model_device, named_tensors, use_traceable_code
+from mixpass.model import borrowed, context_length, named_tensors, use_traceable_code
 from mixpass.patterns.graph import aten, op
+from mixpass.placement import Placement, drop_moving_hooks, local_part
 
 LONG = 1 << 17
 
@@ -68,7 +71,7 @@ class _NoPeeking(TorchFunctionMode):
     """Values that Python reads out of a real weight would stay in the graph after the weight has changed."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in (Tensor.tolist, Tensor.numpy) and not isinstance(args[0], FakeTensor):
+        if function in (Tensor.tolist, Tensor.numpy) and is_stored(args[0]):
             raise RuntimeError(f"it reads a weight's values in Python, with {function.__name__}()")
         return function(*args, **(kwargs or {}))
 
@@ -150,8 +153,13 @@ def _quiet_fakes() -> Iterator[None]:
 
 
 @contextmanager
-def _instrumented(model: Any, scopes: _Scopes, run_layer: LayerRunner) -> Iterator[list[HostCall]]:
+def _instrumented(
+    model: Any, placement: Placement, mode: FakeTensorMode, scopes: _Scopes, run_layer: LayerRunner
+) -> Iterator[list[HostCall]]:
     with borrowed(model), torch.no_grad(), _compiling_state_context(), sdpa_kernel(SDPBackend.MATH), _quiet_fakes():
+        drop_moving_hooks(model)
+        if not placement.in_one_place:
+            use_stand_ins(model, placement.main, mode)
         use_traceable_code(model)
         use_traceable_adapters(model)
         calls = install_host_calls(model)
@@ -166,7 +174,8 @@ def _instrumented(model: Any, scopes: _Scopes, run_layer: LayerRunner) -> Iterat
                 call = functools.partial(run_layer, path, module, call)
             module._call_impl = functools.partial(scopes.run, path, path in layers, call)
         try:
-            yield calls
+            with mode:
+                yield calls
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
             where = scopes.stack[-1][0] or "the model's forward"
@@ -180,10 +189,10 @@ def _instrumented(model: Any, scopes: _Scopes, run_layer: LayerRunner) -> Iterat
             raise CaptureError(where, reason) from error
 
 
-def _lift_weights(module: GraphModule, model: nn.Module, mode: FakeTensorMode) -> list[str | Tensor]:
+def _lift_weights(module: GraphModule, traced: dict[str, Tensor], mode: FakeTensorMode) -> list[str | Tensor]:
     """Makes each tensor that the forward reads an input, so that it is read live."""
     graph = module.graph
-    paths = {id(tensor): path for path, tensor in reversed(named_tensors(model).items())}
+    paths = {id(local_part(tensor)): path for path, tensor in reversed(traced.items())}
     lifted: dict[int, Node] = {}
     weights: list[str | Tensor] = []
     for node in graph.find_nodes(op="get_attr"):
@@ -196,32 +205,43 @@ def _lift_weights(module: GraphModule, model: nn.Module, mode: FakeTensorMode) -
             weights.append(paths.get(id(tensor), tensor))
             name = paths.get(id(tensor), "constant").replace(".", "_")
             lifted[id(tensor)] = add_input(graph, name, ("weights", len(lifted)), mode.from_tensor(tensor.detach()))
-            if not isinstance(tensor, nn.Parameter):
-                lifted[id(tensor)].meta["tensor"] = tensor
         replace(node, lifted[id(tensor)])
     return weights
 
 
-def capture(model: Any) -> Capture:
+def _show_buffers(graph: Graph, weights: list[str | Tensor], model: nn.Module, placement: Placement) -> None:
+    """A matcher may read a mask that the model keeps."""
+    tensors = named_tensors(model)
+    for node in graph.find_nodes(op="placeholder"):
+        kind, number = node.meta["source"]
+        if kind == "weights":
+            tensor = tensors[weight] if isinstance(weight := weights[number], str) else weight
+            if not isinstance(tensor, nn.Parameter):
+                node.meta["tensor"] = placement.offloaded[weight](torch.device("cpu")) if tensor.is_meta else tensor  # type: ignore[index]
+
+
+def capture(model: Any, placement: Placement) -> Capture:
     """Traces at a length that takes every branch meant for long sequences, or as long as the model's tables reach."""
     context = context_length(model)
     try:
-        return _capture(model, max(context, LONG))
+        return _capture(model, placement, max(context, LONG))
     except CaptureError:
         if context >= LONG:
             raise
-        return _capture(model, context)
+        return _capture(model, placement, context)
 
 
-def _capture(model: Any, longest: int) -> Capture:
+def _capture(model: Any, placement: Placement, longest: int) -> Capture:
     # A prime is a multiple of no block size.
-    example = torch.zeros(1, sympy.prevprime(max(longest, 8)), dtype=torch.long, device=model_device(model))
+    example = torch.zeros(1, sympy.prevprime(max(longest, 8)), dtype=torch.long, device=placement.main)
 
     def logits(input_ids: Tensor) -> Tensor:
-        return model(input_ids=input_ids, use_cache=False, return_dict=True).logits
+        with FunctionalCollectives():
+            return model(input_ids=input_ids, use_cache=False, return_dict=True).logits
 
-    survey = Survey()
-    with _instrumented(model, _Scopes(ShapeEnv()), survey.layer), FakeTensorMode(allow_non_fake_inputs=True) as fixed:
+    survey, fixed = Survey(), FakeTensorMode(allow_non_fake_inputs=True)
+    with _instrumented(model, placement, fixed, _Scopes(ShapeEnv()), survey.layer):
+        surveyed = named_tensors(model)
         fake = fixed.from_tensor(example)
         with survey, _NoPeeking():
             logits(fake)
@@ -232,7 +252,9 @@ def _capture(model: Any, longest: int) -> Capture:
     dynamic: Any = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.STATIC, DimDynamic.DYNAMIC])
     input_ids = mode.from_tensor(example, static_shapes=False, symbolic_context=dynamic)
     length = input_ids.shape[1].node.expr  # type: ignore[attr-defined]
-    with _instrumented(model, scopes, reuse.layer) as calls, mode, enable_python_dispatcher():
+    with _instrumented(model, placement, mode, scopes, reuse.layer) as calls, enable_python_dispatcher():
+        traced = named_tensors(model)
+        survey.exchange({id(surveyed[path]): tensor for path, tensor in traced.items() if tensor is not surveyed[path]})
         functional = dispatch_functionalize(logits, FunctionalTensorMode())
         module = make_fx(functional, decomposition_table={aten.polar.default: _polar})(input_ids)
 
@@ -241,7 +263,8 @@ def _capture(model: Any, longest: int) -> Capture:
     ids.name = ids.target = "input_ids"
     ids.meta.update(source=("step", "input_ids"), varies=True)
     add_input(graph, "length", ("step", "length"), input_ids.shape[1])
-    weights = _lift_weights(module, model, mode)
+    weights = _lift_weights(module, traced, mode)
+    _show_buffers(graph, weights, model, placement)
     out_of_place(graph)
     for node in graph.nodes:
         schema = getattr(node.target, "_schema", None)

@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from mixpass.compiler.place import is_stored
 from mixpass.model import PLAIN
+from mixpass.wrappers import code_of
 
 
 @dataclass
@@ -47,9 +48,9 @@ def _code(layer: nn.Module) -> list[Any]:
     return [
         (
             type(module),
-            vars(module).get("forward"),
+            code_of(vars(module).get("forward")),
             {name: item for name, item in vars(module).items() if isinstance(item, PLAIN) and name != "layer_idx"},
-            *module._forward_pre_hooks.values(),
+            *map(code_of, module._forward_pre_hooks.values()),
             *module._forward_hooks.values(),
         )
         for module in layer.modules()
@@ -97,11 +98,13 @@ class Survey(TorchDispatchMode):
             call.names[id(leaf)] = len(call.names)
             call.weights.append(leaf)
             call.steps.append((leaf.shape, leaf.stride(), leaf.dtype, leaf.device))
-            call.self_contained &= not isinstance(leaf, FakeTensor)
+            call.self_contained &= is_stored(leaf)
         return call.names[id(leaf)]
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function._schema.is_mutable and not all(isinstance(written, FakeTensor) for written in tensors_in(args[0])):
+        if any(hasattr(kind, "device_mesh") for kind in types):
+            return NotImplemented  # a distributed tensor comes back with the ops on its shard
+        if function._schema.is_mutable and any(map(is_stored, tensors_in(args[0]))):
             raise RuntimeError("it changes a tensor that outlives the call")  # a small one would really be changed
         result = function(*args, **(kwargs or {}))
         operands = pytree.tree_leaves((args, kwargs))
@@ -116,6 +119,11 @@ class Survey(TorchDispatchMode):
             if self._current is not None:
                 self._current.names.setdefault(id(tensor), len(self._current.names))
         return result
+
+    def exchange(self, tensors: dict[int, Tensor]) -> None:
+        """Puts these in place of the weights with those ids: each trace has its own stand-ins."""
+        for call in self.calls:
+            call.weights = [tensors.get(id(weight), weight) for weight in call.weights]
 
     def originals(self) -> list[int]:
         """For each call, the first that it is like: itself, if it must be traced."""

@@ -33,6 +33,13 @@ def _part_of_split(build: Builder, split: Node, index: int, like: Node) -> Node:
     return build(aten.slice.Tensor, source, dim, ends[index], ends[index + 1], example=value(like))
 
 
+def _fills_by_mask(named: dict[str, Any]) -> bool:
+    """`x[mask] = number`"""
+    first, *others = named["indices"]
+    by_mask = not others and first is not None and value(first).dtype == torch.bool
+    return by_mask and not named["accumulate"] and not value(named["values"]).ndim
+
+
 def _respell(build: Builder, node: Node) -> Node | None:
     kind, fake = op(node), value(node)
     if kind is operator.getitem:
@@ -65,6 +72,10 @@ def _respell(build: Builder, node: Node) -> Node | None:
     if kind in (aten.copy, aten.fill) and value(written := operand(node, 1)).device == fake.device:
         written = build.cast(written, fake.dtype)
         return written if shape(written) == shape(node) else build(aten.expand.default, written, list(shape(node)))
+    if kind is aten.index_put and _fills_by_mask(named):
+        (mask,) = named["indices"]
+        mask = build.reshape(mask, *shape(mask), *[1] * (fake.ndim - value(mask).ndim))
+        return build(aten.where.self, mask, build.cast(named["values"], fake.dtype), source, example=fake)
     if kind is torch.ops.prims.convert_element_type:
         return build.cast(operand(node), fake.dtype)
     if kind is aten.repeat:

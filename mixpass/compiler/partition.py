@@ -7,7 +7,7 @@ run as they are: the cache never enters a compiled graph, and the mix of a step 
 import itertools
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import sympy
@@ -16,8 +16,10 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from mixpass import ops, sparse_ops
+from mixpass.compiler.place import relocate, to_device
 from mixpass.compiler.trim_logits import keep_rows, with_embeddings
 from mixpass.patterns.graph import (
+    COLLECTIVES,
     ancestors,
     aten,
     dynamic_dims,
@@ -46,7 +48,8 @@ def runs_between_pieces(node: Node) -> bool:
 
 
 def _outside(node: Node) -> bool:
-    return runs_between_pieces(node) or (op(node) is operator.getitem and runs_between_pieces(operand(node)))
+    source = operand(node) if op(node) is operator.getitem else node
+    return runs_between_pieces(source) or op(source) in COLLECTIVES
 
 
 @dataclass(frozen=True)
@@ -70,11 +73,15 @@ class Piece:
 
 @dataclass(frozen=True)
 class Partition:
-    """`main(step, weights, derived, caches, pieces, calls, modules)` runs a step; `derive(weights)` gives `derived`."""
+    """`main(step, weights, derived, caches, pieces, calls, modules)` runs a step; `derive(weights)` gives `derived`.
+
+    `main` calls each offloaded entry of `weights` to read it, and holds at most `most_loaded` bytes of them at once.
+    """
 
     main: GraphModule
     derive: GraphModule
     pieces: list[Piece]
+    most_loaded: dict[torch.device, int] = field(default_factory=dict)
 
 
 def _per_token(extent: Any) -> int:
@@ -125,72 +132,128 @@ def _piece(members: list[Node], results: list[Node], positions: Node) -> tuple[P
     return Piece(module.code, tuple(map(_operand, sources)), bool(members[0].meta.get("layer")), module), sources
 
 
+def _relocated(piece: Piece, main: torch.device, device: torch.device) -> Piece:
+    for node in piece.module.graph.nodes:
+        relocate(node, main, device)
+    piece.module.recompile()
+    operands = tuple(replace(each, device=device) if each.device == main else each for each in piece.operands)
+    return replace(piece, code=piece.module.code, operands=operands)
+
+
+Copies = dict[tuple[Node, torch.device], Node]
+
+
 class _Assembler:
-    def __init__(self, positions: Node) -> None:
+    """`lookup` gives a node's value in `main`, on the device of the ops that were last `enter`ed."""
+
+    def __init__(self, graph: Graph, positions: Node) -> None:
         self.positions = positions
         self.main, self.derive = Graph(), Graph()
         names = ("step", "weights", "derived", "caches", "pieces", "calls", "modules")
         self.roots = {name: self.main.placeholder(name) for name in names}
         self.weights = self.derive.placeholder("weights")
-        self.known: dict[Node, Node] = {}
-        self.derived: dict[Node, Node] = {}
+        self.first_device = self.device = value(positions).device
+        self.spread = any(node.meta.get("device", self.device) != self.device for node in graph.nodes)
+        self.layer: str | None = None
+        self.homes: dict[Node, torch.device] = {}
+        self.known: Copies = {}
+        self.derived: Copies = {}
+        self.loaded: Copies = {}  # from this layer's offloaded weights: `main` frees each value after its last use
+        self.most_loaded: dict[torch.device, int] = {}
         self.exported: list[Node] = []
         self.pieces: list[Piece] = []
+
+    def enter(self, node: Node) -> None:
+        self.device = node.meta.get("device", self.first_device)
+        if node.meta.get("layer") != self.layer:
+            self.layer, self.loaded = node.meta.get("layer"), {}
+
+    def define(self, node: Node, result: Node) -> None:
+        self.known[node, self.device], self.homes[node] = result, self.device
 
     def _entry(self, root: str, key: Any) -> Node:
         return self.roots[root] if key is None else self.main.call_function(operator.getitem, (self.roots[root], key))
 
-    def _derived(self, node: Node) -> Node:
-        if node not in self.derived:
-            if node.op == "placeholder":
-                self.derived[node] = self.derive.call_function(operator.getitem, (self.weights, node.meta["source"][1]))
-            else:
-                self.derived[node] = _copy(self.derive, node, self._derived)
-        return self.derived[node]
+    def _from_weights(self, node: Node, weights: Node, copies: Copies) -> Node:
+        graph, key = weights.graph, (node, self.device)
+        if key in copies:
+            return copies[key]
+        if node.op != "placeholder":
+            copy = _copy(graph, node, lambda source: self._from_weights(source, weights, copies))
+            relocate(copy, self.first_device, self.device)
+        else:
+            copy = graph.call_function(operator.getitem, (weights, node.meta["source"][1]))
+            if node.meta.get("offloaded"):
+                copy = graph.call_function(operator.call, (copy, self.device))
+            elif self.spread:
+                copy = graph.call_function(to_device, (copy, self.device))
+        copies[key] = copy
+        return copy
+
+    def _load(self, node: Node) -> Node:
+        result = self._from_weights(node, self.roots["weights"], self.loaded)
+        held = sum(value(each).nbytes for each, at in self.loaded if each.meta.get("offloaded") and at == self.device)
+        self.most_loaded[self.device] = max(held, self.most_loaded.get(self.device, 0))
+        return result
 
     def lookup(self, node: Node) -> Node:
-        if node in self.known:
-            return self.known[node]
-        if node.op == "placeholder":
-            self.known[node] = self._entry(*node.meta["source"])
-        elif any(map(dynamic_dims, ancestors([node]))):
+        key = node, self.device
+        root, name = node.meta["source"] if node.op == "placeholder" else (None, None)
+        if key in self.known:
+            return self.known[key]
+        if node in self.homes:
+            self.known[key] = self.main.call_function(to_device, (self.known[node, self.homes[node]], self.device))
+        elif root == "step" and name is not None:
+            self.known[node, self.first_device], self.homes[node] = self._entry(root, name), self.first_device
+            return self.lookup(node)
+        elif root and not (root == "weights" and (self.spread or node.meta.get("offloaded"))):
+            self.known[key] = self._entry(root, name)
+        elif any(map(dynamic_dims, sources := ancestors([node]))):
             self.add_piece([node], [node])
+        elif any(source.meta.get("offloaded") for source in sources):
+            return self._load(node)
         else:
-            self.exported.append(self._derived(node))
-            self.known[node] = self._entry("derived", len(self.exported) - 1)
-        return self.known[node]
+            self.exported.append(self._from_weights(node, self.weights, self.derived))
+            self.known[key] = self._entry("derived", len(self.exported) - 1)
+        return self.known[key]
 
     def add_piece(self, members: list[Node], results: list[Node]) -> None:
         piece, sources = _piece(members, results, self.positions)
+        if self.device != self.first_device:
+            piece = _relocated(piece, self.first_device, self.device)
         if piece not in self.pieces:
             self.pieces.append(piece)
         function = self._entry("pieces", self.pieces.index(piece))
         call = self.main.call_function(operator.call, (function, *map(self.lookup, sources)))
         for index, result in enumerate(results):
-            self.known[result] = self.main.call_function(operator.getitem, (call, index))
+            self.define(result, self.main.call_function(operator.getitem, (call, index)))
 
 
-def _segment(node: Node) -> tuple[bool, str | None, Any]:
-    """Equal for neighbours that belong in one piece: those of one layer, with rows for the same tokens or groups."""
+def _segment(node: Node) -> tuple[Any, ...]:
+    """Equal for neighbours that share a piece: of one layer and device, with rows for the same tokens or groups."""
+    place = node.meta.get("layer"), node.meta.get("device")
     if _outside(node):
-        return True, None, None
+        return True, place
     fake = value(node) if isinstance(value(node), Tensor) else value(node)[0]
     lengths = (size(extent) for extent in fake.shape if not isinstance(size(extent), int))
-    return False, node.meta.get("layer"), next(lengths).as_coeff_Mul()[1]
+    return False, place, next(lengths).as_coeff_Mul()[1]
 
 
 def partition(graph: Graph, positions: Node) -> Partition:
-    assembler = _Assembler(positions)
+    assembler = _Assembler(graph, positions)
     work = [node for node in graph.nodes if node.op == "call_function" and (varies(node) or _outside(node))]
     for (outside, *_), run in itertools.groupby(work, key=_segment):
         members = list(run)
+        assembler.enter(members[0])
         if outside:
             for node in members:
-                assembler.known[node] = _copy(assembler.main, node, assembler.lookup)
+                assembler.define(node, _copy(assembler.main, node, assembler.lookup))
         else:
             own = set(members)
             results = [node for node in members if isinstance(value(node), Tensor) and not own.issuperset(node.users)]
             assembler.add_piece(members, results)
+    assembler.enter(graph.output_node())
     assembler.main.output(torch.fx.map_arg(graph.output_node().args[0], assembler.lookup))
     assembler.derive.output(assembler.exported)
-    return Partition(GraphModule({}, assembler.main), GraphModule({}, assembler.derive), assembler.pieces)
+    main, derive = GraphModule({}, assembler.main), GraphModule({}, assembler.derive)
+    return Partition(main, derive, assembler.pieces, assembler.most_loaded)

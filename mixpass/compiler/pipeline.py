@@ -12,6 +12,7 @@ from mixpass.cache import CacheSpec
 from mixpass.compiler import markers
 from mixpass.compiler.builder import add_input, prune
 from mixpass.compiler.capture import Capture, CaptureError, capture
+from mixpass.compiler.collectives import check_collectives
 from mixpass.compiler.fuse_attention import fuse_attention
 from mixpass.compiler.host_calls import HostCall, bind_host_calls
 from mixpass.compiler.lower_complex import lower_complex
@@ -20,6 +21,7 @@ from mixpass.compiler.page_attention import page_attention
 from mixpass.compiler.page_groups import page_groups
 from mixpass.compiler.paging import Paging
 from mixpass.compiler.partition import Partition, partition, runs_between_pieces
+from mixpass.compiler.place import place
 from mixpass.compiler.positions import feed_positions
 from mixpass.compiler.report import Finding, Report
 from mixpass.compiler.respell_attention import respell_attention
@@ -29,7 +31,9 @@ from mixpass.patterns.attention import match_attention
 from mixpass.patterns.graph import Refusal, aten, dynamic_dims, operand, value
 from mixpass.patterns.guards import first_excluded_length
 from mixpass.patterns.tokenwise import prove_tokenwise
+from mixpass.placement import placement_of
 from mixpass.plan import Kind
+from mixpass.ranks import ranks_of
 from mixpass.recurrent import RecurrentCall
 
 
@@ -45,6 +49,7 @@ class Program:
     vocab_size: int
     logits_dtype: torch.dtype
     takes_embeddings: bool
+    collectives: tuple[str, ...] = ()
 
     @property
     def rewindable(self) -> bool:
@@ -91,9 +96,9 @@ def _has_contract(node: Node) -> bool:
 @torch.inference_mode(False)
 def rewrite(model: Any, backend: str) -> tuple[Report, Program | None]:
     """The program is None if the report holds a refusal."""
-    report = Report()
+    report, placement, ranks = Report(), placement_of(model), ranks_of(model)
     try:
-        captured = capture(model)
+        captured = capture(model, placement)
     except CaptureError as refused:
         report.refuse(*refused.args)
         return report, None
@@ -112,17 +117,26 @@ def rewrite(model: Any, backend: str) -> tuple[Report, Program | None]:
         try:
             bind_host_calls(graph, captured.length)
             prove_tokenwise(graph, _has_contract)
+            collectives = check_collectives(graph, ranks.members)
             _check_guards(captured, paging, report)
         except Refusal as refusal:
             report.refuse(refusal.scope, refusal.reason)
     if not report.supported:
         return report, None
     logits = value(graph.output_node().all_input_nodes[0])
-    caches = list(paging.caches.values())
     route_linears(graph, backend)
     takes_embeddings = admit_embeddings(graph, input_ids)
     trim_logits(graph, captured.length)
+    caches = place(graph, placement, captured.weights, list(paging.caches.values()))
     parts = partition(graph, positions)
     return report, Program(
-        parts, captured.weights, captured.calls, paging.kinds, caches, logits.shape[-1], logits.dtype, takes_embeddings
+        parts,
+        captured.weights,
+        captured.calls,
+        paging.kinds,
+        caches,
+        logits.shape[-1],
+        logits.dtype,
+        takes_embeddings,
+        collectives,
     )

@@ -4,15 +4,16 @@ import functools
 import warnings
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any
 
 import torch
-from transformers.generation import GenerateDecoderOnlyOutput
+from transformers.generation import GenerateDecoderOnlyOutput, StoppingCriteriaList
 
 from mixpass.errors import MixpassError, RequestError
-from mixpass.forward import CACHE_NAMES, DeferredCache
+from mixpass.forward import CACHE_NAMES, DeferredCache, refuse_meta
 from mixpass.generation.batch import generate_batch
 from mixpass.generation.decode import decode
 from mixpass.generation.returned_cache import Replay, adds_nothing
@@ -20,6 +21,7 @@ from mixpass.generation.rows import Call, start_rows
 from mixpass.model import eval_mode
 from mixpass.runtime.engine import Engine
 from mixpass.runtime.settings import unserved_reason
+from mixpass.runtime.sharded import agreed_criteria, common_random_numbers
 
 # What the loop reads or has no need of. Any other model input sends the call to transformers' loop.
 SERVED_INPUTS = ("attention_mask", "inputs_embeds", "position_ids", "use_cache", "logits_to_keep", *CACHE_NAMES)
@@ -82,6 +84,7 @@ def _check_inputs(input_ids: Any, kwargs: dict[str, Any]) -> None:
     if input_ids is not None:
         if not torch.is_tensor(input_ids) or input_ids.ndim != 2:
             raise RequestError("input_ids must be a tensor of shape [batch, length]")
+        refuse_meta(input_ids)
         if embeddings is None and not input_ids.numel():
             raise RequestError("the prompt is empty")
         if input_ids.is_floating_point():
@@ -124,6 +127,9 @@ def _host_class(base: Any) -> Any:
 
 def _decode(host: Any, theirs: Callable[..., Any], input_ids: torch.Tensor, arguments: dict[str, Any]) -> Any:
     session: Session = host._session
+    ranks = session.engine.runner.ranks
+    if ranks:
+        arguments["stopping_criteria"] = StoppingCriteriaList(agreed_criteria(arguments["stopping_criteria"], ranks))
     inputs = dict(arguments)
     call = Call(
         engine=session.engine,
@@ -153,7 +159,8 @@ def _decode(host: Any, theirs: Callable[..., Any], input_ids: torch.Tensor, argu
         reason = "whole-batch logits processors on a batch beyond max_running_requests or max_cache_tokens"
     if session.given.get("custom_generate") is None:
         session.announce(reason)
-    output = theirs(host, input_ids, **arguments)
+    with common_random_numbers(ranks, input_ids.device, call.config.do_sample) if ranks else nullcontext():
+        output = theirs(host, input_ids, **arguments)
     if cache_name:
         session.hand_over(lambda: inputs[cache_name])
     return output

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mixpass.forward import DeferredCache
+from mixpass.forward import READING_A_CACHE, DeferredCache
 from mixpass.generation.rows import Call
 from mixpass.model import borrowed
+from mixpass.ranks import ranks_of
 
 
 @dataclass(eq=False)
@@ -32,6 +33,7 @@ class Replay:
         return cls(call.engine.runner.model, name, empty, embeddings, ids, mask)
 
     def __call__(self) -> Any:
+        ranks_of(self.model).meet(READING_A_CACHE)
         inputs = {"input_ids": self.ids}
         if self.embeddings is not None:
             inputs = {"inputs_embeds": torch.cat([self.embeddings, self.model.get_input_embeddings()(self.ids)], 1)}

@@ -204,7 +204,7 @@ class LockstepRows(Rows):
         else:
             best, chosen = scores.max(-1)
             invalid = best.isnan()
-        tokens = chosen.masked_fill(invalid, -1).tolist()
+        tokens = self.engine.runner.ranks.share("a draw", chosen.masked_fill(invalid, -1).tolist())[0]
         if any(token < 0 and row not in self.padded for row, token in enumerate(tokens)):
             raise invalid_scores()
         pad = call.pad_token or 0
@@ -269,7 +269,7 @@ def _row_processors(call: Call, row: int) -> Any:
     arguments["encoder_input_ids"] = arguments["encoder_input_ids"][prompt : prompt + 1]
     arguments["model_kwargs"] = {"attention_mask": None if call.mask is None else call.mask[row : row + 1]}
     model = call.engine.runner.model
-    return model._get_logits_processor(**arguments | {"generation_config": config, "device": model.device})
+    return model._get_logits_processor(**arguments | {"generation_config": config, "device": call.engine.runner.device})
 
 
 def _fed_padding(call: Call) -> int:

@@ -1,6 +1,6 @@
 """All that requests leave behind from one step to the next: the caches, window pages and recurrent states."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import psutil
@@ -10,25 +10,34 @@ from torch import Tensor
 from mixpass.cache import CacheSpec
 from mixpass.config import Options
 from mixpass.errors import ConfigError
+from mixpass.ranks import ALONE, Ranks
 from mixpass.scheduling import windows
 
 CPU_MEMORY_SHARE, GPU_MEMORY_SHARE = 0.5, 0.7  # of what is free; the rest is for activations and the caller
 MAX_SLOTS = 2**31 - 1
 
 
-def _budget(device: torch.device) -> float:
+def _budget(device: torch.device, reserved: int, ranks: Ranks) -> float:
     if device.type == "cuda":
-        return GPU_MEMORY_SHARE * torch.cuda.mem_get_info(device)[0]
-    return float(CPU_MEMORY_SHARE * psutil.virtual_memory().available)
+        return GPU_MEMORY_SHARE * (torch.cuda.mem_get_info(device)[0] - reserved)
+    # The ranks may all be on this host.
+    return float(CPU_MEMORY_SHARE * (psutil.virtual_memory().available - reserved) / max(1, len(ranks.members)))
 
 
 class Memory:
-    """Sized at once, and allocated when first used."""
+    """Sized at once, and allocated when first used. `reserved` is the room that offloaded weights need, by device."""
 
     def __init__(
-        self, specs: Sequence[CacheSpec], options: Options, device: torch.device, context: int, batch_tokens: int
+        self,
+        specs: Sequence[CacheSpec],
+        options: Options,
+        device: torch.device,
+        context: int,
+        batch_tokens: int,
+        reserved: Mapping[torch.device, int] | None = None,
+        ranks: Ranks = ALONE,
     ) -> None:
-        self._specs, self._device = specs, device
+        self._specs, self._devices = specs, [spec.device or device for spec in specs]
         self._seats, self._batch_tokens = options.max_running_requests, batch_tokens
         self.release()
         page_size = options.page_size
@@ -37,15 +46,16 @@ class Memory:
         ]
         quantized = options.kv_cache_dtype == "fp8"
         self._layouts = [spec.layout(quantized, size) for spec, size in zip(specs, self._per_page, strict=True)]
-        page_bytes = self._bytes(1) - self._bytes(0)
-        self.bytes_per_token = round(page_bytes / page_size)
+        self.bytes_per_token = round((self._bytes(1) - self._bytes(0)) / page_size)
         if options.max_cache_tokens is None:
             # Twice the context, since transformers lets a sequence outgrow it.
             useful = max(self._seats, Options.max_running_requests) * 2 * context
-            affordable = int(_budget(device) - self._bytes(0)) // max(1, page_bytes)
+            budgets = {each: _budget(each, (reserved or {}).get(each, 0), ranks) for each in set(self._devices)}
+            affordable = min(self._pages_within(budget, each) for each, budget in budgets.items())
             self.num_pages = min(affordable, -(-useful // page_size), MAX_SLOTS // page_size)
         else:
             self.num_pages = options.max_cache_tokens // page_size
+        self.num_pages = min(ranks.gather("the size of the cache", self.num_pages))
         if self.num_pages < 1:
             raise ConfigError("there is no memory for one page of cache: lower page_size or max_running_requests")
         if self.num_pages * page_size > MAX_SLOTS:
@@ -55,10 +65,13 @@ class Memory:
         pages = (self.windows[spec.space.window].size if spec.space.window else num_pages for spec in self._specs)
         return [count * size for count, size in zip(pages, self._per_page, strict=True)]
 
-    def _bytes(self, num_pages: int) -> int:
-        return sum(
-            slots * layout.bytes_per_token for slots, layout in zip(self._slots(num_pages), self._layouts, strict=True)
-        )
+    def _bytes(self, num_pages: int, device: torch.device | None = None) -> int:
+        sized = zip(self._layouts, self._slots(num_pages), self._devices, strict=True)
+        return sum(slots * layout.bytes_per_token for layout, slots, at in sized if device in (None, at))
+
+    def _pages_within(self, budget: float, device: torch.device) -> int:
+        fixed = self._bytes(0, device)
+        return int(budget - fixed) // max(1, self._bytes(1, device) - fixed)
 
     def release(self) -> None:
         self._caches: list[Tensor] = []
@@ -69,9 +82,9 @@ class Memory:
     @property
     def caches(self) -> list[Tensor]:
         if not self._caches:
-            sized = zip(self._layouts, self._slots(self.num_pages), strict=True)
+            sized = zip(self._layouts, self._slots(self.num_pages), self._devices, strict=True)
             try:
-                self._caches = [layout.allocate(slots, self._device) for layout, slots in sized]
+                self._caches = [layout.allocate(slots, device) for layout, slots, device in sized]
             except RuntimeError as error:
                 gigabytes = self._bytes(self.num_pages) / 1e9
                 raise ConfigError(f"no memory for a cache of {gigabytes:.1f} GB: lower max_cache_tokens") from error

@@ -73,7 +73,16 @@ def embeddings_stand_for_ids(runner: "Runner") -> bool:
     with _undisturbed(model):
         inputs = {"input_ids": ids}, {"inputs_embeds": model.get_input_embeddings()(ids)}
         logits = [model(**given, use_cache=False, return_dict=True).logits[0] for given in inputs]
-    return _error(*logits) <= TOLERANCE[4]
+    return not runner.ranks.any("the probe of embeddings", not _error(*logits) <= TOLERANCE[4])
+
+
+def _check(error: float, tolerance: float) -> None:
+    if not error <= tolerance:
+        raise UnsupportedModelError(
+            f"mixpass cannot rewrite this model: on a probe, the rewritten graph's logits differ from the model's "
+            f"by {error:.1%}. Its forward does something that a trace does not show, such as keeping state between "
+            "calls, or treating a single token or a cache in a way of its own."
+        )
 
 
 def probe(runner: "Runner") -> None:
@@ -81,10 +90,6 @@ def probe(runner: "Runner") -> None:
     expected = _model_logits(runner.model, *prompts)
     actual = _packed_logits(runner.unquantized(len(LENGTHS), max(LENGTHS)), [ids[0].tolist() for ids in prompts])
     tolerance = TOLERANCE[min(4, *(cache.dtype.itemsize for cache in runner.program.caches))]
-    for error in map(_error, actual, expected):
-        if not error <= tolerance:
-            raise UnsupportedModelError(
-                f"mixpass cannot rewrite this model: on a probe, the rewritten graph's logits differ from the model's "
-                f"by {error:.1%}. Its forward does something that a trace does not show, such as keeping state between "
-                "calls, or treating a single token or a cache in a way of its own."
-            )
+    with runner.ranks.together("the probe"):
+        for error in map(_error, actual, expected):
+            _check(error, tolerance)

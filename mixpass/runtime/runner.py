@@ -13,11 +13,13 @@ from mixpass.backends import choose_backend, load_backend
 from mixpass.compiler.lower import lower
 from mixpass.compiler.programs import program_for
 from mixpass.config import Options
-from mixpass.errors import UnsupportedModelError
+from mixpass.errors import ConfigError, UnsupportedModelError
 from mixpass.kernels.interface import KERNEL_DTYPES
-from mixpass.model import context_length, model_device, named_tensors, structure
-from mixpass.rope import depends_on_length, regime
-from mixpass.runtime.batch import Batch
+from mixpass.model import Parts, context_length
+from mixpass.placement import local_part, placement_of
+from mixpass.ranks import ranks_of
+from mixpass.rope import regime
+from mixpass.runtime.batch import Batch, Chunk
 from mixpass.runtime.graphs import DecodeGraphs
 from mixpass.runtime.inputs import step_inputs
 from mixpass.runtime.memory import Memory
@@ -26,9 +28,16 @@ from mixpass.runtime.probe import embeddings_stand_for_ids, probe
 CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 512, 8192
 
 
+def _contents(chunk: Chunk) -> tuple[Any, ...]:
+    """All of a chunk that decides its logits. Which pages hold it is each rank's own matter."""
+    embeddings = None if chunk.embeddings is None else chunk.embeddings.double().sum(1).tolist()
+    return list(chunk.tokens), chunk.start, chunk.prompt_length, chunk.logit_rows, chunk.shift, embeddings
+
+
 class Runner:
     def __init__(self, model: Any, options: Options) -> None:
         self.model, self.options = model, options
+        self.ranks = ranks_of(model)
         self.compilations = 0
         self.hidden_states = torch.empty(0)  # of the last step's rows, as the output head reads them
         self._structure: Hashable = None
@@ -38,19 +47,27 @@ class Runner:
     def refresh(self) -> bool:
         """Binds the live weights. Returns whether the model had changed so much that it was compiled again."""
         settle_adapters(self.model)
-        current = structure(self.model)
-        changed = current != self._structure
+        parts = Parts(self.model)
+        current = parts.structure()
+        changed = self.ranks.any("the start of a call", current != self._structure)
         if changed:
             self._structure = None  # an error below must not leave the old program looking current
-            self._compile(current)
-        self._bind()
+            self.ranks.require_same("the options of compile", self.options)
+            with self.ranks.together("compiling"):
+                self._compile(current)
+            self.ranks.require_same("their graphs", (self.program.collectives, self.rewindable))
+            self._size_memory()
+        self._bind(parts)
         if changed:
             probe(self)
             self._structure = current
         return changed
 
     def _compile(self, current: Hashable) -> None:
-        self.device = model_device(self.model)
+        placement = placement_of(self.model)
+        self.device = placement.main
+        if self.options.cuda_graphs and (self.ranks or not placement.in_one_place):
+            raise ConfigError("cuda_graphs needs a model on one device, neither offloaded nor sharded over ranks")
         backend = choose_backend(self.options.backend, self.device)
         self.program = program_for(self.model, current, backend)
         if strange := {cache.dtype for cache in self.program.caches} - KERNEL_DTYPES:
@@ -60,17 +77,18 @@ class Runner:
         self.batch_max_tokens = self.options.batch_max_tokens or default_tokens
         self._most_tokens = max(self.batch_max_tokens, default_tokens)  # smaller budgets share the compiled code
         self._takes_embeddings: bool | None = None
-        self._size_memory()
         load_backend(backend)
         self._pieces = lower(self.program.partition.pieces, self.options.compiler, self._most_tokens)
         self.compilations += len(self._pieces)
 
-    def _bind(self) -> None:
-        tensors = named_tensors(self.model)
-        weights = (tensors[weight] if isinstance(weight, str) else weight for weight in self.program.weights)
-        self._weights = [weight.detach() for weight in weights]
-        self._modules = dict(self.model.named_modules())
-        self._ropes = list(filter(depends_on_length, self._modules.values()))
+    def _bind(self, parts: Parts) -> None:
+        held: dict[str, Any] = parts.tensors | parts.offloaded
+        weights = [held[weight] if isinstance(weight, str) else weight for weight in self.program.weights]
+        self._weights = [local_part(each).detach() if isinstance(each, Tensor) else each for each in weights]
+        # A write to a distributed tensor and one to its shard are counted apart.
+        watched = [*weights, *self._weights] if self.ranks else weights
+        self._versioned = [each for each in watched if isinstance(each, Tensor) and not each.is_inference()]
+        self._modules, self._ropes = parts.modules, parts.ropes
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             self._derived = self.program.partition.derive(self._weights)
         if self.graphs:
@@ -78,14 +96,13 @@ class Runner:
 
     def weight_writes(self) -> int:
         """Grows with each in-place write that torch counts. Unlike a checksum, it is cheap enough for every step."""
-        return sum(weight._version for weight in self._weights if not weight.is_inference())
+        return sum(self.ranks.gather("the start of a step", sum(weight._version for weight in self._versioned)))
 
     def _size_memory(self) -> None:
         self.graphs: DecodeGraphs | None = None
         vars(self).pop("memory", None)  # the old cache must not count against the new one
-        self.memory = Memory(
-            self.program.caches, self.options, self.device, context_length(self.model), self._most_tokens
-        )
+        sizes = context_length(self.model), self._most_tokens, self.program.partition.most_loaded
+        self.memory = Memory(self.program.caches, self.options, self.device, *sizes, self.ranks)
         self.num_pages, self.cache_bytes_per_token = self.memory.num_pages, self.memory.bytes_per_token
         if self.options.cuda_graphs:
             self.graphs = DecodeGraphs(self.program, self.options, self.memory, self.device, self._most_tokens)
@@ -119,6 +136,8 @@ class Runner:
     @torch.no_grad()
     def run(self, batch: Batch) -> tuple[Tensor, int]:
         """The logits [rows that asked for them, vocabulary], and the number of tokens dequantised."""
+        if self.ranks:
+            self.ranks.require_same("the requests of a step", (batch.decodes, list(map(_contents, batch.chunks))))
         if self.graphs and self.graphs.covers(batch):
             (logits, hidden_states), dequantized = self.graphs.run(batch, self._forward), 0
         else:

@@ -14,6 +14,7 @@ SEPARATE = {
     "routing": lambda x: torch.zeros_like(x).scatter(2, x.topk(2).indices, 1.0) * x.softmax(-1).cumsum(-1),
     "small matrices": lambda x: x.view(-1, 2, 4) @ x.view(-1, 4, 2),
     "lookup": lambda x: torch.ones(WIDTH, 3)[x.argmax(-1)],
+    "masked rows": lambda x: x.index_put((x[..., 0] > 0,), torch.zeros(())),
     "padded columns": lambda x: F.pad(x, (1, 2)).roll(1, -1),
 }
 MIXED = {
@@ -58,6 +59,19 @@ def test_what_is_proved_can_be_cut_anywhere(function):
 def test_mixing_is_refused(function):
     with pytest.raises(Refusal):
         prove(function)
+
+
+def test_collectives():
+    between = torch.ops._c10d_functional
+    prove(lambda x: between.wait_tensor(between.all_reduce(x[0], "sum", "group")))
+    prove(lambda x: torch.cat(between.all_gather_into_tensor(x, 2, "group").chunk(2), -1))
+    for mixing in (
+        lambda x: between.all_gather_into_tensor(x[0], 2, "group"),  # another rank's rows follow this one's
+        lambda x: between.all_reduce(x.flatten(), "sum", "group"),  # the ranks might flatten in different orders
+        lambda x: between.reduce_scatter_tensor(x.expand(2, -1, -1).contiguous(), "sum", 2, "group"),
+    ):
+        with pytest.raises(Refusal):
+            prove(mixing)
 
 
 def test_reasons():

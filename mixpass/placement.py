@@ -1,0 +1,123 @@
+"""Where each module of a model computes and where its weights are kept, as accelerate's hooks have it."""
+
+import itertools
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mixpass.errors import UnsupportedModelError
+
+
+@dataclass(frozen=True, eq=False)
+class Offloaded:
+    """A weight that waits on disk or in the host's memory. Calling it reads the weight."""
+
+    store: Mapping[str, Tensor]
+    name: str
+    dtype: torch.dtype
+
+    def __call__(self, device: torch.device) -> Tensor:
+        return self.store[self.name].detach().to(device, self.dtype).contiguous()
+
+
+def _hooks(module: nn.Module) -> tuple[list[Any], list[Any]]:
+    """Those of accelerate's hooks on the module that only move tensors, and the others."""
+    if (hook := vars(module).get("_hf_hook")) is None:
+        return [], []
+    library, hooks = sys.modules["accelerate.hooks"], [hook]
+    while any(type(each) is library.SequentialHook for each in hooks):
+        hooks = [part for each in hooks for part in (each.hooks if type(each) is library.SequentialHook else [each])]
+    moving = [each for each in hooks if type(each) is library.AlignDevicesHook]
+    return moving, [each for each in hooks if each not in moving]
+
+
+def _offloaded_by(hook: Any, module: nn.Module, path: str) -> dict[str, Offloaded]:
+    from accelerate.utils import named_module_tensors
+
+    tensors = named_module_tensors(module, hook.offload_buffers, hook.place_submodules, remove_non_persistent=True)
+    return {f"{path}.{name}".lstrip("."): Offloaded(hook.weights_map, name, tensor.dtype) for name, tensor in tensors}
+
+
+@dataclass(frozen=True)
+class Placement:
+    """`main` takes the inputs. `devices` has the modules that compute elsewhere, and `offloaded` weights, by path."""
+
+    main: torch.device
+    devices: dict[str, torch.device]
+    offloaded: dict[str, Offloaded]
+
+    @property
+    def in_one_place(self) -> bool:
+        return not (self.devices or self.offloaded)
+
+
+def offloaded_weights(modules: Mapping[str, nn.Module]) -> dict[str, Offloaded]:
+    """The hooks say which they are: a weight leaves the meta device while the model's own forward uses it."""
+    offloaded: dict[str, Offloaded] = {}
+    for path, module in modules.items():
+        for hook in _hooks(module)[0]:
+            offloaded |= _offloaded_by(hook, module, path) if hook.offload else {}
+    return offloaded
+
+
+def _execution_devices(modules: Mapping[str, nn.Module]) -> dict[str, torch.device]:
+    """A module with no hook of its own computes where its parent does."""
+    devices: dict[str, torch.device] = {}
+    for path, module in modules.items():
+        named = [hook.execution_device for hook in _hooks(module)[0] if hook.execution_device is not None]
+        if named:
+            devices[path] = torch.empty(0, device=named[-1]).device  # resolves "cuda" and 0 alike
+        elif (parent := path.rpartition(".")[0]) in devices:
+            devices[path] = devices[parent]
+    return devices
+
+
+def placement_of(model: nn.Module) -> Placement:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    devices, offloaded = _execution_devices(modules), offloaded_weights(modules)
+    places: dict[torch.device, str] = {}
+    unmoved = set()  # devices to which no hook brings a module's inputs
+    for path, parameter in model.named_parameters():
+        hooked = devices.get(path.rpartition(".")[0])
+        places.setdefault(hooked or parameter.device, path)
+        if path not in offloaded and parameter.device.type != (hooked or parameter.device).type:
+            places.setdefault(parameter.device, path)
+        unmoved |= set() if hooked else {parameter.device}
+    kinds = {device.type for device in places}
+    if len(kinds) != 1 or "meta" in kinds or len(unmoved) > 1:
+        listed = ", ".join(f"{path} is on {device}" for device, path in places.items()) or "it has no weights"
+        raise UnsupportedModelError(
+            f"mixpass needs a model on one device, or loaded with a device_map on devices of one kind: {listed}"
+        )
+    main = next(iter(places))
+    return Placement(main, {path: device for path, device in devices.items() if device != main}, offloaded)
+
+
+def stored_weights(model: nn.Module) -> Iterator[Tensor]:
+    """Every parameter and buffer that this process holds. Offloaded ones are read one at a time."""
+    offloaded = offloaded_weights(dict(model.named_modules()))
+    for path, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
+        yield offloaded[path](torch.device("cpu")) if path in offloaded else local_part(tensor)
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """This rank's shard of a distributed tensor."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def drop_moving_hooks(model: nn.Module) -> None:
+    """For a borrowed model, which is traced as if it were all on one device."""
+    for module in model.modules():
+        moving, others = _hooks(module)
+        if not moving:
+            continue
+        state = vars(module)
+        state["_hf_hook"] = sys.modules["accelerate.hooks"].SequentialHook(*others)
+        if not others and getattr(getattr(state["forward"], "func", None), "__module__", "") == "accelerate.hooks":
+            state["forward"] = state["_old_forward"]
+            if state["forward"] == type(module).forward.__get__(module):
+                del state["forward"]  # so that the layer is like one that never had a hook
