@@ -129,8 +129,12 @@ def metrics(url: str) -> dict[str, float]:
     return {" ".join([each.name, *each.labels.values()]): each.value for family in families for each in family.samples}
 
 
+def unfinished(counts: dict[str, float]) -> float:
+    return counts["mixpass_running_requests"] + counts["mixpass_waiting_requests"]
+
+
 async def drains(client: openai.AsyncOpenAI, server: subprocess.Popen[str]) -> bool:
-    """Two answers that need the whole cache each, so that one of them still waits when the signal comes."""
+    """The signal comes once the call is accepted, and long before its end."""
     asked = {"model": "tiny", "prompt": [1] * (CACHE_TOKENS - 100), "max_tokens": 100, "n": 2}
     stream = await client.completions.create(**asked, stream=True, stream_options={"include_usage": True})
     server.terminate()
@@ -145,12 +149,12 @@ async def soak(server: subprocess.Popen[str], url: str, cases: list[Case]) -> di
         before = process.memory_info().rss
         verdicts += await drive(client, cases[warm_up:])
         growth, seconds = process.memory_info().rss - before, time.perf_counter() - start
-        await answered(client, cases[0], stream=False)  # by its end the last hang-up has been seen
-        counts = metrics(url)
+        deadline = time.monotonic() + 10  # for the server to see the last hang-up
+        while unfinished(counts := metrics(url)) and time.monotonic() < deadline:
+            await asyncio.sleep(0.1)
         drained = await drains(client, server)
     cancelled, hang_ups = counts.get("mixpass_finished_requests_total cancelled", 0), len(cases) - len(verdicts)
-    preemptions, pages = counts["mixpass_preemptions_total"], counts["mixpass_used_pages"]
-    left = counts["mixpass_running_requests"] + counts["mixpass_waiting_requests"]
+    preemptions, pages, left = counts["mixpass_preemptions_total"], counts["mixpass_used_pages"], unfinished(counts)
     return {
         f"{sum(verdicts)} of {len(verdicts)} answers equal transformers', in {seconds:.0f} s": all(verdicts),
         # One that hangs up early enough never reaches the engine.
