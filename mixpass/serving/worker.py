@@ -29,6 +29,8 @@ class Call:
         """Until every choice has ended. A call that does not stream gets one piece for each."""
         unfinished = len(self.choices)
         while unfinished:
+            if not self.inbox.empty():
+                await asyncio.sleep(0)  # `get` would not yield, and a backlog would be written to a closed socket
             piece = await self.inbox.get()
             if piece.finish_reason == "error":
                 raise ApiError(f"generation failed: {piece.choice.error!r}", status=500)
