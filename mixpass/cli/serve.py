@@ -1,6 +1,7 @@
 """`mixpass serve`"""
 
 import argparse
+import gc
 import ipaddress
 import os
 import signal
@@ -82,6 +83,8 @@ def run(arguments: argparse.Namespace) -> int:
             max_queued_requests=arguments.max_queued_requests,
             log_level=arguments.log_level,
         )
+        gc.collect()
+        gc.freeze()  # or each full collection would stall every stream while it goes through all of torch
         _on_first_signal(server.drain)
         print(f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1", flush=True)
         server.run(listener)
