@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mixpass.backends import load_backend
 from mixpass.cache import layout_of
+from mixpass.kernels.cpu import backend as cpu_backend
 from mixpass.plan import CachePlan
 from mixpass.split import Keys, SplitAttention
 from mixpass.stateless import attend
@@ -115,6 +116,12 @@ def split_attention(
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -> Tensor:
     """x [T, in] times weight [out, in], plus bias [out]."""
     return load_backend(backend).linear(rows_dense(x), weight, bias)
+
+
+@define(lambda x, weights, _: [x.new_empty(x.shape[0], weight.shape[0]) for weight in weights])
+def linears(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
+    """`linear` for each of several weights, on the CPU, which then lays x out and wakes its threads once."""
+    return cpu_backend.linears(rows_dense(x), weights, biases)
 
 
 @define(lambda x, weight, *_: x.new_empty(x.shape[0], weight.shape[1]))

@@ -1,7 +1,8 @@
 // Flash attention, for decode and prefill alike: they differ only in where a key comes from.
 //
 // A query is one head of one row. Scores are held as [key][query], so the softmax needs no sum across a vector, and
-// keys are widened to fp32 a tile at a time without being transposed.
+// keys are decoded a tile at a time without being transposed: to fp32, or to bf16 where the CPU multiplies that. Then
+// the softmax's weights are rounded to bf16 too, as on a GPU.
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -17,6 +18,7 @@ constexpr float INF = std::numeric_limits<float>::infinity();
 
 struct KeySource {
   bool expanded;  // each head has its own keys, and values apart from them
+  bool paired;    // it reads pairs
   Index places;
   const char* place_name;
 
@@ -26,22 +28,32 @@ struct KeySource {
   virtual void prefetch(Index place, Index head) const = 0;
 };
 
+bool in_pairs(const Array& array) { return mixpass::in_pairs(array.type, array.width); }
+
+Array as_read(const Array& array, bool paired) { return paired ? array.as_pairs() : array; }
+
 struct PagedSource final : KeySource {
   const PagedKeys& keys;
 
-  explicit PagedSource(const PagedKeys& paged) : keys(paged) {
-    expanded = false, places = keys.cache.slots, place_name = "slot";
+  PagedSource(const PagedKeys& paged, bool paired_queries) : keys(paged) {
+    expanded = false, paired = paired_queries && keys.cache.type == Type::BF16;
+    places = keys.cache.slots, place_name = "slot";
   }
   Index place(Index request, Index position) const override { return keys.slot(request, position); }
-  void read(Index slot, Index, float* key, float*) const override { keys.cache.read(slot, key); }
+  void read(Index slot, Index, float* key, float*) const override {
+    paired ? keys.cache.read_pairs(slot, key) : keys.cache.read(slot, key);
+  }
   void prefetch(Index slot, Index) const override { keys.cache.prefetch(slot); }
 };
 
 struct WorkspaceSource final : KeySource {
-  const WorkspaceKeys& keys;
+  WorkspaceKeys keys;
 
-  explicit WorkspaceSource(const WorkspaceKeys& workspace) : keys(workspace) {
+  WorkspaceSource(const WorkspaceKeys& workspace, bool paired_queries) : keys(workspace) {
     expanded = keys.values.has_value(), places = keys.keys.rows, place_name = "workspace row";
+    paired = paired_queries && in_pairs(keys.keys) && in_pairs(keys.rope) && (!expanded || in_pairs(*keys.values));
+    keys.keys = as_read(keys.keys, paired), keys.rope = as_read(keys.rope, paired);
+    if (expanded) keys.values = as_read(*keys.values, paired);
   }
   Index place(Index request, Index position) const override { return keys.starts[request] + position; }
   void read(Index row, Index head, float* key, float* value) const override {
@@ -96,16 +108,19 @@ class Worker {
   Worker(const Attention& attention, const KeySource& source, Index most_queries)
       : attention_(attention),
         source_(source),
-        depth_(attention.query.width + attention.query_rope.width),
+        query_(as_read(attention.query, source.paired)),
+        query_rope_(as_read(attention.query_rope, source.paired)),
+        type_(source.paired ? Type::PAIR : Type::F32),
+        depth_(query_.width + query_rope_.width),
         width_(attention.out.width) {
     const Index queries = round_up(most_queries, PANEL);
     queries_.stride = keys_.stride = padded_stride(depth_);
-    values_.stride = out_.stride = padded_stride(width_);
-    scores_.stride = PANEL + LANES;
+    values_.stride = value_pairs_.stride = out_.stride = padded_stride(width_);
     scratch({{&queries_.data, queries * queries_.stride},
              {&keys_.data, TILE_KEYS * keys_.stride},
              {&values_.data, source.expanded ? TILE_KEYS * values_.stride : 0},
-             {&scores_.data, TILE_KEYS * scores_.stride},
+             {&value_pairs_.data, source.paired ? TILE_KEYS / 2 * value_pairs_.stride : 0},
+             {&scores_.data, TILE_KEYS * (PANEL + LANES)},
              {&out_.data, queries * out_.stride},
              {&peaks_, queries},
              {&totals_, queries}});
@@ -120,7 +135,7 @@ class Worker {
     locate(task.keys.first, task.keys.end);
     for (Index first = task.keys.first; first < task.keys.end; first += TILE_KEYS) {
       const Span tile{first, first + located_};
-      for (Index i = 0; i < located_; ++i) source_.read(places_[i], block_.first_head, keys_[i], values_[i]);
+      load_keys();
       locate(first + TILE_KEYS, task.keys.end);
       for (Index query = 0; query < block_.queries(); query += PANEL) attend(query, tile);
     }
@@ -131,13 +146,14 @@ class Worker {
   // Whether the panel from `first` is too empty for vectors that run along the queries.
   bool uses_dot(Index first) const { return block_.queries() - first <= 12; }
 
-  Matrix panel(Index first) const { return {queries_[first], PANEL}; }
+  Index panel_width(Index first) const { return round_up(std::min(PANEL, block_.queries() - first), LANES); }
+
+  // Queries `first` onwards, as [depth, panel_width].
+  Matrix panel(Index first) const { return {queries_[first], panel_width(first)}; }
 
   void load_query(Index query, float* to) const {
-    attention_.query.read(block_.row(query), block_.head(query), to);
-    attention_.query_rope.read(block_.row(query), block_.head(query), to + attention_.query.width);
-    const float scale = attention_.scale;
-    for (Index i = 0; i < depth_; ++i) to[i] *= scale;
+    query_.read(block_.row(query), block_.head(query), to);
+    query_rope_.read(block_.row(query), block_.head(query), to + query_.width);
   }
 
   void load_queries() {
@@ -147,14 +163,22 @@ class Worker {
       if (uses_dot(first)) {
         for (Index query = first; query < first + count; ++query) {
           load_query(query, queries_[query]);
-          arrange_for_dot(Type::F32, queries_[query], depth_);
+          arrange_for_dot(type_, queries_[query], depth_);
         }
         continue;
       }
-      for (Index i = 0; i < round_up(count, LANES); i += 4) {
-        for (Index n = 0; n < 4; ++n) load_query(first + std::min(i + n, count - 1), keys_[n]);
-        transpose(keys_, panel(first).from(0, i), 4, depth_);
+      for (Index i = 0; i < panel_width(first); i += SQUARE) {
+        for (Index n = 0; n < SQUARE; ++n) load_query(first + std::min(i + n, count - 1), keys_[n]);
+        transpose(keys_, panel(first).from(0, i), SQUARE, depth_);
       }
+    }
+  }
+
+  // The values' products run along the keys, so their pairs are of two keys. An odd last one has a partner of no weight.
+  void load_keys() {
+    for (Index i = 0; i < located_; ++i) {
+      source_.read(places_[i], block_.first_head, keys_[i], values_[i]);
+      if (source_.paired && (i % 2 || i + 1 == located_)) pair_up(values_[i & ~1], values_[i], value_pairs_[i / 2], width_);
     }
   }
 
@@ -192,54 +216,63 @@ class Worker {
   void attend(Index first, Span tile) {
     const Index count = std::min(PANEL, block_.queries() - first), last = first + count - 1;
     const Span any = visible_to(first, last), all = visible_to(last, first);
-    const Span span{std::max(tile.first, any.first), std::min(tile.end, any.end)};
+    const Index skipped = std::max<Index>(any.first - tile.first, 0) & ~1;  // whole pairs
+    const Span span{tile.first + skipped, std::min(tile.end, any.end)};
     const Index keys = span.size();
     if (keys == 0) return;
-    const Matrix key_rows = keys_.from(span.first - tile.first), value_rows = values_.from(span.first - tile.first);
+    scores_.stride = panel_width(first) + (uses_dot(first) ? LANES : 0);
+    const Stored key_rows = stored(keys_.from(skipped), type_);
     if (uses_dot(first)) {
-      const Stored stored{reinterpret_cast<const char*>(key_rows.data), Type::F32, key_rows.stride * 4};
-      dot(stored, queries_.from(first), scores_, keys, count, depth_);
+      dot(key_rows, queries_.from(first), scores_, keys, count, depth_);
     } else {
-      outer({key_rows.data, key_rows.stride, 1}, panel(first), scores_, keys, count, depth_, false);
+      outer(key_rows, panel(first), scores_, keys, count, depth_, false);
     }
-    if (span.first < all.first || span.end > all.end) mask(first, count, span);
-    soften(first, count, keys);
+    const bool masked = span.first < all.first || span.end > all.end;
+    for (Index i = 0; i < count; i += LANES) soften(first + i, scores_.from(0, i), span, masked);
+    const Matrix values = source_.paired ? value_pairs_.from(skipped / 2) : values_.from(skipped);
     for (Index column = 0; column < width_; column += PANEL) {
       prefetch(ceil_div(TILE_KEYS * PANEL, width_));
-      outer({scores_.data, 1, scores_.stride}, value_rows.from(0, column), out_.from(first, column), count,
-            std::min(PANEL, width_ - column), keys, true);
+      outer(Scalars(stored(scores_, type_)).transposed(), values.from(0, column), out_.from(first, column), count,
+            std::min(PANEL, width_ - column), source_.paired ? ceil_div(keys, 2) : keys, true);
     }
   }
 
-  void mask(Index first, Index count, Span span) {
-    for (Index i = 0; i < count; ++i) {
-      const Span own = visible_to(first + i, first + i);
-      for (Index key = span.first; key < std::min(own.first, span.end); ++key) scores_[key - span.first][i] = -INF;
-      for (Index key = std::max(own.end, span.first); key < span.end; ++key) scores_[key - span.first][i] = -INF;
+  // Scales the scores of a vector of queries, and masks them if need be. Returns the greater of their peak and `peak`.
+  Floats scale_scores(Index first, Matrix scores, Span span, bool masked, Floats peak) const {
+    Ints firsts = {}, ends = Ints{} + int(span.size());
+    for (Index lane = 0; masked && lane < std::min<Index>(LANES, block_.queries() - first); ++lane) {
+      const Span own = visible_to(first + lane, first + lane);
+      firsts[lane] = own.first - span.first, ends[lane] = own.end - span.first;
     }
+    const float scale = attention_.scale;
+    for (int key = 0, keys = span.size(); key < keys; ++key) {
+      Floats score = load_floats(scores[key]) * scale;
+      if (masked) score = (key >= firsts) & (key < ends) ? score : splat(-INF);
+      store(scores[key], score);
+      peak = score > peak ? score : peak;
+    }
+    return peak;
   }
 
-  // Turns scores into weights, and rescales what was summed under a lower peak.
-  void soften(Index first, Index count, Index keys) {
-    const Matrix scores = scores_;
-    for (Index i = 0; i < count; i += LANES) {
-      const Floats old_peak = load_floats(peaks_ + first + i);
-      Floats peak = old_peak, total = {};
-      for (Index key = 0; key < keys; ++key) {
-        const Floats score = load_floats(scores[key] + i);
-        peak = select(score > peak, score, peak);
+  // Turns the scores of a vector of queries into weights, and rescales what was summed under a lower peak.
+  void soften(Index first, Matrix scores, Span span, bool masked) {
+    const Floats old_peak = load_floats(peaks_ + first), peak = scale_scores(first, scores, span, masked, old_peak);
+    const auto weight = [&](Index key) { return exp_nonpositive(load_floats(scores[key]) - peak); };
+    Floats total = {};
+    for (Index key = 0, keys = span.size(); key < keys; key += 2) {
+      const Floats even = weight(key), odd = key + 1 < keys ? weight(key + 1) : Floats{};
+      total += even + odd;
+      if (source_.paired) {
+        store(scores[key / 2], pairs_of(even, odd));
+      } else {
+        store(scores[key], even), store(scores[key + 1], odd);
       }
-      for (Index key = 0; key < keys; ++key) {
-        const Floats weight = exp_nonpositive(load_floats(scores[key] + i) - peak);
-        store(scores[key] + i, weight);
-        total += weight;
-      }
-      const Floats decay = exp_nonpositive(old_peak - peak), old_total = load_floats(totals_ + first + i);
-      store(peaks_ + first + i, peak);
-      store(totals_ + first + i, old_total * decay + total);
-      for (Index lane = 0; lane < std::min<Index>(LANES, count - i); ++lane) {
-        if (decay[lane] != 1 && old_total[lane] != 0) scale_out(first + i + lane, decay[lane]);
-      }
+    }
+    const Floats decay = exp_nonpositive(old_peak - peak), old_total = load_floats(totals_ + first);
+    store(peaks_ + first, peak);
+    store(totals_ + first, old_total * decay + total);
+    for (Index lane = 0; lane < std::min<Index>(LANES, block_.queries() - first); ++lane) {
+      if (decay[lane] != 1 && old_total[lane] != 0) scale_out(first + lane, decay[lane]);
     }
   }
 
@@ -263,9 +296,11 @@ class Worker {
 
   const Attention& attention_;
   const KeySource& source_;
+  const Array query_, query_rope_;
+  const Type type_;  // of both products' operands
   const Index depth_, width_;
   Block block_ = {-1, -1, 0, 0, 0};  // the one in `queries_`
-  Matrix queries_, keys_, values_, scores_, out_;
+  Matrix queries_, keys_, values_, value_pairs_, scores_, out_;
   float *peaks_, *totals_;
   Index places_[TILE_KEYS], located_, prefetched_;  // of the next tile
 };
@@ -340,10 +375,18 @@ void attend(const Attention& attention, const KeySource& source) {
   });
 }
 
+bool has_paired_queries(const Attention& attention) {
+  return in_pairs(attention.query) && in_pairs(attention.query_rope);
+}
+
 }  // namespace
 
-void decode(const Attention& attention, const PagedKeys& keys) { attend(attention, PagedSource(keys)); }
+void decode(const Attention& attention, const PagedKeys& keys) {
+  attend(attention, PagedSource(keys, has_paired_queries(attention)));
+}
 
-void prefill(const Attention& attention, const WorkspaceKeys& keys) { attend(attention, WorkspaceSource(keys)); }
+void prefill(const Attention& attention, const WorkspaceKeys& keys) {
+  attend(attention, WorkspaceSource(keys, has_paired_queries(attention)));
+}
 
 }  // namespace mixpass

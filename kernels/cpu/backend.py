@@ -1,5 +1,7 @@
 """The native CPU backend. `interface.Backend` has the shapes; the C++ checks them."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,8 +10,8 @@ from mixpass.kernels.cpu.build import load
 from mixpass.kernels.interface import PagedKeys, Rows, WorkspaceKeys
 from mixpass.kernels.layout import CompactLayout, Layout
 
-# With bf16 dot products in hardware (AVX-512 BF16, which AMX implies), torch's matmul has a higher peak than fp32 FMAs.
-FAST_BF16_MATMUL = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_avx512_bf16_supported()
+# With AMX, torch's matmul has a higher peak than any vector code.
+FAST_BF16_MATMUL = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_amx_tile_supported()
 LARGE_LINEAR_ROWS = 32
 
 
@@ -47,10 +49,18 @@ def index_scores(
     return load().index_scores(query, weights, *_paged(keys), requests, counts, width)
 
 
+def _suits_amx(x: Tensor) -> bool:
+    return FAST_BF16_MATMUL and x.dtype == torch.bfloat16 and x.ndim == 2 and x.shape[0] >= LARGE_LINEAR_ROWS
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if FAST_BF16_MATMUL and x.dtype == torch.bfloat16 and x.ndim == 2 and x.shape[0] >= LARGE_LINEAR_ROWS:
-        return F.linear(x, weight, bias)
-    return load().linear(x, weight, bias)
+    return F.linear(x, weight, bias) if _suits_amx(x) else load().linear(x, weight, bias)
+
+
+def linears(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
+    if _suits_amx(x):
+        return [F.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
+    return load().linears(x, weights, biases)
 
 
 def head_linear(x: Tensor, weight: Tensor) -> Tensor:

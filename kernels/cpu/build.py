@@ -20,8 +20,10 @@ from torch import Tensor
 
 SOURCES = Path(__file__).parent
 FLAGS = ("-O3", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden", "-Wno-psabi")
+AVX512 = ("-DVECTOR_LANES=16", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma")
 INSTRUCTION_SETS = {
-    "avx512": ("-DVECTOR_LANES=16", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"),
+    "avx512_bf16": (*AVX512, "-mavx512bf16", "-DPAIRED_PRODUCTS"),
+    "avx512": AVX512,
     "avx2": ("-DVECTOR_LANES=8", "-mavx2", "-mfma", "-mf16c", "-mtune=haswell"),
     "portable": ("-DVECTOR_LANES=4",),
 }
@@ -43,13 +45,15 @@ class Ops(NamedTuple):
     prefill: Callable[..., tuple[Tensor, Tensor]]
     index_scores: Callable[..., Tensor]
     linear: Callable[..., Tensor]
+    linears: Callable[..., list[Tensor]]
     head_linear: Callable[..., Tensor]
     routed_linear: Callable[..., Tensor]
 
 
 def native_instruction_set() -> str:
     """The one that torch's own kernels use, so `ATEN_CPU_CAPABILITY` sets both."""
-    return {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability(), "portable")
+    name = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability(), "portable")
+    return "avx512_bf16" if name == "avx512" and torch.cpu._is_avx512_bf16_supported() else name
 
 
 def library_path(instruction_set: str) -> Path:

@@ -1,6 +1,7 @@
 // The cache's rows, as `layout.py` lays them out.
 #include <algorithm>
 #include <cmath>
+#include <type_traits>
 
 #include "threads.h"
 #include "tiles.h"
@@ -72,7 +73,9 @@ void quantize(const float* values, float power, float factor, char* to, Index co
   for (Index i = 0; i < count; ++i) to[i] = char(codes[i]);
 }
 
-INLINE void dequantize(const char* codes, float scale, float* to, Index count) {
+// `to` has room for a multiple of two vectors.
+template <class T>
+INLINE void dequantize(const char* codes, float scale, T* to, Index count) {
   // Moved up by 7 bits, an e4m3 code is the fp16 of its value over 256, subnormals too. That leaves a copy of the sign
   // in the exponent's top bit. The XOR clears it, or sets it for the NaN code, which alone carries into it.
   Float16 halves[SCALE_GROUP];
@@ -80,19 +83,21 @@ INLINE void dequantize(const char* codes, float scale, float* to, Index count) {
     const uint16_t moved = int8_t(codes[i]) * 128;
     halves[i] = Float16(moved ^ ((moved + 128) & 0x4000));
   }
+  std::fill(halves + count, halves + round_up(count, 2 * LANES), Float16{});
   // 256 * scale could overflow.
   const auto values = [&](Index i) { return load_floats(halves + i) * 256.f * scale; };
-  Index i = 0;
-  for (; i + LANES <= count; i += LANES) store(to + i, values(i));
-  if (i == count) return;
-  std::fill(halves + count, halves + i + LANES, Float16{});
-  const Floats rest = values(i);
-  std::memcpy(to + i, &rest, (count - i) * sizeof(float));
+  for (Index i = 0; i < count; i += 2 * LANES) {
+    if constexpr (std::is_same_v<T, float>) {
+      store(to + i, values(i)), store(to + i + LANES, values(i + LANES));
+    } else {
+      store_factors(to + i, values(i), values(i + LANES));
+    }
+  }
 }
 
 // `scale(g)` is that of group `g`.
-template <Index GROUP, class Scale>
-INLINE void dequantize_groups(const char* codes, Scale scale, float* to, Index count) {
+template <Index GROUP, class Scale, class T>
+INLINE void dequantize_groups(const char* codes, Scale scale, T* to, Index count) {
   Index i = 0;
   for (; i + GROUP <= count; i += GROUP) dequantize(codes + i, scale(i / GROUP), to + i, GROUP);
   if (i < count) dequantize(codes + i, scale(i / GROUP), to + i, count - i);
@@ -103,6 +108,14 @@ INLINE float from_ue8m0(uint8_t exponent) {
   return load<float>(&bits);
 }
 
+template <class T>
+INLINE void dequantize_token(const Cache& cache, Cache::Token token, T* to) {
+  const auto power = [&](Index g) { return from_ue8m0(token.scales[g]); };
+  const auto scale = [&](Index g) { return load<float>(token.scales + 4 * g); };
+  if (cache.compact) return dequantize_groups<COMPACT_SCALE_GROUP>(token.data, power, to, cache.coded);
+  dequantize_groups<SCALE_GROUP>(token.data, scale, to, cache.coded);
+}
+
 // Calls `visit(token, buffer)` for each slot, once all are known to be in range. The buffer holds a token's floats.
 template <class Visit>
 void for_each_token(const Cache& cache, const int32_t* slots, Index tokens, Visit visit) {
@@ -111,7 +124,7 @@ void for_each_token(const Cache& cache, const int32_t* slots, Index tokens, Visi
   for (Index token = 0; token < tokens; ++token) check_index("slot", slots[token], cache.slots);
   parallel(ceil_div(tokens, TASK_TOKENS), workers_for(tokens * width * ELEMENT_COST), [&](Tasks& tasks) {
     float* buffer;
-    scratch({{&buffer, width}});
+    scratch({{&buffer, padded_stride(width)}});
     for (Index task; tasks.take(task);) {
       const Index end = std::min(tokens, (task + 1) * TASK_TOKENS);
       for (Index token = task * TASK_TOKENS; token < end; ++token) visit(token, buffer);
@@ -129,12 +142,16 @@ Cache::Token Cache::at(Index slot) const {
 
 void Cache::read(Index slot, float* to) const {
   const Token token = at(slot);
-  if (compact) {
-    dequantize_groups<COMPACT_SCALE_GROUP>(token.data, [&](Index g) { return from_ue8m0(token.scales[g]); }, to, coded);
-  } else {
-    dequantize_groups<SCALE_GROUP>(token.data, [&](Index g) { return load<float>(token.scales + 4 * g); }, to, coded);
-  }
+  dequantize_token(*this, token, to);
   to_floats(type, token.data + plain_offset, to + coded, rank + rope - coded);
+}
+
+// This rounds nothing that `write` stored: a code and its scale have eight significant bits between them.
+void Cache::read_pairs(Index slot, float* to) const {
+  const Token token = at(slot);
+  auto* values = reinterpret_cast<BFloat16*>(to);
+  dequantize_token(*this, token, values);
+  std::memcpy(values + coded, token.data + plain_offset, (rank + rope - coded) * sizeof(BFloat16));
 }
 
 void Cache::write(Index slot, const float* from) const {

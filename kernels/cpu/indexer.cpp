@@ -24,8 +24,8 @@ class Worker {
     keys_.stride = staged_.stride = padded_stride(depth_);
     query_.stride = products_.stride = padded_stride(heads_);
     scratch({{&keys_.data, TILE_KEYS * keys_.stride},
-             {&staged_.data, 4 * staged_.stride},
-             {&query_.data, round_up(depth_, 4) * query_.stride},
+             {&staged_.data, SQUARE * staged_.stride},
+             {&query_.data, round_up(depth_, SQUARE) * query_.stride},
              {&products_.data, STEP_KEYS * products_.stride},
              {&weights_, round_up(heads_, LANES)}});
     std::fill_n(weights_, round_up(heads_, LANES), 0.f);
@@ -52,9 +52,9 @@ class Worker {
   // The query as [depth, heads]. Spare lanes repeat the last head, and have no weight.
   void load(Index row) {
     row_ = row;
-    for (Index head = 0; head < round_up(heads_, LANES); head += 4) {
-      for (Index n = 0; n < 4; ++n) indexer_.query.read(row, std::min(head + n, heads_ - 1), staged_[n]);
-      transpose(staged_, query_.from(0, head), 4, depth_);
+    for (Index head = 0; head < round_up(heads_, LANES); head += SQUARE) {
+      for (Index n = 0; n < SQUARE; ++n) indexer_.query.read(row, std::min(head + n, heads_ - 1), staged_[n]);
+      transpose(staged_, query_.from(0, head), SQUARE, depth_);
     }
     indexer_.weights.read(row, 0, weights_);
   }
@@ -66,7 +66,7 @@ class Worker {
   }
 
   void score(Matrix keys, Index count, float* out) const {
-    outer({keys.data, keys.stride, 1}, query_, products_, count, heads_, depth_, false);
+    outer(stored(keys, Type::F32), query_, products_, count, heads_, depth_, false);
     for (Index key = 0; key < count; key += 4) {
       Floats sums[4] = {};
       for (Index head = 0; head < heads_; head += LANES) {

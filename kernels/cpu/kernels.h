@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 namespace mixpass {
 
@@ -18,9 +19,10 @@ inline void check_index(const char* name, Index index, Index size) {
   if (index < 0 || index >= size) throw_out_of_range(name, index, size);
 }
 
-enum class Type { F32, BF16, F16 };
+// PAIR is two neighbouring bf16 values, which the kernels move about as one float. No tensor has it.
+enum class Type { F32, BF16, F16, PAIR };
 
-constexpr Index size_of(Type type) { return type == Type::F32 ? 4 : 2; }
+constexpr Index size_of(Type type) { return type == Type::BF16 || type == Type::F16 ? 2 : 4; }
 
 void to_floats(Type type, const void* from, float* to, Index count);
 void from_floats(Type type, const float* from, void* to, Index count);
@@ -34,6 +36,7 @@ struct Array {
   char* at(Index row, Index head = 0) const { return data + row * row_stride + head * head_stride; }
   void read(Index row, Index head, float* to) const { to_floats(type, at(row, head), to, width); }
   void write(Index row, Index head, const float* from) const { from_floats(type, from, at(row, head), width); }
+  Array as_pairs() const { return {data, Type::PAIR, rows, heads, width / 2, row_stride, head_stride}; }
 };
 
 // A stack of [out, in] matrices. `stride` bytes part their rows or, if `transposed`, their columns.
@@ -42,6 +45,12 @@ struct Weights {
   Type type;
   Index count, out, in, matrix_stride, stride;
   bool transposed;
+};
+
+struct Projection {
+  Weights weights;
+  const char* bias;  // may be null
+  Array out;
 };
 
 // A `layout.Layout` with its tensor. A token's data are `coded` e4m3 values and, from `plain_offset`, the rest in
@@ -59,7 +68,8 @@ struct Cache {
   Index row_slots = 1, scale_bytes = 0;          // a compact row has each slot's data, then each slot's scales
 
   Token at(Index slot) const;
-  void read(Index slot, float* to) const;
+  void read(Index slot, float* to) const;        // `to` has room for a multiple of 32
+  void read_pairs(Index slot, float* to) const;  // if `type` is bf16
   void write(Index slot, const float* from) const;  // `from` has room for whole vectors
   void prefetch(Index slot) const;
 };
@@ -111,8 +121,8 @@ void read_cache(const Cache& cache, const int32_t* slots, const Array& out);
 void decode(const Attention& attention, const PagedKeys& keys);
 void prefill(const Attention& attention, const WorkspaceKeys& keys);
 void index_scores(const Indexer& indexer, const PagedKeys& keys);
-// Head `h` of `x` times matrix `h`. `bias` may be null.
-void head_linear(const Array& x, const Weights& weights, const char* bias, const Array& out);
+// Head `h` of `x` times matrix `h` of each projection. Only a lone one may be transposed.
+void head_linear(const Array& x, const std::vector<Projection>& projections);
 void routed_linear(const Array& x, const Weights& weights, const int64_t* experts, const Array& out);
 
 }  // namespace mixpass

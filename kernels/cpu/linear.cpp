@@ -12,7 +12,7 @@ namespace {
 constexpr Index BLOCK_ROWS = 128, STRIP = 96, TRANSPOSED_STRIP = 512;
 constexpr Index L2_FLOATS = 80'000;  // how much of a block is multiplied before moving on in depth
 constexpr Index TRANSPOSED_DEPTH = 32;
-constexpr Index STREAMED_ROWS = 8;  // the most for which `combine` beats `outer`
+constexpr Index STREAMED_ROWS = 8, STREAMED_PAIRED_ROWS = 3;  // the most for which `combine` beats `outer`
 
 // Rows that meet the same matrix: `first` onwards, or those listed in `order` from there.
 struct Block {
@@ -21,9 +21,7 @@ struct Block {
 
 struct Product {
   const Array& x;
-  const Weights& weights;
-  const char* bias;
-  const Array& out;
+  const std::vector<Projection>& projections;
   const Index* order;
   std::vector<Block> blocks = {};
 
@@ -34,62 +32,80 @@ struct Product {
   }
 };
 
+// Neighbouring outputs of one projection.
+struct Strip {
+  const Projection* projection;
+  Index first, outputs;
+};
+
 class Worker {
  public:
-  Worker(const Product& product, Index strip) : product_(product), strip_(strip), depth_(product.weights.in) {
+  Worker(const Product& product, Index strip)
+      : product_(product), transposed_(product.projections[0].weights.transposed), inputs_(product.x.width) {
     const Index rows = std::min(BLOCK_ROWS, round_up(product.x.rows, PANEL));
-    x_.stride = staged_.stride = padded_stride(depth_);
+    x_.stride = staged_.stride = padded_stride(inputs_);
     by_output_.stride = padded_stride(rows);
     by_row_.stride = padded_stride(strip);
     scratch({{&x_.data, rows * x_.stride},
-             {&staged_.data, std::max(OUTER_ROWS * staged_.stride, TRANSPOSED_DEPTH * by_row_.stride)},
+             {&staged_.data, std::max(std::max(OUTER_ROWS, SQUARE) * staged_.stride, TRANSPOSED_DEPTH * by_row_.stride)},
              {&by_output_.data, STRIP * by_output_.stride},
              {&by_row_.data, rows * by_row_.stride}});
   }
 
-  void run(const Block& block, Index first_output) {
-    const Weights& weights = product_.weights;
-    const Index outputs = std::min(strip_, weights.out - first_output);
+  void run(const Block& block, const Strip& strip) {
+    const Weights& weights = strip.projection->weights;
     const Stored matrix{weights.data + block.matrix * weights.matrix_stride, weights.type, weights.stride};
-    if (block_ != &block) load(block);
-    if (weights.transposed && block.rows <= STREAMED_ROWS && outputs % LANES == 0 && depth_ % COMBINE_DEPTH == 0) {
-      stream_transposed(matrix.from(0, first_output), outputs);
-    } else if (weights.transposed) {
-      multiply_transposed(matrix.from(0, first_output), outputs);
+    matrix_stride_ = weights.matrix_stride;
+    if (!block_ || !same_input(*block_, block)) load(block, weights);
+    block_ = &block;
+    if (streamed_) {
+      stream_transposed(matrix.from(0, strip.first), strip.outputs);
+    } else if (transposed_) {
+      multiply_transposed(matrix.from(0, strip.first), strip.outputs);
     } else {
+      const Stored rows{matrix.from(strip.first).data, paired_ ? Type::PAIR : weights.type, weights.stride};
       if (prefers_dot(block.rows, depth_)) {
-        dot(matrix.from(first_output), x_, by_output_, outputs, block.rows, depth_);
+        dot(rows, x_, by_output_, strip.outputs, block.rows, depth_);
       } else {
-        multiply_panels(matrix.from(first_output), outputs);
+        multiply_panels(rows, strip.outputs);
       }
-      transpose(by_output_, by_row_, outputs, block.rows);
+      transpose(by_output_, by_row_, strip.outputs, block.rows);
     }
-    save(first_output, outputs);
+    save(strip);
   }
 
  private:
   Index row(Index i) const { return product_.order ? product_.order[block_->first + i] : block_->first + i; }
 
-  // Rows `first` onwards, as [depth, PANEL].
-  Matrix panel(Index first) const { return {x_[first], PANEL}; }
+  // Heads share their input when a latent is expanded.
+  bool same_input(const Block& a, const Block& b) const {
+    return a.first == b.first && a.rows == b.rows && product_.x.at(0, a.head) == product_.x.at(0, b.head);
+  }
 
-  void load(const Block& block) {
+  // Rows `first` onwards, as [depth, up to PANEL].
+  Matrix panel(Index first) const { return {x_[first], round_up(std::min(PANEL, block_->rows - first), LANES)}; }
+
+  void load(const Block& block, const Weights& weights) {
     block_ = &block;
-    const bool transposed = product_.weights.transposed;
-    if (transposed || prefers_dot(block.rows, depth_)) {
+    const bool pairs = in_pairs(weights.type, inputs_), few = block.rows <= (pairs ? STREAMED_PAIRED_ROWS : STREAMED_ROWS);
+    streamed_ = transposed_ && few && weights.out % LANES == 0 && inputs_ % COMBINE_DEPTH == 0;
+    paired_ = pairs && !streamed_;
+    const Array x = paired_ ? product_.x.as_pairs() : product_.x;
+    depth_ = x.width;
+    if (transposed_ || prefers_dot(block.rows, depth_)) {
       for (Index i = 0; i < block.rows; ++i) {
-        product_.x.read(row(i), block.head, x_[i]);
-        if (!transposed) arrange_for_dot(product_.weights.type, x_[i], depth_);
+        x.read(row(i), block.head, x_[i]);
+        if (!transposed_) arrange_for_dot(x.type, x_[i], depth_);
       }
       return;
     }
-    for (Index i = 0; i < round_up(block.rows, LANES); i += 4) {
-      for (Index n = 0; n < 4; ++n) product_.x.read(row(std::min(i + n, block.rows - 1)), block.head, staged_[n]);
-      transpose(staged_, panel(i - i % PANEL).from(0, i % PANEL), 4, depth_);
+    for (Index i = 0; i < round_up(block.rows, LANES); i += SQUARE) {
+      for (Index n = 0; n < SQUARE; ++n) x.read(row(std::min(i + n, block.rows - 1)), block.head, staged_[n]);
+      transpose(staged_, panel(i - i % PANEL).from(0, i % PANEL), SQUARE, depth_);
     }
   }
 
-  // Widens a few rows of weights at a time, and broadcasts them against every panel.
+  // Broadcasts a few rows of weights at a time against every panel: pairs from where they lie, others once widened.
   void multiply_panels(Stored weights, Index outputs) {
     const Index rows = block_->rows;
     const Index piece = round_up(ceil_div(depth_, depth_ * rows / L2_FLOATS + 1), 32);
@@ -97,12 +113,15 @@ class Worker {
       const Index depth = std::min(piece, depth_ - k);
       for (Index n = 0; n < outputs; n += OUTER_ROWS) {
         const Index height = std::min(OUTER_ROWS, outputs - n);
-        for (Index i = 0; i < height; ++i) to_floats(weights.type, weights.from(n + i, k).data, staged_[i], depth);
+        for (Index i = 0; i < height && !paired_; ++i) {
+          to_floats(weights.type, weights.from(n + i, k).data, staged_[i], depth);
+        }
+        const Stored scalars = paired_ ? weights.from(n, k) : stored(staged_, Type::F32);
         Stored upcoming = weights.from(n + height, k);
         if (n + height == outputs) upcoming = k + depth < depth_ ? weights.from(0, k + depth) : weights.from(outputs);
         for (Index i = 0; i < rows; i += PANEL) {
-          outer({staged_.data, staged_.stride, 1}, panel(i).from(k), by_output_.from(n, i), height,
-                std::min(PANEL, rows - i), depth, k > 0, i == 0 ? upcoming : Stored{});
+          outer(scalars, panel(i).from(k), by_output_.from(n, i), height, std::min(PANEL, rows - i), depth, k > 0,
+                i == 0 ? upcoming : Stored{});
         }
       }
     }
@@ -110,7 +129,7 @@ class Worker {
 
   // Row `k` of transposed weights or, past their end, the start of the next matrix.
   const char* upcoming_row(Stored weights, Index k) const {
-    return k < depth_ ? weights.from(k).data : weights.data + product_.weights.matrix_stride;
+    return k < inputs_ ? weights.from(k).data : weights.data + matrix_stride_;
   }
 
   void stream_transposed(Stored weights, Index outputs) {
@@ -123,30 +142,33 @@ class Worker {
 
   // Here the vectors run along the outputs, and the activations are broadcast.
   void multiply_transposed(Stored weights, Index outputs) {
-    const Matrix widened{staged_.data, by_row_.stride};
-    const Index rows = block_->rows, piece = TRANSPOSED_DEPTH;
+    const Matrix vectors{staged_.data, by_row_.stride};
+    const Index rows = block_->rows, piece = TRANSPOSED_DEPTH, per_step = paired_ ? 2 : 1;
     const Index bytes = outputs * size_of(weights.type), columns = round_up(ceil_div(outputs, piece), PANEL);
-    const Index share = ceil_div(piece, ceil_div(outputs, columns));
     for (Index k = 0; k < depth_; k += piece) {
-      const Index depth = std::min(piece, depth_ - k);
-      for (Index i = 0; i < depth; ++i) to_floats(weights.type, weights.from(k + i).data, widened[i], outputs);
-      const char* upcoming = upcoming_row(weights, k + depth);
+      const Index depth = std::min(piece, depth_ - k), share = ceil_div(per_step * depth, ceil_div(outputs, columns));
+      for (Index i = 0; i < depth; ++i) {
+        const char* from = weights.from(per_step * (k + i)).data;
+        paired_ ? pair_up(from, from + weights.stride, vectors[i], outputs)
+                : to_floats(weights.type, from, vectors[i], outputs);
+      }
+      const char* upcoming = upcoming_row(weights, per_step * (k + depth));
       for (Index n = 0; n < outputs; n += columns) {
         for (Index i = 0; i < share; ++i, upcoming += weights.stride) prefetch_bytes(upcoming, bytes);
-        outer({x_.data + k, x_.stride, 1}, widened.from(0, n), by_row_.from(0, n), rows,
+        outer(stored(x_.from(0, k), paired_ ? Type::PAIR : Type::F32), vectors.from(0, n), by_row_.from(0, n), rows,
               std::min(columns, outputs - n), depth, k > 0);
       }
     }
   }
 
-  void save(Index first_output, Index outputs) {
-    const Array& out = product_.out;
-    const Index offset = first_output * size_of(out.type);
+  void save(const Strip& strip) {
+    const auto& [weights, biases, out] = *strip.projection;
+    const Index offset = strip.first * size_of(out.type), outputs = strip.outputs;
     float bias[TRANSPOSED_STRIP];
-    if (product_.bias) to_floats(out.type, product_.bias + offset, bias, outputs);
+    if (biases) to_floats(out.type, biases + offset, bias, outputs);
     for (Index i = 0; i < block_->rows; ++i) {
       if (depth_ == 0) std::fill_n(by_row_[i], outputs, 0.f);
-      if (product_.bias) {
+      if (biases) {
         for (Index n = 0; n < outputs; ++n) by_row_[i][n] += bias[n];
       }
       from_floats(out.type, by_row_[i], out.at(row(i), block_->head) + offset, outputs);
@@ -154,36 +176,50 @@ class Worker {
   }
 
   const Product& product_;
-  const Index strip_, depth_;
-  const Block* block_ = nullptr;  // the one in `x_`
+  const bool transposed_;
+  const Index inputs_;
+  Index matrix_stride_;
+  const Block* block_ = nullptr;  // the one in `x_`, which these three describe
+  bool streamed_, paired_;
+  Index depth_;
   Matrix x_, staged_, by_output_, by_row_;
 };
 
 // The widest that gives each worker two tasks, in whole tiles.
-Index strip_for(const Weights& weights, Index blocks, Index workers) {
-  const Index outputs = ceil_div(weights.out, ceil_div(2 * workers, blocks));
-  if (weights.transposed) return std::min(TRANSPOSED_STRIP, round_up(outputs, 64));
-  return std::min(STRIP, round_up(outputs, 4 * OUTER_ROWS));
+Index strip_for(Index outputs, bool transposed, Index blocks, Index workers) {
+  const Index share = ceil_div(outputs, ceil_div(2 * workers, blocks));
+  if (transposed) return std::min(TRANSPOSED_STRIP, round_up(share, 64));
+  return std::min(STRIP, round_up(share, 4 * OUTER_ROWS));
 }
 
 void multiply(const Product& product) {
   constexpr Index READ_COST = 8;  // of a weight, in multiply-adds
-  const Weights& weights = product.weights;
   const Index blocks = product.blocks.size();
-  if (blocks == 0 || weights.out == 0) return;
-  const Index workers = workers_for((product.x.rows * product.x.heads + READ_COST * blocks) * weights.out * weights.in);
-  const Index strip = strip_for(weights, blocks, workers), strips = ceil_div(weights.out, strip);
-  parallel(blocks * strips, workers, [&](Tasks& tasks) {
-    Worker worker(product, strip);
-    for (Index task; tasks.take(task);) worker.run(product.blocks[task / strips], task % strips * strip);
+  Index outputs = 0;
+  for (const Projection& projection : product.projections) outputs += projection.weights.out;
+  if (blocks == 0 || outputs == 0) return;
+  const Index workers = workers_for((product.x.rows * product.x.heads + READ_COST * blocks) * outputs * product.x.width);
+  const Index width = strip_for(outputs, product.projections[0].weights.transposed, blocks, workers);
+  std::vector<Strip> strips;
+  for (const Projection& projection : product.projections) {
+    for (Index first = 0; first < projection.weights.out; first += width) {
+      strips.push_back({&projection, first, std::min(width, projection.weights.out - first)});
+    }
+  }
+  parallel(blocks * strips.size(), workers, [&](Tasks& tasks) {
+    Worker worker(product, width);
+    for (Index task; tasks.take(task);) worker.run(product.blocks[task / strips.size()], strips[task % strips.size()]);
   });
 }
 
 }  // namespace
 
-void head_linear(const Array& x, const Weights& weights, const char* bias, const Array& out) {
-  Product product{x, weights, bias, out, nullptr};
+void head_linear(const Array& x, const std::vector<Projection>& projections) {
+  Product product{x, projections, nullptr};
   for (Index head = 0; head < x.heads; ++head) product.add(head, head, 0, x.rows);
+  if (x.head_stride == 0) {
+    std::stable_sort(product.blocks.begin(), product.blocks.end(), [](auto& a, auto& b) { return a.first < b.first; });
+  }
   multiply(product);
 }
 
@@ -195,7 +231,8 @@ void routed_linear(const Array& x, const Weights& weights, const int64_t* expert
   }
   std::partial_sum(starts.begin(), starts.end(), starts.begin());
   for (Index row = x.rows - 1; row >= 0; --row) order[--starts[experts[row]]] = row;
-  Product product{x, weights, nullptr, out, order.data()};
+  const std::vector<Projection> projections{{weights, nullptr, out}};
+  Product product{x, projections, order.data()};
   for (Index expert = 0; expert < weights.count; ++expert) {
     product.add(expert, 0, starts[expert], starts[expert + 1] - starts[expert]);
   }

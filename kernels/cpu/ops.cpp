@@ -239,20 +239,36 @@ Tensor index_scores_op(const Tensor& query, const Tensor& weights, const Tensor&
   return out;
 }
 
-Tensor linear_op(const Tensor& x, const Tensor& weight, const MaybeTensor& bias) {
+// Several layers on one input, in one parallel region.
+std::vector<Tensor> linears_op(const Tensor& x, at::TensorList matrices, const c10::List<MaybeTensor>& biases) {
   const Array rows = array_of("x", x, {ANY, ANY});
-  const Weights weights = weights_of(weight, x, {ANY, rows.width});
-  if (bias) check_dtype("bias", *bias, x.scalar_type());
-  Tensor out = empty({rows.rows, weights.out}, x.scalar_type());
-  head_linear(rows, weights, bias ? data_of("bias", *bias, {weights.out}) : nullptr, array_of("out", out, out.sizes()));
-  return out;
+  TORCH_CHECK_VALUE(biases.size() == matrices.size(), "there are ", matrices.size(), " weights, but ", biases.size(),
+                    " biases");
+  std::vector<Tensor> outs;
+  std::vector<Projection> projections;
+  for (size_t i = 0; i < matrices.size(); ++i) {
+    const Weights weights = weights_of(matrices[i], x, {ANY, rows.width});
+    TORCH_CHECK_VALUE(!weights.transposed || matrices.size() == 1, "of several weights, each must have a last stride "
+                      "of 1, not strides ", matrices[i].strides());
+    const MaybeTensor bias = biases[i];
+    if (bias) check_dtype("bias", *bias, x.scalar_type());
+    const Tensor& out = outs.emplace_back(empty({rows.rows, weights.out}, x.scalar_type()));
+    projections.push_back(
+        {weights, bias ? data_of("bias", *bias, {weights.out}) : nullptr, array_of("out", out, out.sizes())});
+  }
+  head_linear(rows, projections);
+  return outs;
+}
+
+Tensor linear_op(const Tensor& x, const Tensor& weight, const MaybeTensor& bias) {
+  return linears_op(x, weight, c10::List<MaybeTensor>({bias}))[0];
 }
 
 Tensor head_linear_op(const Tensor& x, const Tensor& weight) {
   const Array rows = array_of("x", x, {ANY, ANY, ANY});
   const Weights weights = weights_of(weight, x, {rows.heads, ANY, rows.width});
   Tensor out = empty({rows.rows, rows.heads, weights.out}, x.scalar_type());
-  head_linear(rows, weights, nullptr, array_of("out", out, out.sizes()));
+  head_linear(rows, {{weights, nullptr, array_of("out", out, out.sizes())}});
   return out;
 }
 
@@ -277,6 +293,7 @@ NAMED_LIBRARY(OP_NAMESPACE, library) {
   library.def("prefill", on_cpu(prefill_op));
   library.def("index_scores", on_cpu(index_scores_op));
   library.def("linear", on_cpu(linear_op));
+  library.def("linears", on_cpu(linears_op));
   library.def("head_linear", on_cpu(head_linear_op));
   library.def("routed_linear", on_cpu(routed_linear_op));
 }

@@ -30,6 +30,14 @@ typedef float Quad __attribute__((vector_size(16)));
 
 enum class BFloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
+enum class Pair : uint32_t {};  // two bf16 values in the place of one float, the first in the low half
+
+// Whether the build multiplies pairs as they are, which takes half the instructions and no widening.
+#ifdef PAIRED_PRODUCTS
+constexpr bool MULTIPLIES_PAIRS = true;
+#else
+constexpr bool MULTIPLIES_PAIRS = false;
+#endif
 
 template <class V>
 INLINE V load(const void* from) {
@@ -44,6 +52,16 @@ INLINE void store(void* to, V value) {
 }
 
 INLINE Floats splat(float value) { return value - Floats{}; }  // unlike x + 0, x - 0 folds away
+
+// Adds both products of each lane's pairs.
+INLINE void multiply_add_pairs(Floats& sum, Floats a, Floats b) {
+#ifdef __AVX512BF16__
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum += Floats(Words(a) & 0xffff0000) * Floats(Words(b) & 0xffff0000);
+  sum += Floats(Words(a) << 16) * Floats(Words(b) << 16);
+#endif
+}
 
 // On AVX2 a full tile takes every register. Left to choose the instruction, GCC reloads operands and spills sums.
 INLINE void multiply_add(Floats& sum, Floats a, Floats b) {
@@ -102,14 +120,40 @@ INLINE Shorts to_half(Floats floats) {
 #endif
 
 INLINE Floats load_floats(const float* from) { return load<Floats>(from); }
+INLINE Floats load_floats(const Pair* from) { return load<Floats>(from); }
 INLINE Floats load_floats(const BFloat16* from) { return Floats(widen(load<Shorts>(from)) << 16); }
 INLINE Floats load_floats(const Float16* from) { return from_half(load<Shorts>(from)); }
 
 INLINE void store_floats(float* to, Floats floats) { store(to, floats); }
+INLINE void store_floats(Pair* to, Floats floats) { store(to, floats); }
 INLINE void store_floats(Float16* to, Floats floats) { store(to, to_half(floats)); }
 INLINE void store_floats(BFloat16* to, Floats floats) {
   const Words bits = Words(floats), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   store(to, narrow(select(floats == floats, rounded, Words{} + 0x7fc0)));
+}
+
+// Rounds two vectors to bf16, one after the other. Subnormals may become 0, as they do when pairs are multiplied.
+INLINE void store_factors(BFloat16* to, Floats first, Floats second) {
+#ifdef __AVX512BF16__
+  store(to, _mm512_cvtne2ps_pbh(second, first));
+#else
+  store_floats(to, first), store_floats(to + LANES, second);
+#endif
+}
+
+INLINE Floats pairs_of(const BFloat16* first, const BFloat16* second) {
+  return Floats(widen(load<Shorts>(first)) | widen(load<Shorts>(second)) << 16);
+}
+
+INLINE Floats pairs_of(Floats first, Floats second) {
+#ifdef __AVX512BF16__
+  const Words order = Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + (16 << 16);
+  return Floats(_mm512_permutexvar_epi16(__m512i(order), __m512i(_mm512_cvtne2ps_pbh(second, first))));
+#else
+  BFloat16 both[2 * LANES];
+  store_factors(both, first, second);
+  return pairs_of(both, both + LANES);
+#endif
 }
 
 // e^x for x <= 0, to fp32's precision. Keeps NaN, and gives 0 well before a subnormal, which is slow to multiply.
@@ -130,6 +174,22 @@ INLINE void transpose(Quad (&rows)[4]) {
   const Quad c = high(rows[0], rows[2]), d = high(rows[1], rows[3]);
   rows[0] = low(a, b), rows[1] = high(a, b), rows[2] = low(c, d), rows[3] = high(c, d);
 }
+
+#ifdef __AVX512F__
+INLINE void transpose(Floats (&rows)[LANES]) {
+  const Ints low = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23}, high = low + 8;
+  UNROLL for (int round = 0; round < 4; ++round) {  // each rotates an element's row and column number by one bit
+    Floats zipped[LANES];
+    UNROLL for (int i = 0; i < LANES; ++i) {
+      zipped[i] = _mm512_permutex2var_ps(rows[i / 2], __m512i(i % 2 ? high : low), rows[i / 2 + 8]);
+    }
+    UNROLL for (int i = 0; i < LANES; ++i) rows[i] = zipped[i];
+  }
+}
+using Square = Floats;  // a row of the largest block that is cheap to transpose
+#else
+using Square = Quad;
+#endif
 
 // Sums a vector's quads.
 INLINE Quad fold(Floats floats) {

@@ -17,6 +17,9 @@ INLINE void with_constant(Index count, Body body) {
 
 template <class Body>
 INLINE void with_type(Type type, Body body) {
+  if constexpr (MULTIPLIES_PAIRS) {
+    if (type == Type::PAIR) return body(Pair{});
+  }
   if (type == Type::F32) return body(float{});
   if (type == Type::BF16) return body(BFloat16{});
   body(Float16{});
@@ -41,18 +44,27 @@ INLINE Index even_piece(Index left, Index most) {
   return left <= 3 * most ? ceil_div(left, 3) : most;
 }
 
-template <int ROWS, int VECTORS>
+template <class T, int ROWS, int VECTORS>
 __attribute__((noinline)) void outer_tile(const Scalars& a, Matrix b, Matrix c, Index depth, bool add,
                                           const Stored& upcoming) {
-  Floats sums[ROWS][VECTORS] = {};
-  const float *scalars = a.data, *vectors = b.data;
+  // A pair's sum takes six cycles, so a narrow tile keeps even and odd steps apart to have enough in flight.
+  constexpr int CHAINS = std::is_same_v<T, Pair> && ROWS * VECTORS < 12 ? 2 : 1;
+  Floats sums[CHAINS][ROWS][VECTORS] = {};
+  const char* scalars = a.data;
+  const float* vectors = b.data;
   const Index row_stride = a.row_stride, depth_stride = a.depth_stride;
-  const auto step = [&]() __attribute__((always_inline)) {
+  const auto step = [&](int chain) __attribute__((always_inline)) {
     Floats loaded[VECTORS];
     UNROLL for (int j = 0; j < VECTORS; ++j) loaded[j] = load_floats(vectors + j * LANES);
     UNROLL for (int i = 0; i < ROWS; ++i) {
-      const Floats scalar = splat(scalars[i * row_stride]);
-      UNROLL for (int j = 0; j < VECTORS; ++j) sums[i][j] += scalar * loaded[j];
+      const Floats scalar = splat(load<float>(scalars + i * row_stride));
+      UNROLL for (int j = 0; j < VECTORS; ++j) {
+        if constexpr (std::is_same_v<T, Pair>) {
+          multiply_add_pairs(sums[chain][i][j], scalar, loaded[j]);
+        } else {
+          sums[chain][i][j] += scalar * loaded[j];
+        }
+      }
     }
     scalars += depth_stride, vectors += b.stride;
   };
@@ -61,14 +73,32 @@ __attribute__((noinline)) void outer_tile(const Scalars& a, Matrix b, Matrix c, 
     for (; k + 16 <= depth; k += 16) {
       const char* line = upcoming.from(0, k).data;
       UNROLL for (int i = 0; i < OUTER_ROWS; ++i) __builtin_prefetch(line + i * upcoming.stride, 0, 2);
-      _Pragma("GCC unroll 2") for (int i = 0; i < 16; ++i) step();
+      _Pragma("GCC unroll 1") for (int i = 0; i < 8; ++i) step(0), step(CHAINS - 1);
     }
   }
-  _Pragma("GCC unroll 2") for (; k < depth; ++k) step();
+  _Pragma("GCC unroll 1") for (; k + 2 <= depth; k += 2) step(0), step(CHAINS - 1);
+  if (k < depth) step(0);
   UNROLL for (int i = 0; i < ROWS; ++i) {
     UNROLL for (int j = 0; j < VECTORS; ++j) {
       float* to = c[i] + j * LANES;
-      store(to, add ? sums[i][j] + load_floats(to) : sums[i][j]);
+      const Floats sum = CHAINS == 1 ? sums[0][i][j] : sums[0][i][j] + sums[CHAINS - 1][i][j];
+      store(to, add ? sum + load_floats(to) : sum);
+    }
+  }
+}
+
+template <class T>
+void outer_tiles(Scalars a, Matrix b, Matrix c, Index rows, Index columns, Index depth, bool add, Stored upcoming) {
+  for (Index j = 0; j < columns; j += PANEL) {
+    Scalars scalars = a;
+    for (Index i = 0, height; i < rows; i += height, scalars.data += height * a.row_stride) {
+      height = even_piece(rows - i, OUTER_ROWS);
+      with_constant<OUTER_ROWS>(height, [&](auto tile_rows) {
+        with_constant<PANEL / LANES>(ceil_div(columns - j, LANES), [&](auto vectors) {
+          outer_tile<T, decltype(tile_rows)::value, decltype(vectors)::value>(scalars, b.from(0, j), c.from(i, j),
+                                                                              depth, add, upcoming);
+        });
+      });
     }
   }
 }
@@ -86,6 +116,12 @@ INLINE Floats load_half_step(const T* from, int half) {
   } else {
     return load_floats(from + half * LANES);
   }
+}
+
+template <class T>
+INLINE void multiply_add_as(Floats& sum, Floats a, Floats b) {
+  if constexpr (std::is_same_v<T, Pair>) return multiply_add_pairs(sum, a, b);
+  multiply_add(sum, a, b);
 }
 
 // Each step prefetches the next `pace` bytes from `upcoming`.
@@ -107,7 +143,7 @@ __attribute__((noinline)) void dot_tile(const Stored& a, Matrix b, Matrix c, Ind
       UNROLL for (int i = 0; i < DOT_ROWS; ++i) loaded[i] = load_half_step(source(i), half);
       UNROLL for (int j = 0; j < COLUMNS; ++j) {
         const Floats other = load_floats(b[j] + k + half * LANES);
-        UNROLL for (int i = 0; i < DOT_ROWS; ++i) multiply_add(sums[i][j], loaded[i], other);
+        UNROLL for (int i = 0; i < DOT_ROWS; ++i) multiply_add_as<T>(sums[i][j], loaded[i], other);
       }
       asm volatile("" ::: "memory");  // load again: there is no register to keep a value for the other half
     }
@@ -133,30 +169,33 @@ void from_floats(Type type, const float* from, void* to, Index count) {
   with_type(type, [&](auto element) { convert(from, static_cast<decltype(element)*>(to), count); });
 }
 
+void pair_up(const void* first, const void* second, float* to, Index count) {
+  const auto *low = static_cast<const BFloat16*>(first), *high = static_cast<const BFloat16*>(second);
+  Index i = 0;
+  _Pragma("GCC unroll 4") for (; i + LANES <= count; i += LANES) store(to + i, pairs_of(low + i, high + i));
+  if (i == count) return;
+  BFloat16 rest[2][LANES] = {};
+  std::memcpy(rest[0], low + i, (count - i) * sizeof(BFloat16));
+  std::memcpy(rest[1], high + i, (count - i) * sizeof(BFloat16));
+  store(to + i, pairs_of(rest[0], rest[1]));
+}
+
 void transpose(Matrix from, Matrix to, Index rows, Index columns) {
-  for (Index j = 0; j < columns; j += 4) {
-    for (Index i = 0; i < rows; i += 4) {
-      Quad block[4];
-      UNROLL for (int n = 0; n < 4; ++n) block[n] = load<Quad>(from[i + n] + j);
+  for (Index j = 0; j < columns; j += SQUARE) {
+    for (Index i = 0; i < rows; i += SQUARE) {
+      Square block[SQUARE];
+      UNROLL for (int n = 0; n < SQUARE; ++n) block[n] = load<Square>(from[i + n] + j);
       transpose(block);
-      UNROLL for (int n = 0; n < 4; ++n) store(to[j + n] + i, block[n]);
+      UNROLL for (int n = 0; n < SQUARE; ++n) store(to[j + n] + i, block[n]);
     }
   }
 }
 
 void outer(Scalars a, Matrix b, Matrix c, Index rows, Index columns, Index depth, bool add, Stored upcoming) {
-  for (Index j = 0; j < columns; j += PANEL) {
-    for (Index i = 0, height; i < rows; i += height) {
-      height = even_piece(rows - i, OUTER_ROWS);
-      const Scalars scalars{a.data + i * a.row_stride, a.row_stride, a.depth_stride};
-      with_constant<OUTER_ROWS>(height, [&](auto tile_rows) {
-        with_constant<PANEL / LANES>(ceil_div(columns - j, LANES), [&](auto vectors) {
-          outer_tile<decltype(tile_rows)::value, decltype(vectors)::value>(scalars, b.from(0, j), c.from(i, j), depth,
-                                                                           add, upcoming);
-        });
-      });
-    }
+  if constexpr (MULTIPLIES_PAIRS) {
+    if (a.type == Type::PAIR) return outer_tiles<Pair>(a, b, c, rows, columns, depth, add, upcoming);
   }
+  outer_tiles<float>(a, b, c, rows, columns, depth, add, upcoming);
 }
 
 void combine(Matrix a, Stored b, Matrix c, Index rows, Index columns, const char* upcoming) {

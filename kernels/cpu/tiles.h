@@ -30,20 +30,40 @@ struct Stored {
   }
 };
 
+INLINE Stored stored(Matrix matrix, Type type) {
+  return {reinterpret_cast<const char*>(matrix.data), type, matrix.stride * 4};
+}
+
 INLINE void prefetch_bytes(const char* first, Index bytes) {
   for (Index i = 0; i < bytes; i += 64) __builtin_prefetch(first + i, 0, 2);
 }
 
-// Works in blocks of 4 by 4, so both matrices need room for sizes rounded up to that.
+// Whether products of this type and depth take their operands as pairs. A matrix of floats then holds those.
+constexpr bool in_pairs(Type type, Index depth) { return MULTIPLIES_PAIRS && type == Type::BF16 && depth % 2 == 0; }
+
+// Pairs each of `count` bf16 values with the one at the same place in `second`. `to` needs room for whole vectors.
+void pair_up(const void* first, const void* second, float* to, Index count);
+
+constexpr Index SQUARE = sizeof(Square) / sizeof(float);
+
+// Works in squares, so both matrices need room for sizes rounded up to SQUARE.
 void transpose(Matrix from, Matrix to, Index rows, Index columns);
 
 constexpr Index OUTER_ROWS = 6;
 constexpr Index PANEL = REGISTERS / 8 * LANES;  // the columns of a tile
 
-// Floats with any strides.
+// Floats or pairs with any strides, which are in bytes.
 struct Scalars {
-  const float* data;
+  const char* data;
+  Type type;
   Index row_stride, depth_stride;
+
+  Scalars(Stored rows) : data(rows.data), type(rows.type), row_stride(rows.stride), depth_stride(4) {}
+  Scalars transposed() const {
+    Scalars other = *this;
+    other.row_stride = depth_stride, other.depth_stride = row_stride;
+    return other;
+  }
 };
 
 // c[i][j] = (or +=) sum over k of a[i][k] * b[k][j], for whole vectors of j. Meanwhile it prefetches the first `depth`

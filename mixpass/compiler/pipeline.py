@@ -14,6 +14,7 @@ from mixpass.compiler.builder import add_input, prune
 from mixpass.compiler.capture import Capture, CaptureError, capture
 from mixpass.compiler.collectives import check_collectives
 from mixpass.compiler.fuse_attention import fuse_attention
+from mixpass.compiler.fuse_linears import fuse_linears
 from mixpass.compiler.host_calls import HostCall, bind_host_calls
 from mixpass.compiler.lower_complex import lower_complex
 from mixpass.compiler.normalize import normalize
@@ -125,6 +126,7 @@ def rewrite(model: Any, backend: str) -> tuple[Report, Program | None]:
         return report, None
     logits = value(graph.output_node().all_input_nodes[0])
     route_linears(graph, backend)
+    fuse_linears(graph)
     takes_embeddings = admit_embeddings(graph, input_ids)
     trim_logits(graph, captured.length)
     caches = place(graph, placement, captured.weights, list(paging.caches.values()))

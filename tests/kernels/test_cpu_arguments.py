@@ -155,6 +155,8 @@ X, WEIGHT, STACK = torch.ones(2, 8), torch.ones(4, 8), torch.ones(3, 4, 8)
         ("linear", (X[None], WEIGHT, None), "x must have 2 dimensions"),
         ("linear", (X, WEIGHT, torch.ones(3)), "bias must have size 4"),
         ("linear", (X, WEIGHT, torch.ones(4).half()), "bias must have dtype"),
+        ("linears", (X, [WEIGHT, WEIGHT], [None]), "2 weights, but 1 biases"),
+        ("linears", (X, [WEIGHT, WEIGHT.T.contiguous().T], [None, None]), "each must have a last stride of 1"),
         ("head_linear", (torch.ones(2, 4, 8), STACK), "weight must have size 4"),
         ("routed_linear", (X, STACK, torch.tensor([0, 3])), "expert 3 is out of range"),
         ("routed_linear", (X, STACK, torch.tensor([-1, 0])), "expert -1 is out of range"),

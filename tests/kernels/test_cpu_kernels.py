@@ -16,16 +16,17 @@ from mixpass.kernels.layout import FP8, CacheLayout, CompactLayout
 from tests.kernels.cases import BF16, F16, F32, SIZES, Size, decode_case, embedded, ints, prefill_case
 
 RUNNABLE = {
+    "avx512_bf16": ["avx512_bf16", "avx2", "portable"],
     "avx512": ["avx512", "avx2", "portable"],
     "avx2": ["avx2", "portable"],
-    # "wide" has AVX-512's vectors and tiles, on any CPU. ATEN_CPU_CAPABILITY=default picks this line.
+    # "wide" has AVX-512's vectors, tiles and bf16 pairs, on any CPU. ATEN_CPU_CAPABILITY=default picks this line.
     "portable": ["portable", "wide"],
 }[build.native_instruction_set()]
 
 
 @pytest.fixture(params=RUNNABLE)
 def instruction_set(request, monkeypatch):
-    monkeypatch.setitem(build.INSTRUCTION_SETS, "wide", ("-DVECTOR_LANES=16", "-O1"))
+    monkeypatch.setitem(build.INSTRUCTION_SETS, "wide", ("-DVECTOR_LANES=16", "-DPAIRED_PRODUCTS", "-O1"))
     monkeypatch.setattr(backend, "load", lambda: build.load(request.param))
     monkeypatch.setattr(backend, "FAST_BF16_MATMUL", False)
 
@@ -77,6 +78,18 @@ def test_products_are_exact(dtype):
                 check_product("head_linear", x, weight)
                 check_product("head_linear", x[:, :1].expand_as(x), weight)
                 check_product("routed_linear", x[:, 0], weight, torch.randint(count, (rows,)))
+
+
+@pytest.mark.usefixtures("instruction_set", "threads")
+@pytest.mark.parametrize("amx", [False, True])
+def test_several_linears_on_one_input(monkeypatch, amx):
+    monkeypatch.setattr(backend, "FAST_BF16_MATMUL", amx)
+    for rows, dtype in (1, BF16), (20, F32), (135, BF16):
+        x = whole_numbers(rows, 66, dtype=dtype)
+        weights = [whole_numbers(outputs, 66, dtype=dtype) for outputs in (107, 0, 5, 200)]
+        biases = [None, None, whole_numbers(5, dtype=dtype), whole_numbers(200, dtype=dtype)]
+        for result, weight, bias in zip(backend.linears(x, weights, biases), weights, biases, strict=True):
+            assert torch.equal(result, (x.float() @ weight.float().T + (0 if bias is None else bias)).to(dtype))
 
 
 @pytest.mark.usefixtures("instruction_set", "threads")
@@ -204,5 +217,15 @@ def test_large_bf16_linears_go_to_torch_where_it_is_fast(monkeypatch):
 def test_avx512_compiles():
     """tiles.cpp uses all of simd.h's code for an instruction set."""
     source = build.SOURCES / "tiles.cpp"
-    command = ["c++", "-std=c++17", *build.FLAGS, *build.INSTRUCTION_SETS["avx512"], "-O1", "-S", "-o", "-", source]
+    command = [
+        "c++",
+        "-std=c++17",
+        *build.FLAGS,
+        *build.INSTRUCTION_SETS["avx512_bf16"],
+        "-O1",
+        "-S",
+        "-o",
+        "-",
+        source,
+    ]
     assert "%zmm" in subprocess.run(command, check=True, capture_output=True, text=True).stdout
