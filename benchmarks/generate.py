@@ -1,21 +1,28 @@
-"""`generate` against transformers at its best, on the CPU: python benchmarks/generate.py [chat] [long]
+"""Generation on the CPU, against transformers and llama.cpp: python benchmarks/generate.py [chat] [long] [single]
 
-Both sides start from the same bf16 weights and make the same number of tokens. transformers gets the faster of bf16
-and fp32, and the faster of `generate` and `generate_batch`. mixpass runs with its defaults, less prefix caching.
+All sides use the same threads and bf16 weights, and make the same number of tokens. transformers gets the faster of
+bf16 and fp32, and of `generate` and `generate_batch`. llama.cpp gets a random model of the same shape, prompts of the
+mean length, and the faster of flash attention on and off. mixpass runs with its defaults, less prefix caching.
+mixpass and llama.cpp take turns, and each is given its best round.
 """
 
 import argparse
 import copy
+import shutil
 import time
+from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.utils.collect_env import get_cpu_info, run
 from transformers import ContinuousBatchingConfig, GenerationConfig
-from workloads import WORKLOADS, Workload, left_padded
+from workloads import WORKLOADS, Workload, left_padded, lite, random_prompts
 
 import mixpass
 from mixpass.cli.demo import fastest_dtype
+
+PEERS = ["transformers", "llama.cpp"]
 
 
 def timed(action: Callable[[], object]) -> float:
@@ -40,14 +47,28 @@ def transformers_seconds(workload: Workload) -> dict[str, float]:
     }
 
 
-def mixpass_seconds(workload: Workload) -> float:
-    model, prompts, new_tokens = workload
-    fast = mixpass.compile(model, enable_prefix_caching=False)
-    fast.generate(**left_padded([prompts[0][:16]]), generation_config=greedy(2))
+def mixpass_seconds(fast: Any, workload: Workload) -> float:
+    _, prompts, new_tokens = workload
     before = fast.engine.stats.decode_tokens
     seconds = timed(lambda: fast.generate(**left_padded(prompts), generation_config=greedy(new_tokens)))
     assert fast.engine.stats.decode_tokens - before == len(prompts) * (new_tokens - 1)
     return seconds
+
+
+def mixpass_decode_seconds(fast: Any, workload: Workload) -> float:
+    """From the end of the prefill, which gives one more token."""
+    _, (prompt,), new_tokens = workload
+    request = fast.engine.submit(prompt, greedy(1 + new_tokens))
+    fast.engine.run_until(lambda: request.finish_reason)
+    return request.token_times[new_tokens] - request.token_times[0]
+
+
+def llama_cpp_seconds(workload: Workload, decode_only: bool) -> float:
+    import llama_cpp_peer
+
+    model, prompts, new_tokens = workload
+    runs = llama_cpp_peer.seconds(model.config, len(prompts), sum(map(len, prompts)) // len(prompts), new_tokens)
+    return min(run.decode if decode_only else sum(run) for run in runs)
 
 
 def machine() -> str:
@@ -57,16 +78,35 @@ def machine() -> str:
     )
 
 
+def compare(name: str, peers: list[str], rounds: int) -> None:
+    decode_only = name == "single"
+    workload = Workload(lite(), random_prompts(1, 4096), 128) if decode_only else WORKLOADS[name]()
+    fast = mixpass.compile(workload.model, enable_prefix_caching=False)
+    fast.generate(**left_padded([workload.prompts[0][:16]]), generation_config=greedy(2))
+    times: dict[str, list[float]] = defaultdict(list)
+    for _ in range(rounds):
+        times["mixpass"].append((mixpass_decode_seconds if decode_only else mixpass_seconds)(fast, workload))
+        if "llama.cpp" in peers:
+            times["llama.cpp"].append(llama_cpp_seconds(workload, decode_only))
+    if "transformers" in peers and not decode_only:
+        times |= {f"transformers {loop}": [seconds] for loop, seconds in transformers_seconds(workload).items()}
+    scale, unit = (1e3 / workload.new_tokens, "ms a token") if decode_only else (1, "s")
+    for side, each in times.items():
+        figures = ", ".join(f"{seconds * scale:.2f}" for seconds in each)
+        print(f"{name:8}{side:30}{min(each) / min(times['mixpass']):6.2f}x   {figures} {unit}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
-    names = parser.parse_args().workloads
+    parser.add_argument("workloads", nargs="*", default=[*WORKLOADS, "single"])
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    if "llama.cpp" in arguments.peers and not shutil.which("llama-batched-bench"):
+        parser.error("llama-batched-bench is not on PATH: see docs/performance.md, or pass --peers transformers")
     print(machine())
-    for name in names:
-        workload = WORKLOADS[name]()
-        ours, theirs = mixpass_seconds(workload), transformers_seconds(workload)
-        peers = ", ".join(f"{loop} {seconds:.1f} s" for loop, seconds in theirs.items())
-        print(f"{name}: mixpass {ours:.1f} s; transformers {peers}; {min(theirs.values()) / ours:.1f}x", flush=True)
+    for name in arguments.workloads:
+        compare(name, arguments.peers, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -33,6 +33,7 @@ class Section(NamedTuple):
 
 
 SECTION_TENSORS, SECTION_COUNTS = 6, 3
+NO_PREFILL = [np.zeros(size, np.int32) for size in (1, 0, 0, 0, 0, 0)]  # the arrays of an empty section
 
 
 class CachePlan(NamedTuple):
@@ -70,6 +71,10 @@ def _cache_plan(step: StepLayout, space: Space, expanded: int) -> HostPlan:
         (expanded, boundary, False),
         (boundary, len(row_starts) - 1, True),
     ):
+        if first == last and not in_place:  # as in every decode step, which has no time for numpy on nothing
+            arrays += NO_PREFILL
+            counts += [0] * SECTION_COUNTS
+            continue
         requests, rows = everyone[first:last], slice(row_starts[first], row_starts[last])
         lengths = requests.lengths if in_place else _keys(requests, space.window)
         places = requests.page_table if in_place else requests.last_slots(lengths)
@@ -107,8 +112,9 @@ class AttentionKind:
 
     def plan(self, step: StepLayout) -> HostPlan:
         space = Space(self.window)
-        head = step.requests(space)[: len(step.tokens.queries) - step.decodes]
-        own = _cache_plan(step, space, self._expanded_requests(head) if self.expandable else 0)
+        prefills = len(step.tokens.queries) - step.decodes
+        expanded = self._expanded_requests(step.requests(space)[:prefills]) if self.expandable and prefills else 0
+        own = _cache_plan(step, space, expanded)
         if not self.ratio:
             return own
         entries = _cache_plan(step, Space(ratio=self.ratio), 0)

@@ -91,6 +91,10 @@ struct Task {
   std::vector<float> partial = {};  // for each query, the output and then the log-sum-exp
 };
 
+struct Tile {
+  Index head, keys, places[TILE_KEYS];
+};
+
 // The keys that any of these rows reads.
 Span visible(const Rows& rows, Index request, Index first_row, Index last_row) {
   if (rows.sparse) return {0, rows.top_k};
@@ -127,17 +131,20 @@ class Worker {
     if (!source.expanded) values_ = keys_;
   }
 
-  void run(Task& task) {
+  // `following` is likely to be this worker's next task.
+  void run(Task& task, const Task& following) {
     const bool loaded = block_.first_row == task.block.first_row && block_.first_head == task.block.first_head;
     block_ = task.block;
     if (!loaded) load_queries();
     clear_sums();
-    locate(task.keys.first, task.keys.end);
+    upcoming_ = locate(task, task.keys.first);
     for (Index first = task.keys.first; first < task.keys.end; first += TILE_KEYS) {
-      const Span tile{first, first + located_};
-      load_keys();
-      locate(first + TILE_KEYS, task.keys.end);
-      for (Index query = 0; query < block_.queries(); query += PANEL) attend(query, tile);
+      const Tile tile = upcoming_;
+      const bool last = first + TILE_KEYS >= task.keys.end;
+      upcoming_ = last ? locate(following, following.keys.first) : locate(task, first + TILE_KEYS);
+      prefetched_ = 0;
+      load_keys(tile);
+      for (Index query = 0; query < block_.queries(); query += PANEL) attend(query, {first, first + tile.keys});
     }
     finish(task);
   }
@@ -174,11 +181,14 @@ class Worker {
     }
   }
 
-  // The values' products run along the keys, so their pairs are of two keys. An odd last one has a partner of no weight.
-  void load_keys() {
-    for (Index i = 0; i < located_; ++i) {
-      source_.read(places_[i], block_.first_head, keys_[i], values_[i]);
-      if (source_.paired && (i % 2 || i + 1 == located_)) pair_up(values_[i & ~1], values_[i], value_pairs_[i / 2], width_);
+  // The values' products run along the keys, so their pairs are of two keys. An odd last one has a partner of no
+  // weight.
+  void load_keys(const Tile& tile) {
+    for (Index i = 0; i < tile.keys; ++i) {
+      source_.read(tile.places[i], tile.head, keys_[i], values_[i]);
+      prefetch(i % 2);
+      if (source_.paired && (i % 2 || i + 1 == tile.keys))
+        pair_up(values_[i & ~1], values_[i], value_pairs_[i / 2], width_);
     }
   }
 
@@ -190,22 +200,25 @@ class Worker {
     std::fill_n(totals_, round_up(queries, LANES), 0.f);
   }
 
-  // Finds the places of the tile from `first`.
-  void locate(Index first, Index end) {
+  // Finds the places of the task's keys from `first`.
+  Tile locate(const Task& task, Index first) const {
     const Rows& rows = attention_.rows;
-    located_ = prefetched_ = 0;
-    for (Index position = first; position < std::min(end, first + TILE_KEYS); ++position) {
-      const Index place = rows.sparse ? rows.indices[block_.first_row * rows.top_k + position]
-                                      : source_.place(block_.request, position);
+    Tile tile;
+    tile.head = task.block.first_head, tile.keys = 0;
+    for (Index position = first; position < std::min(task.keys.end, first + TILE_KEYS); ++position) {
+      const Index place = rows.sparse ? rows.indices[task.block.first_row * rows.top_k + position]
+                                      : source_.place(task.block.request, position);
       if (rows.sparse && place == -1) continue;
       check_index(source_.place_name, place, source_.places);
-      places_[located_++] = place;
+      tile.places[tile.keys++] = place;
     }
+    return tile;
   }
 
-  // Called between products, a few keys at a time: a longer burst would stall them.
+  // Called all through the work on a tile, a few keys at a time: a longer burst would stall it.
   void prefetch(Index keys) {
-    for (; keys > 0 && prefetched_ < located_; --keys) source_.prefetch(places_[prefetched_++], block_.first_head);
+    for (; keys > 0 && prefetched_ < upcoming_.keys; --keys)
+      source_.prefetch(upcoming_.places[prefetched_++], upcoming_.head);
   }
 
   Span visible_to(Index first_query, Index last_query) const {
@@ -221,17 +234,21 @@ class Worker {
     const Index keys = span.size();
     if (keys == 0) return;
     scores_.stride = panel_width(first) + (uses_dot(first) ? LANES : 0);
-    const Stored key_rows = stored(keys_.from(skipped), type_);
-    if (uses_dot(first)) {
-      dot(key_rows, queries_.from(first), scores_, keys, count, depth_);
-    } else {
-      outer(key_rows, panel(first), scores_, keys, count, depth_, false);
+    for (Index key = 0; key < keys; key += OUTER_ROWS) {
+      const Stored key_rows = stored(keys_.from(skipped + key), type_);
+      const Index height = std::min(OUTER_ROWS, keys - key);
+      prefetch(2);
+      if (uses_dot(first)) {
+        dot(key_rows, queries_.from(first), scores_.from(key), height, count, depth_);
+      } else {
+        outer(key_rows, panel(first), scores_.from(key), height, count, depth_, false);
+      }
     }
     const bool masked = span.first < all.first || span.end > all.end;
     for (Index i = 0; i < count; i += LANES) soften(first + i, scores_.from(0, i), span, masked);
     const Matrix values = source_.paired ? value_pairs_.from(skipped / 2) : values_.from(skipped);
     for (Index column = 0; column < width_; column += PANEL) {
-      prefetch(ceil_div(TILE_KEYS * PANEL, width_));
+      prefetch(ceil_div(TILE_KEYS / 6 * PANEL, width_));
       outer(Scalars(stored(scores_, type_)).transposed(), values.from(0, column), out_.from(first, column), count,
             std::min(PANEL, width_ - column), source_.paired ? ceil_div(keys, 2) : keys, true);
     }
@@ -302,7 +319,8 @@ class Worker {
   Block block_ = {-1, -1, 0, 0, 0};  // the one in `queries_`
   Matrix queries_, keys_, values_, value_pairs_, scores_, out_;
   float *peaks_, *totals_;
-  Index places_[TILE_KEYS], located_, prefetched_;  // of the next tile
+  Tile upcoming_;
+  Index prefetched_;
 };
 
 // Saves the results of up to MERGE_QUERIES queries from `first`, of the block whose first part is `parts[0]`.
@@ -368,7 +386,7 @@ void attend(const Attention& attention, const KeySource& source) {
 
   parallel(tasks.size(), workers, [&](Tasks& mine) {
     Worker worker(attention, source, most_queries);
-    for (Index task; mine.take(task);) worker.run(tasks[task]);
+    for (Index task; mine.take(task);) worker.run(tasks[task], tasks[(task + 1) % tasks.size()]);
   });
   parallel(merges.size(), workers, [&](Tasks& mine) {
     for (Index task; mine.take(task);) merge(attention, &tasks[merges[task].first], merges[task].second);

@@ -46,10 +46,11 @@ class Worker {
     x_.stride = staged_.stride = padded_stride(inputs_);
     by_output_.stride = padded_stride(rows);
     by_row_.stride = padded_stride(strip);
-    scratch({{&x_.data, rows * x_.stride},
-             {&staged_.data, std::max(std::max(OUTER_ROWS, SQUARE) * staged_.stride, TRANSPOSED_DEPTH * by_row_.stride)},
-             {&by_output_.data, STRIP * by_output_.stride},
-             {&by_row_.data, rows * by_row_.stride}});
+    scratch(
+        {{&x_.data, rows * x_.stride},
+         {&staged_.data, std::max(std::max(OUTER_ROWS, SQUARE) * staged_.stride, TRANSPOSED_DEPTH * by_row_.stride)},
+         {&by_output_.data, STRIP * by_output_.stride},
+         {&by_row_.data, rows * by_row_.stride}});
   }
 
   void run(const Block& block, const Strip& strip) {
@@ -87,7 +88,8 @@ class Worker {
 
   void load(const Block& block, const Weights& weights) {
     block_ = &block;
-    const bool pairs = in_pairs(weights.type, inputs_), few = block.rows <= (pairs ? STREAMED_PAIRED_ROWS : STREAMED_ROWS);
+    const bool pairs = in_pairs(weights.type, inputs_),
+               few = block.rows <= (pairs ? STREAMED_PAIRED_ROWS : STREAMED_ROWS);
     streamed_ = transposed_ && few && weights.out % LANES == 0 && inputs_ % COMBINE_DEPTH == 0;
     paired_ = pairs && !streamed_;
     const Array x = paired_ ? product_.x.as_pairs() : product_.x;
@@ -198,7 +200,8 @@ void multiply(const Product& product) {
   Index outputs = 0;
   for (const Projection& projection : product.projections) outputs += projection.weights.out;
   if (blocks == 0 || outputs == 0) return;
-  const Index workers = workers_for((product.x.rows * product.x.heads + READ_COST * blocks) * outputs * product.x.width);
+  const Index workers =
+      workers_for((product.x.rows * product.x.heads + READ_COST * blocks) * outputs * product.x.width);
   const Index width = strip_for(outputs, product.projections[0].weights.transposed, blocks, workers);
   std::vector<Strip> strips;
   for (const Projection& projection : product.projections) {

@@ -215,17 +215,7 @@ def test_large_bf16_linears_go_to_torch_where_it_is_fast(monkeypatch):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
 def test_avx512_compiles():
-    """tiles.cpp uses all of simd.h's code for an instruction set."""
-    source = build.SOURCES / "tiles.cpp"
-    command = [
-        "c++",
-        "-std=c++17",
-        *build.FLAGS,
-        *build.INSTRUCTION_SETS["avx512_bf16"],
-        "-O1",
-        "-S",
-        "-o",
-        "-",
-        source,
-    ]
-    assert "%zmm" in subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    """On any x86 CPU."""
+    flags = *build.FLAGS, *build.INSTRUCTION_SETS["avx512_bf16"]
+    command = ["c++", "-std=c++17", *flags, "-O1", "-S", "-o", "-", build.SOURCES / "tiles.cpp"]
+    assert "vdpbf16ps" in subprocess.run(command, check=True, capture_output=True, text=True).stdout

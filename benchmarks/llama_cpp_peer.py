@@ -12,8 +12,6 @@ from typing import Any, NamedTuple
 import gguf
 import torch
 
-PROGRAM = "llama-batched-bench"
-
 
 class Seconds(NamedTuple):
     prefill: float
@@ -64,7 +62,7 @@ def seconds(config: Any, requests: int, prompt_tokens: int, new_tokens: int) -> 
         path = Path(folder) / "model.gguf"
         write_gguf(config, path)
         for flash in "on", "off":
-            command = [PROGRAM, "-m", str(path), "-fa", flash, "--output-format", "jsonl", *flags]
+            command = ["llama-batched-bench", "-m", str(path), "-fa", flash, "--output-format", "jsonl", *flags]
             output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
             row = next(json.loads(line) for line in output.splitlines() if line.startswith("{"))
             runs.append(Seconds(row["t_pp"], row["t_tg"]))
