@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import mixpass
+from mixpass import ops
 from mixpass.compiler import capture
 from mixpass.patterns.graph import op_name
 from tests import oracle
@@ -79,5 +80,12 @@ def test_only_the_rows_that_need_logits_reach_the_head():
         engine.submit(prompt, max_new_tokens=1)
     with torch.profiler.profile(record_shapes=True) as profile:
         engine.step()
-    linears = [event.input_shapes[:2] for event in profile.events() if event.name == "mixpass::linear"]
+    linears = [event.input_shapes[:2] for event in profile.events() if event.name.startswith("mixpass::linear")]
     assert linears[0][0] == [50, 64] and linears[-1] == [[2, 64], [256, 64]]
+
+
+def test_linears_that_share_an_input_are_one_call():
+    pieces = oracle.exact(oracle.shared_model("deepseek_v3"), backend="cpu").engine.runner.program.partition.pieces
+    calls = [node for piece in pieces for node in piece.module.graph.nodes if node.target is ops.linears]
+    # The queries with the latent, the dense layer's gate with its up, and the shared expert's.
+    assert [len(node.args[1]) for node in calls] == [2, 2, 2]
