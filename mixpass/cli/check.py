@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
     model = load_model(arguments)
     runner = compile_model(model, options).engine.runner
     with waiting("Running the unmodified model"), torch.no_grad():
-        reference = model(torch.tensor([token_ids], device=model.device), use_cache=False).logits[0]
+        reference = model(torch.tensor([token_ids], device=runner.device), use_cache=False).logits[0]
     results = {"unmodified": agreement(reference, reference, token_ids)}
     for path in ("prefill", "decode"):
         steps = cached_logits(runner, token_ids, decode=path == "decode")

@@ -1,23 +1,24 @@
 """A checksum of a model's weights. Nothing else sees a write through `.data`."""
 
 from collections import defaultdict
-from itertools import chain
 
 import torch
+
+from mixpass.placement import stored_weights
+from mixpass.ranks import ranks_of
 
 WORDS = (torch.int64, torch.int32, torch.int16, torch.int8)
 GOLDEN = -0x61C8864680B583EB  # 2**64 over the golden ratio, as an int64
 
 
 def weights_checksum(model: torch.nn.Module) -> list[int]:
-    """One number for each device, from each matrix's row and column sums, taken over its bits as wrapping integers.
+    """A number for each device and rank, from each matrix's row and column sums over its bits as wrapping integers.
 
     They show a change of a single bit, and a permutation. Flips of a word's top bit cancel in pairs, so the rows are
     summed as floats too. The cost is three reads of the weights.
     """
     sums = defaultdict(list)
-    for tensor in chain(model.parameters(), model.buffers()):
-        tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor  # a rank checks its own shard
+    for tensor in stored_weights(model):
         if tensor.is_meta or not tensor.numel():
             continue
         words = _as_words(tensor.detach())
@@ -27,7 +28,8 @@ def weights_checksum(model: torch.nn.Module) -> list[int]:
             sums[tensor.device] += [words.sum(1, dtype=words.dtype), words.sum(0, dtype=words.dtype)]
             if tensor.is_floating_point() and tensor.itemsize > 1:
                 sums[tensor.device].append(_as_words(tensor.detach().sum(-1).flatten())[0])
-    return [_fold(torch.cat(parts).long()) for parts in sums.values()]
+    own = [_fold(torch.cat(parts).long()) for parts in sums.values()]
+    return [number for shard in ranks_of(model).share("the weights' checksum", own) for number in shard]
 
 
 def _as_words(tensor: torch.Tensor) -> torch.Tensor:

@@ -12,6 +12,7 @@ import torch
 from transformers.generation import AssistedCandidateGenerator
 
 from mixpass.errors import RequestError
+from mixpass.model import model_device
 
 # transformers tells the user that a filter "may be ignored" unless greedy search has it at its default.
 GREEDY = {"do_sample": False, "temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": None, "typical_p": 1.0}
@@ -85,7 +86,7 @@ class Drafters:
         config = copy.deepcopy(config)
         # The likeliest guess is the best one, and the request's own processors and criteria judge it.
         vars(config).update(GREEDY, num_return_sequences=1, stop_strings=None, max_length=max_length)
-        device = self.model.device
+        device = model_device(self.model)
         ids = torch.tensor([prompt], device=device)
 
         def candidates() -> Any:

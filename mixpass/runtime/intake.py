@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 
 from mixpass.errors import RequestError
-from mixpass.model import embedding_shape
+from mixpass.model import embedding_shape, model_device
 from mixpass.runtime.request import Request, as_ids
 from mixpass.runtime.settings import (
     Settings,
@@ -65,7 +65,7 @@ def make_request(
         check_config(config, vocab_size)
         if negative_prompt_ids is not None and config.guidance_scale in (None, 1):
             raise RequestError("negative_prompt_ids needs a guidance_scale other than 1")
-        inputs = torch.tensor([prompt], device=model.device) if inputs_embeds is None else inputs_embeds[None]
+        inputs = torch.tensor([prompt], device=model_device(model)) if inputs_embeds is None else inputs_embeds[None]
         config = model._prepare_generated_length(
             config,
             **default_lengths,
@@ -81,7 +81,7 @@ def make_request(
             encoder_input_ids=inputs,
             prefix_allowed_tokens_fn=prefix_allowed_tokens_fn,
             logits_processor=logits_processor,
-            device=model.device,
+            device=model_device(model),
             negative_prompt_ids=negative_prompt_ids,
         )
         drafter = engine.drafter(

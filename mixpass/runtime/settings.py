@@ -11,6 +11,7 @@ import transformers as hf
 from transformers.generation import GenerationMode
 
 from mixpass.errors import MixpassError, RequestError
+from mixpass.model import model_device
 
 Processor = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 Criterion = Callable[..., Any]
@@ -154,7 +155,7 @@ def prepare_config(model: Any, generation_config: Any, fields: dict[str, Any]) -
         raise RequestError(f"the engine cannot serve {reason}; call generate for that")
     if unknown:
         raise RequestError(f"unknown generation settings: {', '.join(unknown)}")
-    model._prepare_special_tokens(config, True, device=model.device)
+    model._prepare_special_tokens(config, True, device=model_device(model))
     sources = (fields, vars(generation_config) if generation_config else {}, vars(model.generation_config))
     defaults = {
         f"has_default_{name}": all(source.get(name) is None for source in sources)

@@ -70,6 +70,7 @@ class ShardedEngine(Engine):
         for seed, request in enumerate(unseeded, _common_seed(ranks, "a new request", bool(unseeded))):
             request.seed = seed
         for request in requests:
-            if (settings := request.settings) and settings.criteria:
-                request.settings = replace(settings, criteria=tuple(agreed_criteria(settings.criteria, ranks)))
+            settings = request.settings
+            if settings and (criteria := tuple(agreed_criteria(settings.criteria, ranks))) != settings.criteria:
+                request.settings = replace(settings, criteria=criteria)
         super().enqueue(requests)
