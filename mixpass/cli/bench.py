@@ -69,8 +69,10 @@ def _machine(model: Any) -> str:
     import torch
     from torch.utils import collect_env
 
-    if model.device.type == "cuda":
-        return str(torch.cuda.get_device_name(model.device))
+    from mixpass.model import model_device
+
+    if (device := model_device(model)).type == "cuda":
+        return str(torch.cuda.get_device_name(device))
     lines = collect_env.get_cpu_info(collect_env.run).splitlines()
     name = next((line.split(":")[1].strip() for line in lines if line.startswith("Model name")), platform.machine())
     return f"{name}, threads: {torch.get_num_threads()}"

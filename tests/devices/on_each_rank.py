@@ -149,7 +149,7 @@ def main():
     outputs = example("data_parallel", FOLDER / "prompts.txt", "--model", FOLDER / "moe")["outputs"]
     assert on_both(len(outputs)) == [2, 1]
     with mock.patch.object(capture, "stamp_layer", wraps=capture.stamp_layer) as stamp:
-        fast, whole = example("tensor_parallel", FOLDER / "moe", *QUESTIONS)["model"], load("moe")
+        fast, whole = example("tensor_parallel", "--model", FOLDER / "moe", *QUESTIONS)["model"], load("moe")
     assert stamp.call_count == 1  # the second layer of experts is not traced
     assert fast.model.layers[1].mlp.experts.down_proj.to_local().shape[0] == 2  # of 4
     equals_the_whole_model(fast, whole)
