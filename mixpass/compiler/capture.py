@@ -24,7 +24,7 @@ from torch.utils import _pytree as pytree
 from mixpass.adapters import use_traceable_adapters
 from mixpass.compiler import markers
 from mixpass.compiler.builder import add_input, replace
-from mixpass.compiler.collectives import FunctionalCollectives
+from mixpass.compiler.collectives import FunctionalCollectives, sharding_unguarded
 from mixpass.compiler.host_calls import HostCall, install_host_calls
 from mixpass.compiler.likeness import Survey, find_layers, tensors_in
 from mixpass.compiler.out_of_place import out_of_place
@@ -174,7 +174,7 @@ def _instrumented(
                 call = functools.partial(run_layer, path, module, call)
             module._call_impl = functools.partial(scopes.run, path, path in layers, call)
         try:
-            with mode:
+            with mode, sharding_unguarded(scopes.shape_env):
                 yield calls
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]

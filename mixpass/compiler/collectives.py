@@ -1,6 +1,9 @@
 """The collectives of a sharded model: how they enter its trace, and what must hold of them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -30,6 +33,27 @@ class FunctionalCollectives(TorchFunctionMode):
         if getattr(function, "__module__", None) == dist.distributed_c10d.__name__:
             raise RuntimeError(f"it calls torch.distributed.{function.__name__}, which mixpass has no rule for")
         return function(*args, **(kwargs or {}))
+
+
+@contextmanager
+def sharding_unguarded(shape_env: Any) -> Iterator[None]:
+    """DTensor asks whether there are tokens enough for every rank when it lists the ways to shard an op.
+
+    That is no branch of the model: every way gives the same value, and the one that it takes is proved like all else.
+    """
+    if not (dist.is_available() and dist.is_initialized()):
+        yield
+        return
+    from torch.distributed.tensor._sharding_prop import ShardingPropagator
+
+    theirs = ShardingPropagator.propagate_op_sharding_non_cached
+
+    def choose(*args: Any) -> Any:
+        with shape_env.suppress_guards():
+            return theirs(*args)
+
+    with mock.patch.object(ShardingPropagator, theirs.__name__, choose):
+        yield
 
 
 def _members(node: Node) -> list[int]:
