@@ -27,6 +27,7 @@ from mixpass.compiler.positions import feed_positions
 from mixpass.compiler.report import Finding, Report
 from mixpass.compiler.respell_attention import respell_attention
 from mixpass.compiler.route_linears import route_linears
+from mixpass.compiler.skip_idle_rows import skip_idle_rows
 from mixpass.compiler.trim_logits import admit_embeddings, trim_logits
 from mixpass.patterns.attention import match_attention
 from mixpass.patterns.graph import Refusal, aten, dynamic_dims, operand, value
@@ -126,6 +127,8 @@ def rewrite(model: Any, backend: str) -> tuple[Report, Program | None]:
         return report, None
     logits = value(graph.output_node().all_input_nodes[0])
     route_linears(graph, backend)
+    if collectives:
+        skip_idle_rows(graph)
     fuse_linears(graph)
     takes_embeddings = admit_embeddings(graph, input_ids)
     trim_logits(graph, captured.length)

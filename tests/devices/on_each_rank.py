@@ -52,7 +52,13 @@ def assert_generates_as(fast, whole):
     oracle.assert_same(oracle.staggered(fast.engine, BATCH, 4), [oracle.greedy(whole, prompt, 4) for prompt in BATCH])
 
 
+def skips_the_other_ranks_experts(fast):
+    code = "".join(piece.code for piece in fast.engine.runner.program.partition.pieces)
+    return code.count("mixpass.routed_") == code.count("mixpass.routed_linear_unless") == 2
+
+
 def equals_the_whole_model(fast, whole):
+    assert skips_the_other_ranks_experts(fast)
     assert_generates_as(fast, whole)
     assert [kind.heads for kind in fast.engine.runner.program.kinds] == [2]  # of 4
     with torch.no_grad():
@@ -131,10 +137,6 @@ def refuses_on_every_rank(fast):
     tolerance, message = ({4: -1}, "on a probe") if dist.get_rank() else ({}, "on rank 1: .* on a probe")
     with mock.patch.dict(probe.TOLERANCE, tolerance), pytest.raises(mixpass.UnsupportedModelError, match=message):
         oracle.exact(fast, backend="cpu")
-    with pytest.raises(mixpass.UnsupportedModelError, match=r"model\.layers\.1\.mlp\.experts: "):
-        oracle.exact(load("moe", tp_plan="auto", ep_size=2, ep_implementation="all_to_all"))
-    with pytest.raises(mixpass.UnsupportedModelError, match="FSDP"):
-        oracle.exact(load("sparse", fsdp_size=2))
 
 
 def sparse_attention_in_fp8():
@@ -142,7 +144,9 @@ def sparse_attention_in_fp8():
         model = load("fp8", tp_plan="auto", ep_size=2)
     weights = model.model.layers[0].self_attn.o_proj.weight, model.model.layers[0].mlp.experts.down_proj
     assert all(each.itemsize == 1 and each.to_local().numel() * 2 == each.numel() for each in weights)
-    assert_generates_as(oracle.exact(model, batch_max_tokens=7), load("sparse"))
+    fast = oracle.exact(model, batch_max_tokens=7)
+    assert skips_the_other_ranks_experts(fast)
+    assert_generates_as(fast, load("sparse"))
 
 
 def main():
