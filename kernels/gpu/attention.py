@@ -65,6 +65,7 @@ def find_work(
     lengths: tl.tensor,
     reach: tl.tensor,
     tiles: tl.tensor,
+    least_share: tl.tensor,
     shape: tl.constexpr,
     tile: tl.constexpr,
 ) -> Work:
@@ -82,7 +83,8 @@ def find_work(
     highest = tl.minimum(past + (top + tile.rows - 1) // shape.group, length - 1)
     first = tl.maximum(lowest + 1 - reach, 0)
     end = tl.where(top < count * shape.group, highest + 1, 0)
-    share = tl.cdiv(tl.maximum(end - first, 0), tl.num_programs(1) * tile.step) * tile.step
+    share = tl.maximum(tl.cdiv(tl.maximum(end - first, 0), tl.num_programs(1)), least_share)
+    share = tl.cdiv(share, tile.step) * tile.step
     first += tl.program_id(1) * share
     return Work(
         owner=owner,
@@ -132,7 +134,7 @@ def attend(
             present = places >= 0
         else:
             places = locate(source, positions, present)
-        keys, rope_keys, values = fetch(source, places, present, shape)
+        keys, rope_keys, values = fetch(source, places, present, shape, tile)
         if shape.expanded:  # its larger tiles would spill with a split fp32 operand
             keys, rope_keys, values = cast(keys, dtype), cast(rope_keys, dtype), cast(values, dtype)
         # Triton lays a dot that feeds another along the rows alone, so at 64 rows both warpgroups would compute all

@@ -21,14 +21,14 @@ def _locate(source: tl.tuple, positions: tl.tensor, present: tl.tensor) -> tl.te
 
 
 @triton.jit
-def _fetch(source: tl.tuple, slots: tl.tensor, present: tl.tensor, shape: tl.constexpr) -> tl.tuple:
+def _fetch(source: tl.tuple, slots: tl.tensor, present: tl.tensor, shape: tl.constexpr, tile: tl.constexpr) -> tl.tuple:
     cache, stride, _, _ = source
     layout: tl.constexpr = shape.layout
-    latent, rope = load_tokens(cache, stride, slots, present, layout)
+    latent, rope = load_tokens(cache, stride, slots, present, layout, tile.rows < 64)
     return latent, rope, latent
 
 
-@triton.jit(do_not_specialize=[*ROW_ARGUMENTS, "page_table", "table_stride"])
+@triton.jit(do_not_specialize=[*ROW_ARGUMENTS, "page_table", "table_stride", "least_share"])
 def decode_kernel(
     out: tl.tensor,
     parts: tl.tensor,
@@ -43,6 +43,7 @@ def decode_kernel(
     indices: tl.tensor,
     reach: tl.tensor,
     tiles: tl.tensor,
+    least_share: tl.tensor,
     scale: tl.tensor,
     stride: tl.constexpr,
     page_size: tl.constexpr,
@@ -50,7 +51,7 @@ def decode_kernel(
     tile: tl.constexpr,
 ) -> None:
     """Writes lse [T, H, splits], and out [T, H, rank] if there is one split, else parts [T, H, splits, rank]."""
-    work = find_work(query_starts, lengths, reach, tiles, shape, tile)
+    work = find_work(query_starts, lengths, reach, tiles, least_share, shape, tile)
     source = (cache, stride, page_table + work.owner.to(tl.int64) * table_stride, page_size)
     result, result_lse = attend(query, query_rope, scale, work, indices, source, _locate, _fetch, shape, tile)
     splits = tl.num_programs(1)
@@ -83,6 +84,8 @@ def decode(
     queries = strided(query, tokens, heads, rank), strided(query_rope, tokens, heads, layout.rope)
     pages = keys.cache, keys.page_table.contiguous(), keys.page_table.shape[1]
     constants = cache_stride(keys.cache, layout), keys.page_size, shape
-    arguments = parts, lse, *queries, *pages, *row_arguments, float(scale), *constants
+    # Short requests are split less. Half, since a CUDA graph's bound may be twice the longest length.
+    least_share = most_keys // splits // 2
+    arguments = parts, lse, *queries, *pages, *row_arguments, least_share, float(scale), *constants
     launch(decode_kernel, (programs, splits), tile, out, *arguments)
     return out, merge(out, parts, lse) if merged else lse.squeeze(2)

@@ -69,7 +69,7 @@ def index_scores_kernel(
         if most > left:
             present = positions < most
             slots = find_slots(page_table + request.to(tl.int64) * table_stride, page_size, positions, present)
-            keys = operand(load_tokens(cache, stride, slots, present, layout)[0], triton_dtype(dtype))
+            keys = operand(load_tokens(cache, stride, slots, present, layout, True)[0], triton_dtype(dtype))
             for row in range(top, end):
                 token = tl.cast(row, tl.int64)
                 total = _score(keys, query, weights, token, heads, layout.rank, dtype, tile)

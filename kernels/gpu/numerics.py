@@ -56,15 +56,18 @@ fma.rn.bf16x2 $1, high, unit, zero;
 
 
 @triton.jit
-def from_e4m3(codes: tl.tensor) -> tl.tensor:
-    """Bytes to bf16, exactly, but for the NaN code. sm_80 has no such conversion."""
+def from_e4m3(codes: tl.tensor, opaque: tl.constexpr) -> tl.tensor:
+    """Bytes to bf16, exactly, but for the NaN code. sm_80 has no such conversion.
+
+    `opaque` hides from Triton that the values were bytes, or it would lay out an mma in a way that ldmatrix cannot
+    transpose. A loop of tcgen05 dots does not compile with it.
+    """
     if INTERPRETED:
         # With its sign kept on top and the rest moved up by 4, a code is the bf16 of 2**-120 times its value.
         small = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 4 & -0x7810).to(tl.bfloat16, bitcast=True)
         values = cast(widen(small) * 2.0**120, tl.bfloat16)
     else:
-        # If it were pure, Triton would lay out the dots for bytes, in a way that ldmatrix cannot transpose.
-        values = tl.inline_asm_elementwise(FROM_E4M3, "=r,=r,r", [codes], tl.bfloat16, is_pure=False, pack=4)
+        values = tl.inline_asm_elementwise(FROM_E4M3, "=r,=r,r", [codes], tl.bfloat16, is_pure=not opaque, pack=4)
     return values
 
 

@@ -17,7 +17,9 @@ def _locate(source: tl.tuple, positions: tl.tensor, present: tl.tensor) -> tl.te
 
 
 @triton.jit
-def _fetch(source: tl.tuple, places: tl.tensor, present: tl.tensor, shape: tl.constexpr) -> tl.tuple:
+def _fetch(
+    source: tl.tuple, places: tl.tensor, present: tl.tensor, shape: tl.constexpr, tile: tl.constexpr
+) -> tl.tuple:
     _, keys, rope, values = source
     head = tl.program_id(2)
     key_tile = load_rows(row_starts(keys, places, head), present, shape.key_width)
@@ -44,7 +46,7 @@ def prefill_kernel(
     shape: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    work = find_work(query_starts, lengths, reach, tiles, shape, tile)
+    work = find_work(query_starts, lengths, reach, tiles, 0, shape, tile)
     if work.end > 0 or shape.sparse:  # the grid is sized for the longest chunk
         source = (tl.load(starts + work.owner, not shape.sparse), keys, rope, values)
         result, result_lse = attend(query, query_rope, scale, work, indices, source, _locate, _fetch, shape, tile)

@@ -15,20 +15,27 @@ from mixpass.kernels.layout import Layout
 
 @triton.jit
 def _dequantize(
-    starts: tl.tensor, valid: tl.tensor, scales: tl.tensor, stored: tl.constexpr, width: tl.constexpr
+    starts: tl.tensor,
+    valid: tl.tensor,
+    scales: tl.tensor,
+    stored: tl.constexpr,
+    width: tl.constexpr,
+    opaque: tl.constexpr,
 ) -> tl.tensor:
     """[rows, width] from `stored` bytes. Exact in bf16, as a code and a scale have four significant bits each.
 
     e4m3's NaN code needs no care, since its group's scale is not finite either.
     """
     columns = tl.arange(0, width)[None, :]
-    values = from_e4m3(tl.load(starts[:, None] + columns, valid[:, None] & (columns < stored), other=0))
+    values = from_e4m3(tl.load(starts[:, None] + columns, valid[:, None] & (columns < stored), other=0), opaque)
     values = values.reshape(starts.shape[0], scales.shape[1], width // scales.shape[1])
     return multiply(values, scales[:, :, None]).reshape(starts.shape[0], width)
 
 
 @triton.jit
-def _load_compact(starts: tl.tensor, scale_starts: tl.tensor, valid: tl.tensor, layout: tl.constexpr) -> tl.tensor:
+def _load_compact(
+    starts: tl.tensor, scale_starts: tl.tensor, valid: tl.tensor, layout: tl.constexpr, opaque: tl.constexpr
+) -> tl.tensor:
     rows: tl.constexpr = starts.shape[0]
     width: tl.constexpr = padded(layout.rank)
     body: tl.constexpr = layout.rank - layout.tail
@@ -37,7 +44,7 @@ def _load_compact(starts: tl.tensor, scale_starts: tl.tensor, valid: tl.tensor, 
     words = scale_starts.to(tl.pointer_type(tl.int32))[:, None] + groups // 4
     exponents = tl.load(words, valid[:, None] & (groups < layout.groups), other=0) >> groups % 4 * 8 & 0xFF
     scales = tl.where(exponents == 255, 0x7FC0, exponents << 7).to(tl.int16).to(tl.bfloat16, bitcast=True)
-    latent = _dequantize(starts, valid, scales, layout.tail_offset, width)
+    latent = _dequantize(starts, valid, scales, layout.tail_offset, width, opaque)
     # The tail is loaded once, turned so that repeating it along the row puts it in its columns.
     period: tl.constexpr = padded(layout.tail)
     turned = tl.arange(0, period)[None, :]
@@ -55,19 +62,19 @@ def _load_compact(starts: tl.tensor, scale_starts: tl.tensor, valid: tl.tensor, 
 
 @triton.jit
 def load_tokens(
-    cache: tl.tensor, stride: tl.tensor, slots: tl.tensor, valid: tl.tensor, layout: tl.constexpr
+    cache: tl.tensor, stride: tl.tensor, slots: tl.tensor, valid: tl.tensor, layout: tl.constexpr, opaque: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The latents and rope keys in `slots`, padded with zeros."""
+    """The latents and rope keys in `slots`, padded with zeros. `from_e4m3` explains `opaque`."""
     starts, scale_starts = slot_starts(cache, stride, slots, layout)
     if is_compact(layout):
-        latent = _load_compact(starts, scale_starts, valid, layout)
+        latent = _load_compact(starts, scale_starts, valid, layout, opaque)
         rope_starts = starts.to(tl.pointer_type(tl.bfloat16))
     elif layout.quantized:
         width: tl.constexpr = padded(layout.rank)
         groups = tl.arange(0, max(1, width // formats.SCALE_GROUP))[None, :]
         places = scale_starts.to(tl.pointer_type(tl.float32))[:, None] + groups
         scales = tl.load(places, valid[:, None] & (groups < layout.groups), other=0.0)
-        latent = _dequantize(starts, valid, cast(scales, tl.bfloat16), layout.scale_offset, width)
+        latent = _dequantize(starts, valid, cast(scales, tl.bfloat16), layout.scale_offset, width, opaque)
         rope_starts = (starts + layout.rope_offset).to(tl.pointer_type(tl.bfloat16))
     else:
         latent = load_rows(starts, valid, layout.rank)
@@ -87,7 +94,7 @@ def read_cache_kernel(
 ) -> None:
     rows = tl.program_id(0) * tile.rows + tl.arange(0, tile.rows)
     valid = rows < count
-    latent, rope = load_tokens(cache, stride, tl.load(slots + rows, valid), valid, layout)
+    latent, rope = load_tokens(cache, stride, tl.load(slots + rows, valid), valid, layout, False)
     starts = workspace + rows.to(tl.int64) * (layout.rank + layout.rope)
     store_rows(starts, valid, layout.rank, latent)
     store_rows(starts + layout.rank, valid, layout.rope, rope)

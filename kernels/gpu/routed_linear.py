@@ -40,7 +40,7 @@ def _dequantize(
     rows = (columns // blocks.part * down + columns % blocks.part // blocks.outputs)[None, :]
     inner = start + tl.arange(0, 1 if blocks.inputs % tile.step == 0 else tile.step)[:, None]
     wanted = (columns[None, :] < outputs) & (inner < inputs)
-    values = widen(from_e4m3(codes))
+    values = widen(from_e4m3(codes, False))
     values = tl.where(tl.abs(values) > 448, float("nan"), values)
     return values * tl.load(scales + rows * across + inner // blocks.inputs, wanted, other=0.0)
 

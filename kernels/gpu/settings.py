@@ -14,6 +14,8 @@ from mixpass.kernels.layout import FP8, CompactLayout, Layout
 MAX_INDEXER_ROWS = 64
 MAX_SPLITS = 128
 SPLIT_KEYS = 128  # the fewest keys worth a program; also what a program's start and merge are taken to cost
+LONG_SHARE = 4096  # keys; with more, one long request among short ones would keep the card waiting for its program
+MOST_WAVES = 32  # that splitting for that reason may lead to, which bounds the memory for partial results
 
 
 @dataclass(frozen=True)
@@ -155,7 +157,9 @@ def _splits(processors: int, programs: int, blocks: int) -> int:
     def time(splits: int) -> int:
         return -(-programs * splits // processors) * (-(-blocks // splits) + 1)
 
-    return min(range(1, min(blocks, MAX_SPLITS) + 1), key=time, default=1)
+    most = min(blocks, MAX_SPLITS)
+    least = min(most, -(-blocks * SPLIT_KEYS // LONG_SHARE), MOST_WAVES * processors // max(1, programs))
+    return min(range(max(1, least), most + 1), key=time, default=1)
 
 
 def kv_splits(card: Card, programs: int, keys: int, resident: int = 1) -> int:

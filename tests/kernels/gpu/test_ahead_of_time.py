@@ -39,7 +39,7 @@ KERNELS = {
         ),
         (settings.H100, "v2-lite", "bf16/fp8", ["decode"], "mma.sync"),
         (settings.H100, "indexer", "fp32/fp8", ["index"], "wgmma"),
-        (settings.B200, "minicpm", "bf16/fp8", ["decode", "prefill-expanded"], "tcgen05.mma"),
+        (settings.B200, "minicpm", "bf16/fp8", ["decode", "prefill-expanded", "experts-fp8"], "tcgen05.mma"),
         (settings.A100, "v4-flash", "bf16/fp8", ["write", "decode-top-k"], "mma.sync"),
         (settings.RTX_4090, "glm-lite", "fp16/fp8", ["decode", "prefill-expanded"], "mma.sync"),
         (settings.H100, "no-rope", "fp32", ["decode", "prefill"], "none"),  # so no tf32

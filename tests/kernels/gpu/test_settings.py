@@ -25,7 +25,9 @@ from tests.kernels.cases import SIZES, decode_case, indexer_case, prefill_case
         (H100, 1, 2**20, MAX_SPLITS),
         (H100, 12, 11 * 1024, 11),  # one program for each SM
         (A100, 12, 9 * 1024, 9),
-        (H100, 132, 32768, 1),
+        (H100, 132, 4096, 1),
+        (H100, 132, 32768, 8),  # the others may be short, and must not wait for the longest
+        (H100, 132 * 16, 2**17, 2),  # within bounds
         (H100, 88, 3 * 4096, 3),  # two full waves beat one that leaves a third of the SMs idle
         (H100, 0, 0, 1),
     ],
@@ -65,4 +67,4 @@ def test_rival_tiles_fit_the_card_and_follow_the_chosen_one():
     assert tiles[0] == for_attention(H100, shape)
     listed = [(tile.step, tile.warps, tile.stages, tile.resident) for tile in tiles]
     assert listed == [(64, 8, 5, 1), (64, 8, 7, 1), (32, 4, 5, 2), (16, 4, 7, 2)]
-    assert kv_splits(H100, 132, 32768, resident=2) == 2
+    assert kv_splits(H100, 132, 4096, resident=2) == 2
