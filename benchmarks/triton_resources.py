@@ -58,7 +58,8 @@ TYPES = {  # of the activations and of the cache
 # Requests, tokens in each, length, and rows before them in the step. They make integers 1, odd and multiples of 16.
 STEPS = [(2, 1, 4096, 0), (1, 1, 1, 1), (3, 2, 1001, 3), (16, 16, 32768, 16), (257, 1, 17, 5)]
 HEADINGS = "sm", "size", "types", "operation", "kernel", "registers", "spilled", "shared", "dots", "async", "loop"
-ROW = "{:4}{:13}{:9}{:17}{:14}{:>9}{:>8}{:>8} {:12}{:6}{:>4}"
+HEADINGS += ("a key",)
+ROW = "{:4}{:13}{:9}{:17}{:14}{:>9}{:>8}{:>8} {:12}{:6}{:>4}{:>7}"
 
 
 @contextmanager
@@ -153,6 +154,7 @@ class Resources:
     tensor_core: str
     async_loads: bool  # 128-bit copies to shared memory, which overlap the arithmetic
     loop: int  # instructions in the longest loop
+    per_key: int  # of those, summed over the warps
 
 
 def resources(kernel: CompiledKernel) -> Resources:
@@ -167,7 +169,11 @@ def resources(kernel: CompiledKernel) -> Resources:
     labels = dict(re.findall(r"(\.L_x_\d+):\s+/\*(\w+)\*/", code))
     jumps = re.findall(r"/\*(\w+)\*/.*BRA.*(\.L_x_\d+)", code[: code.rindex("EXIT")])
     loop = max((int(place, 16) - int(labels[label], 16) for place, label in jumps), default=0)
-    ptx = kernel.asm["ptx"]
+    ptx, loop = kernel.asm["ptx"], max(loop, 0) // 16
+    (tile,) = (each for each in kernel.src.constants.values() if isinstance(each, settings.Settings))
+    keys = {"decode_kernel": tile.step, "prefill_kernel": tile.step, "index_scores_kernel": tile.columns}.get(
+        kernel.name
+    )
     return Resources(
         kernel.name.removesuffix("_kernel"),
         used["REG"],
@@ -175,7 +181,8 @@ def resources(kernel: CompiledKernel) -> Resources:
         kernel.metadata.shared,
         next((name for name in ("tcgen05.mma", "wgmma", "mma.sync") if name in ptx), "none"),
         "cp.async.cg" in ptx,
-        max(loop, 0) // 16,
+        loop,
+        loop * tile.warps // keys if keys else 0,
     )
 
 

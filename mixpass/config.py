@@ -1,4 +1,4 @@
-"""The options of `compile`. This is the one file that reads the environment."""
+"""The options of `compile`, and the environment variables that set their defaults."""
 
 import os
 from dataclasses import dataclass, field

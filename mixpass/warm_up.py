@@ -4,18 +4,21 @@ Triton compiles a kernel at its first launch. Otherwise the first request to out
 """
 
 import functools
+from typing import Any
 
 import torch
 
 from mixpass.kernels.interface import Backend, PagedKeys, Rows, WorkspaceKeys
 from mixpass.kernels.layout import Layout
 
+_once: Any = functools.cache  # a backend is a module, and so hashable, which its protocol does not say
+
 
 def _no_pages(layout: Layout, page_size: int, device: torch.device) -> PagedKeys:
     return PagedKeys(layout.allocate(1, device), layout, torch.empty(0, 1, dtype=torch.int32, device=device), page_size)
 
 
-@functools.cache
+@_once
 def attention(
     kernels: Backend,
     layout: Layout,
@@ -40,7 +43,7 @@ def attention(
         kernels.prefill(keys, query_rope, WorkspaceKeys(keys, rope.to(dtype), values, none), rows, 1.0)
 
 
-@functools.cache
+@_once
 def indexer(
     kernels: Backend,
     layout: Layout,

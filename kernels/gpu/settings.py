@@ -163,7 +163,7 @@ def _splits(processors: int, programs: int, blocks: int) -> int:
 
 
 def kv_splits(card: Card, programs: int, keys: int, resident: int = 1) -> int:
-    """Among how many programs to share each row's keys: the least that gives the shortest run of waves."""
+    """Among how many programs to share each row's keys: the fewest that give the shortest run of waves."""
     return _splits(card.processors * resident, programs, -(-keys // SPLIT_KEYS))
 
 
