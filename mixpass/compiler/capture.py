@@ -102,6 +102,32 @@ class _Scopes:
         return result
 
 
+class _Weights:
+    """Makes each tensor that the forward reads an input, so that it is read live."""
+
+    def __init__(self, graph: Graph, traced: dict[str, Tensor], mode: FakeTensorMode) -> None:
+        self.graph, self.mode = graph, mode
+        self.paths = {id(local_part(tensor)): path for path, tensor in reversed(traced.items())}
+        self.inputs: dict[int, Node] = {}
+        self.sources: list[str | Tensor] = []
+
+    def input(self, tensor: Tensor) -> Node:
+        if id(tensor) not in self.inputs:
+            name, source = self.paths.get(id(tensor), "constant").replace(".", "_"), ("weights", len(self.sources))
+            self.inputs[id(tensor)] = add_input(self.graph, name, source, self.mode.from_tensor(tensor.detach()))
+            self.sources.append(self.paths.get(id(tensor), tensor))
+        return self.inputs[id(tensor)]
+
+    def lift_all(self, module: GraphModule) -> None:
+        for node in self.graph.find_nodes(op="get_attr"):
+            tensor = getattr(module, node.target)
+            if tensor.ndim == 0 and all(op(user) is aten.lift_fresh_copy for user in node.users):
+                node.op, node.target, node.args = "call_function", aten.full.default, ([], tensor.item())
+                node.kwargs = {"dtype": tensor.dtype, "device": tensor.device}
+            else:
+                replace(node, self.input(tensor))
+
+
 class _LayerReuse:
     """Runs the first layer of each kind between two markers, and puts one marker in place of each of the others."""
 
@@ -122,11 +148,11 @@ class _LayerReuse:
     def layer(self, path: str, layer: nn.Module, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         index = len(self.markers)
         self.markers.append([])
-        operands = [*tensors_in((args, kwargs)), *self.calls[index].weights]
+        operands = tensors_in((args, kwargs))
         if self.originals.count(self.originals[index]) == 1:
             return run(*args, **kwargs)
         if self.originals[index] == index:
-            self._mark(operands, [])
+            self._mark([*operands, *self.calls[index].weights], [])
             result = self.results[index] = run(*args, **kwargs)
             self._mark(tensors_in(result), [])
             return result
@@ -134,11 +160,13 @@ class _LayerReuse:
         results = iter(self._mark(operands, tensors_in(like)))
         return pytree.tree_map_only(Tensor, lambda _: next(results), like)
 
-    def stamp(self, graph: Graph) -> None:
+    def stamp(self, graph: Graph, weights: _Weights) -> None:
+        """The weights of a skipped layer bypass the tracer, which searches the whole model for each one."""
         for index, first in enumerate(self.originals):
             if first != index:
                 original = TracedLayer(self.calls[first].path, *self.markers[first])
-                stamp_layer(graph, self.markers[index][0], self.calls[index].path, original)
+                call = self.calls[index]
+                stamp_layer(graph, self.markers[index][0], call.path, original, list(map(weights.input, call.weights)))
 
 
 @contextmanager
@@ -187,26 +215,6 @@ def _instrumented(
             )
             reason = f"it cannot be captured as a graph ({type(error).__name__}: {cause}).{advice}"
             raise CaptureError(where, reason) from error
-
-
-def _lift_weights(module: GraphModule, traced: dict[str, Tensor], mode: FakeTensorMode) -> list[str | Tensor]:
-    """Makes each tensor that the forward reads an input, so that it is read live."""
-    graph = module.graph
-    paths = {id(local_part(tensor)): path for path, tensor in reversed(traced.items())}
-    lifted: dict[int, Node] = {}
-    weights: list[str | Tensor] = []
-    for node in graph.find_nodes(op="get_attr"):
-        tensor = getattr(module, node.target)
-        if tensor.ndim == 0 and all(op(user) is aten.lift_fresh_copy for user in node.users):
-            node.op, node.target, node.args = "call_function", aten.full.default, ([], tensor.item())
-            node.kwargs = {"dtype": tensor.dtype, "device": tensor.device}
-            continue
-        if id(tensor) not in lifted:
-            weights.append(paths.get(id(tensor), tensor))
-            name = paths.get(id(tensor), "constant").replace(".", "_")
-            lifted[id(tensor)] = add_input(graph, name, ("weights", len(lifted)), mode.from_tensor(tensor.detach()))
-        replace(node, lifted[id(tensor)])
-    return weights
 
 
 def _show_buffers(graph: Graph, weights: list[str | Tensor], model: nn.Module, placement: Placement) -> None:
@@ -263,12 +271,13 @@ def _capture(model: Any, placement: Placement, longest: int) -> Capture:
     ids.name = ids.target = "input_ids"
     ids.meta.update(source=("step", "input_ids"), varies=True)
     add_input(graph, "length", ("step", "length"), input_ids.shape[1])
-    weights = _lift_weights(module, traced, mode)
-    _show_buffers(graph, weights, model, placement)
+    weights = _Weights(graph, traced, mode)
+    weights.lift_all(module)
     out_of_place(graph)
     for node in graph.nodes:
         schema = getattr(node.target, "_schema", None)
         if schema and schema.is_mutable:
             raise CaptureError(node.meta["scope"], "its forward changes a tensor that outlives the call")
-    reuse.stamp(graph)
-    return Capture(graph, length, scopes.guards, example.shape[1], weights, calls)
+    reuse.stamp(graph, weights)
+    _show_buffers(graph, weights.sources, model, placement)
+    return Capture(graph, length, scopes.guards, example.shape[1], weights.sources, calls)

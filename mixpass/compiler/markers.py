@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor
 
 from mixpass.ops import define
@@ -14,7 +13,7 @@ def _only_traced() -> NoReturn:
 
 
 def _like(tensor: Tensor, *_: Any) -> Tensor:
-    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
+    return tensor.new_empty(tensor.shape)
 
 
 @define(_like)

@@ -6,7 +6,7 @@ run as they are: the cache never enters a compiled graph, and the mix of a step 
 
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -102,7 +102,7 @@ def _copy(graph: Graph, node: Node, lookup: Callable[[Node], Any]) -> Node:
     return graph.call_function(node.target, args, kwargs)  # type: ignore[arg-type]
 
 
-def _piece(members: list[Node], results: list[Node], positions: Node) -> tuple[Piece, list[Node]]:
+def _cut(members: list[Node], results: list[Node], positions: Node) -> tuple[Graph, list[Node]]:
     """What depends on weights and sizes alone is computed again in each piece that needs it."""
     own = set(members)
     body = ancestors(members, stop=lambda node: varies(node) and node not in own)
@@ -128,16 +128,15 @@ def _piece(members: list[Node], results: list[Node], positions: Node) -> tuple[P
     for node in nodes:
         copies[node] = _copy(graph, node, lookup)
     graph.output(tuple(graph.call_function(aten.contiguous.default, (copies[result],)) for result in results))
-    module = GraphModule({}, graph)
-    return Piece(module.code, tuple(map(_operand, sources)), bool(members[0].meta.get("layer")), module), sources
+    return graph, sources
 
 
-def _relocated(piece: Piece, main: torch.device, device: torch.device) -> Piece:
-    for node in piece.module.graph.nodes:
+def _relocated(
+    graph: Graph, operands: tuple[Operand, ...], main: torch.device, device: torch.device
+) -> tuple[Operand, ...]:
+    for node in graph.nodes:
         relocate(node, main, device)
-    piece.module.recompile()
-    operands = tuple(replace(each, device=device) if each.device == main else each for each in piece.operands)
-    return replace(piece, code=piece.module.code, operands=operands)
+    return tuple(replace(each, device=device) if each.device == main else each for each in operands)
 
 
 Copies = dict[tuple[Node, torch.device], Node]
@@ -162,6 +161,7 @@ class _Assembler:
         self.most_loaded: dict[torch.device, int] = {}
         self.exported: list[Node] = []
         self.pieces: list[Piece] = []
+        self.numbers: dict[Hashable, int] = {}
 
     def enter(self, node: Node) -> None:
         self.device = node.meta.get("device", self.first_device)
@@ -218,12 +218,16 @@ class _Assembler:
         return self.known[key]
 
     def add_piece(self, members: list[Node], results: list[Node]) -> None:
-        piece, sources = _piece(members, results, self.positions)
+        graph, sources = _cut(members, results, self.positions)
+        operands, in_layer = tuple(map(_operand, sources)), bool(members[0].meta.get("layer"))
         if self.device != self.first_device:
-            piece = _relocated(piece, self.first_device, self.device)
-        if piece not in self.pieces:
-            self.pieces.append(piece)
-        function = self._entry("pieces", self.pieces.index(piece))
+            operands = _relocated(graph, operands, self.first_device, self.device)
+        # Generating code costs more than all the rest, so like layers are told by their nodes.
+        key = tuple((node.target, repr(node.args), repr(node.kwargs)) for node in graph.nodes), operands, in_layer
+        if self.numbers.setdefault(key, len(self.pieces)) == len(self.pieces):
+            module = GraphModule({}, graph)
+            self.pieces.append(Piece(module.code, operands, in_layer, module))
+        function = self._entry("pieces", self.numbers[key])
         call = self.main.call_function(operator.call, (function, *map(self.lookup, sources)))
         for index, result in enumerate(results):
             self.define(result, self.main.call_function(operator.getitem, (call, index)))

@@ -17,9 +17,9 @@ class TracedLayer:
     exit: Node
 
 
-def stamp_layer(graph: Graph, stub: Node, path: str, original: TracedLayer) -> None:
-    """Replaces `stub`, an `opaque` marker with the skipped layer's arguments and weights."""
-    copies = dict(zip(operand(original.entry), operand(stub), strict=True))
+def stamp_layer(graph: Graph, stub: Node, path: str, original: TracedLayer, weights: list[Node]) -> None:
+    """Replaces `stub`, an `opaque` marker with the skipped layer's arguments."""
+    copies = dict(zip(operand(original.entry), [*operand(stub), *weights], strict=True))
     node = original.entry.next
     with graph.inserting_before(stub):
         while node is not original.exit:

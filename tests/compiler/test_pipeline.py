@@ -87,5 +87,5 @@ def test_only_the_rows_that_need_logits_reach_the_head():
 def test_linears_that_share_an_input_are_one_call():
     pieces = oracle.exact(oracle.shared_model("deepseek_v3"), backend="cpu").engine.runner.program.partition.pieces
     calls = [node for piece in pieces for node in piece.module.graph.nodes if node.target is ops.linears]
-    # The queries with the latent, the dense layer's gate with its up, and the shared expert's.
-    assert [len(node.args[1]) for node in calls] == [2, 2, 2]
+    # The queries with the latent, gate with up, and the shared expert's gate and up with the router.
+    assert [len(node.args[1]) for node in calls] == [2, 2, 3]
