@@ -1,6 +1,7 @@
 """Reads the arrivals of `mixpass bench --trace`."""
 
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,8 @@ def _prompt(record: dict[str, Any], place: str, tokenize: Callable[[str], list[i
         return _count(record, "prompt_tokens", place)
     if record.get("prompt_tokens") is not None:
         raise RequestError(f'{place} has both "prompt" and "prompt_tokens": give one')
+    if isinstance(prompt, str) and (half := re.search(r"[\ud800-\udfff]", prompt)):
+        raise RequestError(f'{place}: "prompt" holds {half[0]!a}, half of a character that was cut in two: remove it')
     ids = tokenize(prompt) if isinstance(prompt, str) and prompt else prompt
     if not (isinstance(ids, list) and ids and all(_is_whole(token, 0) for token in ids)):
         raise RequestError(f'{place}: "prompt" must be text or a list of token ids, and not empty')

@@ -90,6 +90,7 @@ def test_a_trace_as_people_save_it(tmp_path):
         (LINE.replace("{", '{"prompt": [1], '), "both"),
         ('{"time": 0, "prompt": [1.5], "new_tokens": 2}', "token ids"),
         ('{"time": 0, "prompt": "", "new_tokens": 2}', "not empty"),
+        ('{"time": 0, "prompt": "a\\ud83d", "new_tokens": 2}', "ud83d', half of a character"),
     ],
 )
 def test_a_bad_line_of_a_trace_is_named(tmp_path, line, message):

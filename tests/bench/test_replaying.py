@@ -42,6 +42,12 @@ def test_latency_counts_from_when_a_request_was_due():
     assert (run.counters["steps"], run.counters["mixed_steps"], run.counters["prefill_tokens"]) == (5, 2, 28)
 
 
+def test_no_checksum_of_the_weights_is_timed(clock, monkeypatch):
+    monkeypatch.setattr(engine_module, "weights_checksum", lambda model: clock.sleep(3))
+    run = bench.replay(new_engine(), Workload([Arrival(0, 4, 1), Arrival(10, 4, 1)]))
+    assert run.metrics.longest_wait == 1
+
+
 def test_a_client_sends_its_next_request_when_its_last_one_ends():
     run = bench.replay(new_engine(), Workload([Arrival(0, 2, new) for new in (2, 5, 1, 1)], concurrency=2))
     assert [(each.arrival, each.token_times[0]) for each in run.requests] == [(0, 1), (0, 1), (2, 3), (3, 4)]
