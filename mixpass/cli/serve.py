@@ -4,11 +4,13 @@ import argparse
 import gc
 import ipaddress
 import os
+import resource
 import signal
 import socket
 import sys
 from collections.abc import Callable
 from importlib.util import find_spec
+from typing import Any
 
 from mixpass.cli.arguments import compile_options
 from mixpass.cli.prompts import read_text
@@ -16,6 +18,7 @@ from mixpass.cli.serve_flags import KEY_VARIABLE
 from mixpass.errors import ConfigError
 
 EXTRA = ("fastapi", "uvicorn", "prometheus_client")
+SPARE_FILES = 4096  # for idle connections, those being refused, and the process itself
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -45,6 +48,29 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
+def _allow_connections(calls: int) -> None:
+    """At the usual limit of 1,024 open files, the server would stop accepting long before its queue was full."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, calls + SPARE_FILES)), hard))
+    if hard < calls:
+        print(f"mixpass: the limit of {hard} open files (ulimit -Hn) is below --max-queued-requests", file=sys.stderr)
+
+
+def _prepare(tokenizer: Any, template: str | None) -> None:
+    from mixpass.serving.chats import template_variables
+
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ConfigError(f"serving needs a tokenizer with a tokenizer.json, not {type(tokenizer).__name__}")
+    if template is not None:
+        tokenizer.chat_template = template
+    try:
+        if tokenizer.chat_template:
+            template_variables(tokenizer)
+    except Exception as error:  # Jinja's, or transformers' for several templates with no default
+        place = f", line {line}" if (line := getattr(error, "lineno", None)) else ""
+        raise ConfigError(f"cannot use the chat template{place}: {error}. Give another by --chat-template") from error
+
+
 def _on_first_signal(action: Callable[[], None]) -> None:
     """A second one ends the process at once."""
 
@@ -61,6 +87,9 @@ def run(arguments: argparse.Namespace) -> int:
     _check_environment()
     options, api_key = compile_options(arguments), _api_key(arguments)
     template = read_text(arguments.chat_template) if arguments.chat_template else None
+    if template is not None and not template.strip():
+        raise ConfigError(f"the chat template {arguments.chat_template} is empty")
+    _allow_connections(arguments.max_queued_requests)
     name = arguments.served_model_name or arguments.model
     with listen(arguments.host, arguments.port) as listener:
         from mixpass.cli.loading import compile_model, load_model, load_tokenizer  # slow, so after the checks above
@@ -69,11 +98,7 @@ def run(arguments: argparse.Namespace) -> int:
         host, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(host).is_loopback:
             print(f"mixpass: with no --api-key, anyone who reaches port {port} can use the model", file=sys.stderr)
-        tokenizer = load_tokenizer(arguments)
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            raise ConfigError(f"serving needs a tokenizer with a tokenizer.json, not {type(tokenizer).__name__}")
-        if template is not None:
-            tokenizer.chat_template = template
+        _prepare(tokenizer := load_tokenizer(arguments), template)
         server = Server(
             compile_model(load_model(arguments), options).engine,
             tokenizer,

@@ -29,13 +29,14 @@ class Choice:
     request: Request
     body: Body
     spellings: Spellings
+    stops: list[str]
     echo: Echo | None = None
     finish_reason: str | None = None
     error: BaseException | None = None
     offsets: list[int] = field(default_factory=list)  # of each new token read, in the new text
 
     def __post_init__(self) -> None:
-        self._transcript = Transcript(self.body.stop)
+        self._transcript = Transcript(self.stops)
         self._untaken: list[str] = []
         self._taken = 0
 

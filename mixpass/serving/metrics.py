@@ -42,7 +42,7 @@ class Metrics:
         self.refusals = counter("error_responses", "Calls answered with an error status", "status")
         self.failed_steps = counter("failed_steps", "Steps that raised")
         self._finished = counter("finished_requests", "Sequences that ended", "reason")
-        self._prompt_tokens = counter("prompt_tokens", "In the prompts of sequences that began to answer")
+        self._prompt_tokens = counter("prompt_tokens", "In the prompts that were read to their end")
         self._new_tokens = counter("completion_tokens", "Tokens generated")
         self._first_token = histogram("time_to_first_token", "From a call's arrival to a sequence's first token")
         self._between_tokens = histogram("inter_token_latency", "From one token of a sequence to its next")
@@ -51,12 +51,13 @@ class Metrics:
     def observe(self, choice: Choice, seen: int, arrival: float) -> None:
         """Counts what a choice has gained since it had `seen` tokens."""
         times = choice.request.token_times
+        if not seen and (choice.offsets or choice.finish_reason == "length"):  # one that only scores has no token
+            self._prompt_tokens.inc(choice.request.prompt_length)
         for at in range(seen, len(choice.offsets)):
             self._new_tokens.inc()
             if at:
                 self._between_tokens.observe(times[at] - times[at - 1])
             else:
-                self._prompt_tokens.inc(choice.request.prompt_length)
                 self._first_token.observe(times[0] - arrival)
         if choice.finish_reason:
             self._finished.labels(choice.finish_reason).inc()

@@ -1,9 +1,8 @@
 """From a call's body to its choices, each with a checked request that is not yet queued."""
 
-import inspect
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from mixpass.errors import RequestError
@@ -12,8 +11,9 @@ from mixpass.runtime.engine import Engine
 from mixpass.runtime.intake import make_request
 from mixpass.runtime.settings import check_ids
 from mixpass.serving import sampling
+from mixpass.serving.chats import template_arguments
 from mixpass.serving.choice import Choice, Echo
-from mixpass.serving.protocol import ApiError, Body, ChatBody, CompletionBody
+from mixpass.serving.protocol import ApiError, Body, ChatBody, CompletionBody, listed
 from mixpass.serving.text import Spellings, Transcript
 
 COMPLETION_TOKENS = 16  # OpenAI's default
@@ -67,8 +67,9 @@ class Prompts:
         if isinstance(prompt, list):
             self._check_ids(prompt, param)
             return prompt, self._spelled(prompt) if body.echo else None
-        encoded = self._encode(
-            prompt, param, add_special_tokens=body.add_special_tokens, return_offsets_mapping=body.echo
+        self._check_opening(prompt, param)
+        encoded = self.tokenizer(
+            prompt, add_special_tokens=body.add_special_tokens, return_offsets_mapping=body.echo, verbose=False
         )
         if not body.echo:
             return encoded.input_ids, None
@@ -86,40 +87,22 @@ class Prompts:
         return Echo("".join(texts) + transcript.add(b"", last=True), offsets)
 
     def _chat_prompt(self, body: ChatBody) -> list[int]:
-        if not self.tokenizer.chat_template:
-            raise ApiError("this model has no chat template: use /v1/completions, or --chat-template", "messages")
-        words = set(re.findall(r"\w+", self.tokenizer.get_chat_template()))
-        reserved = inspect.signature(self.tokenizer.apply_chat_template).parameters
-        effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
-        variables = body.chat_template_kwargs | effort
-        for name in variables:
-            if name not in words or name in reserved:
-                param = name if name in effort else f"chat_template_kwargs.{name}"
-                raise ApiError("this model's chat template has no such setting", param, code="unsupported_parameter")
-        messages = [message.model_dump(exclude_none=True) for message in body.messages]
-        for message in messages:
-            if message["role"] == "developer" and "developer" not in words:
-                message["role"] = "system"
-        opens = not body.continue_final_message if body.add_generation_prompt is None else body.add_generation_prompt
+        apply = partial(self.tokenizer.apply_chat_template, **template_arguments(body, self.tokenizer))
         with _blaming("messages", Exception):  # a template raises what it likes
-            text = self.tokenizer.apply_chat_template(
-                messages,
-                tokenize=False,
-                add_generation_prompt=opens,
-                continue_final_message=body.continue_final_message,
-                **variables,
-            )
+            text = apply(tokenize=False)
             text.encode()  # a template's settings may hold half of a surrogate pair
-        return list(self._encode(text, "messages", add_special_tokens=False).input_ids)
+        self._check_opening(text, "messages")
+        with _blaming("messages", Exception):
+            # Not the ids of `text`: a tokenizer may ask that special tokens which a message spells out stay text.
+            return list(apply(return_dict=False, tokenizer_kwargs={"verbose": False}))
 
-    def _encode(self, text: str, param: str, **options: bool) -> Any:
+    def _check_opening(self, text: str, param: str) -> None:
         """A text far beyond the context is refused by its opening: all of it could take gigabytes to tokenise."""
         opening = 16 * self.context
         while opening < len(text):
             if len(self.tokenizer(text[:opening], verbose=False).input_ids) > 2 * self.context:
                 raise ApiError(f"{self._limit}, and the prompt has over twice that", param, code=TOO_LONG)
             opening *= 2
-        return self.tokenizer(text, verbose=False, **options)
 
     def _check_ids(self, ids: list[int], param: str) -> None:
         with _blaming(param):
@@ -149,10 +132,12 @@ class Prompts:
             raise ApiError(f"it is more than the {new_tokens} tokens that the answer may have", "min_tokens")
         self._check_ids(list(body.logit_bias), "logit_bias")
         self._check_ids(body.stop_token_ids, "stop_token_ids")
-        settings = sampling.settings(body, self.engine.runner.model.generation_config, self.tokenizer, len(ids))
-        settings |= scoring | {"max_new_tokens": max(1, new_tokens), "max_length": None}
+        config = self.engine.runner.model.generation_config
+        stops = body.stop or listed(config.stop_strings or [])  # the engine would leave the model's own in the text
+        settings = sampling.settings(body, config, self.tokenizer, len(ids))
+        settings |= scoring | {"max_new_tokens": max(1, new_tokens), "max_length": None, "stop_strings": None}
         seeds = [None if body.seed is None else body.seed + number for number in range(body.n)]
         # Not `submit`, which looks for changes to the model each time the engine leaves idle: here nothing makes any.
         with _blaming(None):
             requests = [make_request(self.engine, ids, seed=seed, **settings) for seed in seeds]
-        return [Choice(index, each, body, self.spellings, echo) for index, each in enumerate(requests, first)]
+        return [Choice(index, each, body, self.spellings, stops, echo) for index, each in enumerate(requests, first)]

@@ -7,8 +7,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from pydantic_core import ErrorDetails
 
 MOST_CHOICES, MOST_LOGPROBS, MOST_STOPS, LONGEST_STOP = 128, 100, 64, 1024
-# Features that the server lacks, each with the values that ask for none of it.
-LACKING: dict[str, tuple[Any, ...]] = {
+# Values that ask for nothing, and so count as absent. Most are of features that the server lacks.
+IDLE_VALUES: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
     "functions": ([],),
     "tool_calls": ([],),
@@ -23,6 +23,7 @@ LACKING: dict[str, tuple[Any, ...]] = {
     "include_obfuscation": (False,),
     "best_of": (1,),
     "suffix": ("",),
+    "stop": ("",),
 }
 
 
@@ -42,8 +43,8 @@ def _unicode(text: str) -> str:
     return text
 
 
-def _listed(given: Any) -> Any:
-    return [given] if isinstance(given, str) else given
+def listed(stop: Any) -> Any:
+    return [stop] if isinstance(stop, str) else stop
 
 
 def _prompts(given: Any) -> Any:
@@ -82,7 +83,7 @@ class Fields(BaseModel):
     def _drop_what_asks_for_nothing(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             raise ValueError("a JSON object is expected")
-        return {name: value for name, value in given.items() if value not in (None, *LACKING.get(name, ()))}
+        return {name: value for name, value in given.items() if value not in (None, *IDLE_VALUES.get(name, ()))}
 
 
 class StreamOptions(Fields):
@@ -96,7 +97,7 @@ class Body(Fields):
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    stop: Annotated[list[Stop], Field(max_length=MOST_STOPS), BeforeValidator(_listed)] = []
+    stop: Annotated[list[Stop], Field(max_length=MOST_STOPS), BeforeValidator(listed)] = []
     seed: int | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Share | None = None
@@ -140,7 +141,7 @@ def _refusal(fault: ErrorDetails) -> ApiError:
 class CompletionBody(Body):
     prompt: Annotated[list[Any], BeforeValidator(_prompts)]
     echo: bool = False
-    logprobs: TopCount | None = None
+    logprobs: Annotated[TopCount | None, BeforeValidator(lambda given: None if given is False else given)] = None
     add_special_tokens: bool = True
 
 

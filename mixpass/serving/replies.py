@@ -53,9 +53,11 @@ class Reply(ABC):
         return dumps({**self._head, "object": self.whole_kind, "choices": choices, "usage": self._usage()})
 
     def chunk(self, piece: Piece) -> str:
-        chunk, options = {"choices": [self._choice(piece)]}, self._body.stream_options
-        usage = {"usage": self._usage() if options.continuous_usage_stats else None} if options.include_usage else {}
-        return dumps({**self._head, "object": self.chunk_kind, **chunk, **usage})
+        options = self._body.stream_options
+        chunk: dict[str, Any] = {**self._head, "object": self.chunk_kind, "choices": [self._choice(piece)]}
+        if options.include_usage or options.continuous_usage_stats:
+            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+        return dumps(chunk)
 
     def usage_chunk(self) -> str:
         return dumps({**self._head, "object": self.chunk_kind, "choices": [], "usage": self._usage()})

@@ -46,4 +46,4 @@ def settings(body: Body, config: Any, tokenizer: Any, prompt_length: int) -> dic
     ends = body.stop_token_ids + ([] if body.ignore_eos else end_tokens(config, tokenizer))
     if ends and body.min_tokens:
         chosen["min_new_tokens"] = body.min_tokens
-    return {"do_sample": True, "eos_token_id": ends or None, "tokenizer": tokenizer} | chosen
+    return {"do_sample": True, "eos_token_id": ends or None} | chosen

@@ -1,7 +1,6 @@
 """The routes, and the guards in front of them."""
 
 import asyncio
-import hashlib
 import hmac
 import socket
 import time
@@ -29,11 +28,6 @@ ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 B = TypeVar("B", bound=Body)
 
 
-def _digest(key: bytes) -> bytes:
-    """Digests have one length, so comparing them does not even tell the key's."""
-    return hashlib.sha256(key).digest()
-
-
 class Server:
     def __init__(
         self,
@@ -46,7 +40,7 @@ class Server:
         max_queued_requests: int,
         log_level: str,
     ) -> None:
-        self._name, self._key = name, None if api_key is None else _digest(api_key.encode())
+        self._name, self._key = name, None if api_key is None else api_key.encode()
         self._max_body_bytes, self._max_queued = max_body_bytes, max_queued_requests
         self._created = int(time.time())
         self._prompts, self._metrics = Prompts(engine, tokenizer), Metrics(engine)
@@ -146,7 +140,7 @@ class Server:
     async def _authorize(self, request: Request) -> None:
         if self._key is not None:
             scheme, _, key = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
-            if not (hmac.compare_digest(_digest(key.strip()), self._key) and scheme.lower() == b"bearer"):
+            if not (hmac.compare_digest(key.strip(), self._key) and scheme.lower() == b"bearer"):
                 raise ApiError("send the API key as 'Authorization: Bearer KEY'", status=401, code="invalid_api_key")
 
     def _check_name(self, name: str | None) -> None:

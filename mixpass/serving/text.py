@@ -50,11 +50,13 @@ class Transcript:
         self._held = ""  # it may yet turn out to begin a stop string
 
     def add(self, spelling: bytes, *, may_stop: bool = True, last: bool = False) -> str:
-        """The text that this makes certain."""
+        """The text that this makes certain. `may_stop` is about the stop strings that it completes."""
         new = self._decoder.decode(spelling, last)
         self.length += len(new)
-        text, stops = self._held + new, self._stops if may_stop else ()
-        if found := [at for stop in stops if (at := text.find(stop)) >= 0]:
+        text, stops, seen = self._held + new, self._stops, len(self._held)
+        # A stop string that lies wholly in the held text came while it could not stop.
+        starts = (text.find(stop, max(0, seen - len(stop) + 1)) for stop in stops)
+        if may_stop and (found := [at for at in starts if at >= 0]):
             self.stopped = True
             return text[: min(found)]
         doubts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in stops))

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 import pytest
 import torch
 
-from tests.serving.support import CONTEXT, END, expected, ids_of, model, text_of
+from tests.serving.support import CONTEXT, END, expected, ids_of, model, text_of, tokenizer
 
 USAGE = {"stream": True, "stream_options": {"include_usage": True}}
 HELLO = [{"role": "user", "content": "héllo"}]
@@ -49,14 +49,15 @@ def test_streams_add_up_to_whole_answers(served):
     assert (last.choices, last.usage) == ([], whole.usage)
 
 
-def test_events_on_the_wire(served):
-    options = {"include_usage": True, "continuous_usage_stats": True}
+@pytest.mark.parametrize(("at_the_end", "counts"), [(True, [1, 2, 2]), (False, [1, 2])])
+def test_events_on_the_wire(served, at_the_end, counts):
+    options = {"include_usage": at_the_end, "continuous_usage_stats": True}
     body = {"prompt": "a", "max_tokens": 2, "temperature": 0, "stream": True, "stream_options": options}
     response = served.http.post("/v1/completions", json=body)
     *events, done, rest = response.text.split("\n\n")
     assert response.headers["content-type"].startswith("text/event-stream") and response.text.isascii()
     assert (done, rest) == ("data: [DONE]", "")
-    assert all(f'"completion_tokens":{count}' in event for count, event in zip([1, 2, 2], events, strict=True))
+    assert all(f'"completion_tokens":{count}' in event for count, event in zip(counts, events, strict=True))
 
 
 def test_seeds(served):
@@ -109,7 +110,7 @@ def test_end_tokens(served):
     assert outcome(0, stop_token_ids=[free[2]]) == (text_of(free[:2]), "stop", 3)
 
 
-def test_stop_strings_end_a_sequence_at_once(served):
+def test_stop_strings_end_a_sequence_at_once(served, monkeypatch):
     letters = dict.fromkeys(ids_of("abcdefgh"), 50)
     asked = {"prompt": "a", "max_tokens": 30, "logit_bias": letters, "temperature": 1, "seed": 0}
     (free,) = texts(served.complete(**asked))
@@ -121,6 +122,14 @@ def test_stop_strings_end_a_sequence_at_once(served):
     assert "".join(texts(chunk)[0] for chunk in served.complete(**asked, stop=["x", stop], stream=True)) == free[:cut]
     assert texts(served.complete(**asked, stop=free[-2:] + "x")) == [free]
     assert texts(served.complete(**asked, stop=stop, extra_body={"min_tokens": 30})) == [free]
+    assert texts(served.complete(**asked, stop=stop, extra_body={"min_tokens": cut + 2})) == [free[:cut]]
+    monkeypatch.setattr(model().generation_config, "stop_strings", stop)
+    assert texts(served.complete(**asked)) == [free[:cut]] and texts(served.complete(**asked, stop="x")) == [free]
+
+
+def test_values_that_ask_for_nothing(served):
+    (choice,) = served.complete(prompt="a", stop="", logprobs=False, best_of=1, suffix="").choices
+    assert (choice.text, choice.logprobs) == (text_of(expected("a", 16)), None)
 
 
 @pytest.mark.parametrize(("form", "new"), [(ids_of, 1), (str, 0)])
@@ -198,6 +207,25 @@ def test_messages_as_clients_send_them(served, messages, extras, prompt):
     assert reply.usage.prompt_tokens == len(ids_of(prompt))
 
 
+@pytest.mark.skipif(not hasattr(tokenizer(), "sanitize_control_tokens"), reason="this transformers lacks the setting")
+@pytest.mark.parametrize(("sanitize", "tokens"), [(False, 1), (True, 5)])
+def test_a_special_token_in_a_message_is_the_tokenizers_matter(served, monkeypatch, sanitize, tokens):
+    monkeypatch.setattr(tokenizer(), "sanitize_control_tokens", sanitize)
+    reply = served.chat(messages=[{"role": "user", "content": "<end>"}], max_tokens=1)
+    assert reply.usage.prompt_tokens == len("<user><assistant>") + tokens
+
+
+@pytest.mark.parametrize(
+    ("template", "prompt"),
+    [("You help a developer. ", "You help a developer. system"), ("{% if 'developer' %}{% endif %}", "developer")],
+)
+def test_a_template_knows_a_role_by_its_code_not_its_prose(served, monkeypatch, template, prompt):
+    monkeypatch.setattr(tokenizer(), "chat_template", template + "{{ messages[0].role }}")
+    assert served.chat(messages=[{"role": "developer", "content": "x"}], max_tokens=1).usage.prompt_tokens == len(
+        prompt
+    )
+
+
 def test_a_chat_without_a_limit_fills_the_context(served):
     reply = served.chat(messages=[{"role": "user", "content": "x" * 470}], extra_body={"ignore_eos": True})
     assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (CONTEXT, "length")
@@ -209,9 +237,10 @@ def test_models(served):
 
 
 def test_metrics(served):
-    gains = {"time_to_first_token_seconds_count": 2, "inter_token_latency_seconds_count": 8, "prompt_tokens_total": 6}
-    gains |= {"request_duration_seconds_count": 2, "finished_requests_total length": 2, "completion_tokens_total": 10}
+    gains = {"time_to_first_token_seconds_count": 2, "inter_token_latency_seconds_count": 8, "prompt_tokens_total": 11}
+    gains |= {"request_duration_seconds_count": 3, "finished_requests_total length": 3, "completion_tokens_total": 10}
     before = {name: served.count(name) for name in gains}
     served.complete(prompt="one", n=2, max_tokens=5)
+    served.complete(prompt="score", echo=True, max_tokens=0)
     assert {name: served.count(name) - before[name] for name in gains} == gains
     assert (served.count("used_pages"), served.count("total_pages")) == (0, 1024)

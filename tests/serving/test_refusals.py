@@ -1,6 +1,7 @@
 """Bad calls and bad starts."""
 
 import json
+import resource
 import sys
 
 import openai
@@ -66,6 +67,7 @@ CHATS = [
     ({"chat_template_kwargs": {"opening": "\udc00"}}, "messages", "surrogate"),
     ({"reasoning_effort": "low"}, "reasoning_effort", "no such setting"),
     ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs.chat_template", "no such setting"),
+    ({"chat_template_kwargs": {"assistant": "x"}}, "chat_template_kwargs.assistant", "no such setting"),
 ]
 
 
@@ -141,6 +143,24 @@ def test_a_bad_start_is_refused_before_the_model_loads(monkeypatch, capsys):
     assert "torchrun" in message()
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert 'needs uvicorn: run pip install "mixpass[serve]"' in message()
+
+
+@pytest.mark.parametrize(("template", "words"), [("a\n{% for %}", "chat template, line 2"), ("\n", "is empty")])
+def test_a_bad_template_is_refused_before_the_model_loads(tmp_path, capsys, template, words):
+    tokenizer().save_pretrained(tmp_path)
+    (path := tmp_path / "mine.jinja").write_text(template)
+    assert main(["serve", str(tmp_path), "--port", "0", "--chat-template", str(path)]) == 2
+    assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("hard", "allowed"), [(2**20, 8192), (2000, 2000)])
+def test_a_full_queue_fits_the_limit_of_open_files(monkeypatch, capsys, tmp_path, hard, allowed):
+    limits = {}
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (1024, hard))
+    monkeypatch.setattr(resource, "setrlimit", limits.__setitem__)
+    main(["serve", str(tmp_path), "--port", "0"])
+    assert limits == {resource.RLIMIT_NOFILE: (allowed, hard)}
+    assert ("ulimit" in capsys.readouterr().err) == (hard < 4096)
 
 
 def test_flags():

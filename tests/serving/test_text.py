@@ -58,3 +58,19 @@ def test_no_part_of_a_stop_string_leaks_and_nothing_else_waits():
             assert transcript.stopped or any(stop.startswith(known.removeprefix(sent)) for stop in stops)
         sent += "" if transcript.stopped else transcript.add(b"", last=True)
         assert sent == known[: min((known.find(stop) for stop in stops if stop in known), default=None)]
+
+
+def test_a_stop_string_counts_if_it_ends_late_enough():
+    draw = random.Random(0)
+    for _ in range(1000):
+        stops = ["".join(draw.choices("ab", k=draw.randint(1, 4))) for _ in range(2)]
+        text, early, transcript, sent = "".join(draw.choices("ab", k=10)), draw.randint(0, 9), Transcript(stops), ""
+        for end, letter in enumerate(text, start=1):
+            sent += transcript.add(letter.encode(), may_stop=end > early)
+            ending = [len(stop) for stop in stops if end > early and text[:end].endswith(stop)]
+            assert transcript.stopped == bool(ending)
+            if ending:
+                assert sent == text[: end - max(ending)]
+                break
+        else:
+            assert sent + transcript.add(b"", last=True) == text and not transcript.stopped
