@@ -2,9 +2,11 @@
 
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 pytest.importorskip("triton")
 
@@ -37,6 +39,10 @@ print(gpu.run(stages, 9, gpu.Report.new(pathlib.Path.cwd()), tiny=True))
 """
 
 
+@pytest.mark.skipif(
+    Version(version("triton")) < Version("3.7") and Version(version("numpy")) >= Version("2.4"),
+    reason="Triton 3.6's interpreter needs numpy below 2.4",
+)
 def test_every_stage_runs_at_tiny_sizes(tmp_path):
     command = [sys.executable, BENCHMARKS / "gpu.py", "--tiny", "--out", tmp_path, "--seconds", "3000"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
