@@ -16,6 +16,7 @@ from mixpass.runtime.intake import check_prompt
 from mixpass.runtime.outcome import invalid_scores
 from mixpass.runtime.request import Request
 from mixpass.runtime.settings import FILTERS, Settings, check_config
+from mixpass.runtime.top_p import quicker
 
 # These keep no state and hold nothing about a particular row, so they can be given any rows in any order.
 ROW_BLIND = (
@@ -188,6 +189,7 @@ class LockstepRows(Rows):
     def __init__(self, call: Call, requests: list[Request]) -> None:
         super().__init__(call, requests)
         self.runs_padding = call.keeps_scores or call.keeps_logits or call.needs_whole_batch
+        self.processors = type(call.processors)(map(quicker, call.processors))
 
     def next_column(self, sequences: torch.Tensor) -> Column:
         call, device = self.call, self.call.input_ids.device
@@ -196,7 +198,7 @@ class LockstepRows(Rows):
         # A row that no longer runs still takes its share of the random numbers; whose logits it has is all one.
         held = {row: self.requests[row].held_logits[len(self.requests[row].ids)] for row in rows}
         logits = torch.stack([held.get(row, held[rows[0]]) for row in range(len(self.requests))]).to(device)
-        scores = call.processors(sequences.to(device), logits)
+        scores = self.processors(sequences.to(device), logits)
         if call.config.do_sample:
             probabilities = scores.softmax(-1)
             invalid = probabilities[:, 0].isnan()

@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike
 
 from mixpass.runtime.request import Request
 from mixpass.runtime.settings import Processor, Settings
+from mixpass.runtime.top_p import quicker
 from mixpass.runtime.transfer import in_one_copy
 
 
@@ -129,7 +130,7 @@ def _process(logits: torch.Tensor, rows: list[Row], errors: dict[int, Exception]
         try:
             processed = scores[where]
             for processor in chain:
-                processed = processor(ids, processed)
+                processed = quicker(processor)(ids, processed)
             scores[where] = processed
         except Exception as error:
             if len(group) == 1:
@@ -150,12 +151,32 @@ def _process(logits: torch.Tensor, rows: list[Row], errors: dict[int, Exception]
 def _choose(scores: torch.Tensor, sampled: list[Row], where: slice | torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Each row's token, beside a value that is NaN if the row has none. The `sampled` rows are at `where`."""
     if len(sampled) == len(scores):
-        return _race(scores, sampled)
+        return _draw(scores, sampled)
     best, tokens = scores.max(-1)
     if sampled:
         best = best.float()
-        best[where], tokens[where] = _race(scores[where], sampled)
+        best[where], tokens[where] = _draw(scores[where], sampled)
     return best, tokens
+
+
+def _draw(scores: torch.Tensor, rows: list[Row]) -> tuple[torch.Tensor, torch.Tensor]:
+    """On a CPU, noise for every token is slow, so rows with no seed take one number each and invert their distribution.
+
+    Seeded rows always race: a race's winner hardly ever changes with the last bits of the scores.
+    """
+    free = [index for index, row in enumerate(rows) if row.request.seed is None]
+    if not (free and scores.is_cpu):
+        return _race(scores, rows)
+    if len(free) < len(rows):
+        seeded = [index for index, row in enumerate(rows) if row.request.seed is not None]
+        best, tokens = torch.empty(len(rows), dtype=torch.float32), torch.empty(len(rows), dtype=torch.int64)
+        for group in free, seeded:
+            best[group], tokens[group] = _draw(scores[group], [rows[index] for index in group])
+        return best, tokens
+    mass = scores.float().softmax(-1).cumsum_(-1)
+    total = mass[:, -1:]
+    tokens = torch.searchsorted(mass, (1 - torch.rand_like(total)) * total)
+    return total[:, 0], tokens[:, 0].clamp_(max=mass.shape[1] - 1)  # only NaN goes past the end
 
 
 def _race(scores: torch.Tensor, rows: list[Row]) -> tuple[torch.Tensor, torch.Tensor]:
