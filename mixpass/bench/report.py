@@ -1,7 +1,8 @@
 """Runs, by the name of their settings, as a table and as JSON. The last name is the baseline of the ratios."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
-from statistics import median, median_low
+from statistics import median, median_high, median_low
 from typing import Any
 
 from mixpass.bench.metrics import Metrics, Run
@@ -24,6 +25,11 @@ def _median(values: Iterable[float | None]) -> float | None:
     return median(known) if known else None
 
 
+def _middle(values: list[float]) -> float | None:
+    """The median of ratios. Between two it is their geometric mean, so that 0.5 and 2 give 1 from either side."""
+    return math.sqrt(median_low(values) * median_high(values)) if values else None
+
+
 def _paired_ratios(runs: Sequence[Run], baseline: Sequence[Run], metric: str) -> list[float]:
     pairs = ((getattr(a.metrics, metric), getattr(b.metrics, metric)) for a, b in zip(runs, baseline, strict=True))
     return [ours / theirs for ours, theirs in pairs if ours is not None and theirs]
@@ -36,7 +42,7 @@ def medians(runs: Sequence[Run]) -> dict[str, float | None]:
 
 def ratios(runs: Sequence[Run], baseline: Sequence[Run]) -> dict[str, float | None]:
     """Each metric's median ratio between runs of the same turn."""
-    return {metric: _median(_paired_ratios(runs, baseline, metric)) for metric in Metrics._fields}
+    return {metric: _middle(_paired_ratios(runs, baseline, metric)) for metric in Metrics._fields}
 
 
 def _figures(runs: Sequence[Run]) -> dict[str, str]:
@@ -52,15 +58,19 @@ def _figures(runs: Sequence[Run]) -> dict[str, str]:
 
 def _ratio_cell(values: list[float]) -> str:
     spread = f" ({min(values):.3f} to {max(values):.3f})" if len(values) > 1 else ""
-    return f"{median(values):.3f}{spread}" if values else "-"
+    return f"{_middle(values):.3f}{spread}" if values else "-"
 
 
 def table(results: Results) -> str:
-    """Markdown. With repeats, a ratio is followed by its range."""
+    """Markdown. With repeats, a ratio is followed by its range. Three or more settings are numbered, to stay narrow."""
+    key = ""
+    if len(results) > 2:
+        key = "".join(f"{number}. {name}\n" for number, name in enumerate(results, start=1)) + "\n"
+        results = {f"#{number}": runs for number, runs in enumerate(results.values(), start=1)}
     *others, baseline = results
     columns = {name: _figures(runs) for name, runs in results.items()}
     for name in others:
-        columns["ratio" if len(others) == 1 else f"ratio of {name}"] = {
+        columns["ratio" if len(others) == 1 else f"{name} / {baseline}"] = {
             label: _ratio_cell(_paired_ratios(results[name], results[baseline], metric))
             for metric, label in LABELS.items()
         }
@@ -68,7 +78,7 @@ def table(results: Results) -> str:
     rows += [[label, *(cells.get(label, "") for cells in columns.values())] for label in columns[baseline]]
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     rows.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in widths)])
-    return "\n".join(
+    return key + "\n".join(
         f"| {' | '.join([label.ljust(first), *map(str.rjust, cells, widths)])} |" for label, *cells in rows
     )
 

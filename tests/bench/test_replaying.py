@@ -114,6 +114,12 @@ def test_ratios_pair_the_runs_of_one_turn():
     assert rows[0] == ["", "on", "off", "ratio"]
     assert ["longest wait for a first token (ms)", "2,000.0", "3,000.0", "0.500 (0.250 to 3.000)"] in rows
     assert ["longest gap between tokens (ms)", "-", "-", "-"] in rows
+    assert bench.ratios(runs(1, 4), runs(2, 2))["longest_wait"] == 1
+
+    lines = bench.table(results | {"neither": runs(4, 4, 4)}).splitlines()
+    assert lines[:4] == ["1. on", "2. off", "3. neither", ""]
+    assert lines[4].replace(" ", "") == "||#1|#2|#3|#1/#3|#2/#3|"
+    assert lines[12].replace(" ", "").endswith("|2,000.0|3,000.0|4,000.0|0.500(0.250to2.250)|0.750(0.500to2.000)|")
 
 
 def test_synthetic_arrivals():
