@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from mixpass.fp8_weights import dequantize_in_forward
-from mixpass.placement import offloaded_weights, placement_of
+from mixpass.placement import execution_devices, offloaded_weights
 from mixpass.rope import depends_on_length
 from mixpass.wrappers import beneath_wrappers
 
@@ -40,8 +40,11 @@ def twin_of(module: nn.Module, cls: type, **changes: Any) -> Any:
 
 def model_device(model: nn.Module) -> torch.device:
     """Where the model takes its inputs. `model.device` is "meta" if its first weight is offloaded."""
-    first = next(model.parameters(), None)
-    return placement_of(model).main if first is None or first.is_meta else first.device
+    path, first = next(model.named_parameters())
+    if not first.is_meta:
+        return first.device
+    parents = ["", *itertools.accumulate(path.split(".")[:-1], "{}.{}".format)]
+    return execution_devices({each: model.get_submodule(each) for each in parents}).get(parents[-1], first.device)
 
 
 def embedding_shape(model: Any) -> torch.Size:

@@ -64,7 +64,7 @@ def offloaded_weights(modules: Mapping[str, nn.Module]) -> dict[str, Offloaded]:
     return offloaded
 
 
-def _execution_devices(modules: Mapping[str, nn.Module]) -> dict[str, torch.device]:
+def execution_devices(modules: Mapping[str, nn.Module]) -> dict[str, torch.device]:
     """A module with no hook of its own computes where its parent does."""
     devices: dict[str, torch.device] = {}
     for path, module in modules.items():
@@ -78,7 +78,7 @@ def _execution_devices(modules: Mapping[str, nn.Module]) -> dict[str, torch.devi
 
 def placement_of(model: nn.Module) -> Placement:
     modules = dict(model.named_modules(remove_duplicate=False))
-    devices, offloaded = _execution_devices(modules), offloaded_weights(modules)
+    devices, offloaded = execution_devices(modules), offloaded_weights(modules)
     places: dict[torch.device, str] = {}
     unmoved = set()  # devices to which no hook brings a module's inputs
     for path, parameter in model.named_parameters():

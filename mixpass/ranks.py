@@ -82,13 +82,14 @@ class Ranks:
     @contextmanager
     def together(self, subject: str) -> Iterator[None]:
         """If mixpass refuses something in here on one rank, it does on all. The body must not talk to the others."""
-        refusal = None
+        refusal: MixpassError | None = None
         try:
             yield
         except MixpassError as error:
             refusal = error
         if self and self.any(subject, refusal is not None):
-            rank, theirs = next(pair for pair in zip(self.members, self._objects(refusal), strict=True) if pair[1])
+            refusals = zip(self.members, self._objects(refusal), strict=True)
+            rank, theirs = next((rank, found) for rank, found in refusals if found is not None)
             refusal = refusal or type(theirs)(f"on rank {rank}: {theirs}")
         if refusal:
             raise refusal

@@ -225,7 +225,7 @@ def _show_buffers(graph: Graph, weights: list[str | Tensor], model: nn.Module, p
         if kind == "weights":
             tensor = tensors[weight] if isinstance(weight := weights[number], str) else weight
             if not isinstance(tensor, nn.Parameter):
-                node.meta["tensor"] = placement.offloaded[weight](torch.device("cpu")) if tensor.is_meta else tensor  # type: ignore[index]
+                node.meta["tensor"] = placement.offloaded[weight](torch.device("cpu")) if tensor.is_meta else tensor
 
 
 def capture(model: Any, placement: Placement) -> Capture:

@@ -5,6 +5,7 @@ would do the whole model's arithmetic.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 from torch.fx import Graph
@@ -31,8 +32,8 @@ def routed_linear_unless(
 
     def routed(x: Tensor, experts: Tensor) -> Tensor:
         if scales is None:
-            return ops.routed_linear(x, weight, experts, backend)  # type: ignore[no-any-return]
-        return routed_fp8_linear(x, experts, weight, scales, block, parts, backend)  # type: ignore[no-any-return]
+            return ops.routed_linear(x, weight, experts, backend)
+        return routed_fp8_linear(x, experts, weight, scales, block, parts, backend)
 
     if backend == "triton":  # its kernel passes over an expert that does not exist; to list the rows would take a wait
         return routed(x, experts.masked_fill(idle, len(weight))).masked_fill_(idle[:, None], 0)
@@ -45,7 +46,7 @@ def skip_idle_rows(graph: Graph) -> None:
     nodes = [node for target in routed for node in graph.find_nodes(op="call_function", target=target)]
     for node, idle in [(node, match_idle_rows(node, routed)) for node in nodes]:
         if idle is not None:
-            named = {"scales": None, "block": [], "parts": 1} | arguments(node)
+            named: dict[str, Any] = {"scales": None, "block": [], "parts": 1} | arguments(node)
             operands = (named[name] for name in ("experts", "weight", "scales", "block", "parts", "backend"))
             with build.before(node):
                 replace(node, build(routed_linear_unless, named["x"], idle, *operands, example=value(node)))

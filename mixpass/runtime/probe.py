@@ -76,12 +76,13 @@ def embeddings_stand_for_ids(runner: "Runner") -> bool:
     return not runner.ranks.any("the probe of embeddings", not _error(*logits) <= TOLERANCE[4])
 
 
-def _check(error: float, tolerance: float) -> None:
+def _check(error: float, tolerance: float, offloaded: bool) -> None:
     if not error <= tolerance:
+        other_cause = " Or it reads an offloaded weight without calling its module: keep that module in memory."
         raise UnsupportedModelError(
             f"mixpass cannot rewrite this model: on a probe, the rewritten graph's logits differ from the model's "
             f"by {error:.1%}. Its forward does something that a trace does not show, such as keeping state between "
-            "calls, or treating a single token or a cache in a way of its own."
+            "calls, or treating a single token or a cache in a way of its own." + other_cause * offloaded
         )
 
 
@@ -92,4 +93,4 @@ def probe(runner: "Runner") -> None:
     tolerance = TOLERANCE[min(4, *(cache.dtype.itemsize for cache in runner.program.caches))]
     with runner.ranks.together("the probe"):
         for error in map(_error, actual, expected):
-            _check(error, tolerance)
+            _check(error, tolerance, bool(runner.program.partition.most_loaded))

@@ -29,7 +29,7 @@ class _OnAnyRank:
         return getattr(object.__getattribute__(self, "criterion"), name)
 
 
-class _TimeUpOnAnyRank(_OnAnyRank, hf.MaxTimeCriteria):  # type: ignore[misc]
+class _TimeUpOnAnyRank(_OnAnyRank, hf.MaxTimeCriteria):
     """Its class decides a request's `finish_reason`."""
 
 

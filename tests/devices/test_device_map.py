@@ -141,6 +141,10 @@ def test_each_cache_is_on_its_layers_gpu(monkeypatch):
         fast = oracle.exact(model, batch_max_tokens=7, enable_prefix_caching=True)
         assert_generates_as(fast, untied)
         assert [cache.device.index for cache in fast.engine.runner.memory.caches] == [0, 1, 0]
+        pieces = fast.engine.runner.program.partition.pieces  # Inductor compiles each for its operands' device
+        assert {frozenset(each.device.index for each in piece.operands) for piece in pieces} == set(
+            map(frozenset, [[0], [1]])
+        )
         assert fast.engine.stats.total_pages == 700_000 // (64 * (32 + 8) * 4)  # what fits the fuller GPU
         with torch.no_grad():
             torch.testing.assert_close(fast(PROMPTS).logits, untied(PROMPTS).logits, atol=1e-4, rtol=0)
