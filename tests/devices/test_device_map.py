@@ -11,7 +11,7 @@ import mixpass
 from mixpass.cli import main
 from mixpass.compiler import capture
 from mixpass.placement import Offloaded
-from tests import oracle
+from tests import oracle, zoo
 from tests.agreement import EXACT, PROMPTS, assert_agrees
 from tests.devices.pretend_gpus import pretend_gpus
 from tests.test_checkpoints import as_on_a_gpu, experts_layer
@@ -154,6 +154,7 @@ def test_each_cache_is_on_its_layers_gpu(monkeypatch):
 
 
 @no_gpu
+@pytest.mark.skipif("mistral_large4" not in zoo.NAMES, reason="this transformers lacks the family")
 def test_layers_on_two_gpus_that_share_a_cache_and_an_indexer():
     model = oracle.shared_model("mistral_large4")
     with pretend_gpus([10**7] * 2):

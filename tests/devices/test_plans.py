@@ -12,6 +12,7 @@ import mixpass
 from tests import oracle
 
 pytest.importorskip("accelerate")
+pytestmark = pytest.mark.skipif(not hasattr(DistributedConfig, "ep_size"), reason="this transformers has no ep_size")
 
 
 def small():

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
+from transformers.distributed import DistributedConfig
 
 from tests import oracle, test_checkpoints
 from tests.test_cli import byte_tokenizer
@@ -33,6 +34,7 @@ def save_in_fp8(plain, quantized):
     (quantized / "config.json").write_text(json.dumps(config))
 
 
+@pytest.mark.skipif(not hasattr(DistributedConfig, "ep_size"), reason="this transformers has no ep_size")
 def test_two_ranks(tmp_path, monkeypatch):
     pytest.importorskip("accelerate")
     models = {
