@@ -21,7 +21,8 @@ class _TopP:
             likely = np.flatnonzero(~(chances < spare / (2 * len(row))))
             likely = likely[row[likely].argsort()]
             mass = chances[likely].cumsum(dtype=np.float64)
-            going = np.count_nonzero(mass[:-1] + (chances.sum() - mass[-1]) <= spare)
+            chances[likely] = 0  # to weigh the rest: taking it from the whole would lose a light tail in rounding
+            going = np.count_nonzero(mass[:-1] + chances.sum() <= spare)
             if going and row[likely[going - 1]] == row[likely[going]]:  # only torch's sort knows which of these goes
                 filtered[index] = self._stock(ids, scores[index, None])[0]
             else:
@@ -30,6 +31,6 @@ class _TopP:
 
 
 def quicker(processor: Any) -> Any:
-    """A processor with the same results."""
+    """A processor with the same results, unless the last bits of a softmax decide them."""
     plain = type(processor) is TopPLogitsWarper and processor.min_tokens_to_keep == 1
     return _TopP(processor) if plain and processor.filter_value == -math.inf else processor

@@ -21,3 +21,12 @@ def test_it_keeps_the_tokens_that_transformers_keeps(top_p):
 def test_other_settings_stay_with_transformers():
     for stock in TopPLogitsWarper(0.5, min_tokens_to_keep=2), TopPLogitsWarper(0.5, filter_value=-9):
         assert quicker(stock) is stock
+
+
+@pytest.mark.parametrize("top_p", [0.99999, 1])
+def test_a_tail_lighter_than_the_rounding_of_the_whole_is_weighed_rightly(top_p):
+    torch.manual_seed(0)
+    scores = torch.randn(12, 32000) * torch.linspace(1, 6, 12)[:, None]
+    stock = TopPLogitsWarper(top_p)
+    differing = (quicker(stock)(None, scores) != stock(None, scores)).sum(1)
+    assert differing.max() <= 1  # transformers' softmax sums in another order
