@@ -1,5 +1,6 @@
 import os
 from importlib.metadata import version
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -19,6 +20,12 @@ NEED_NEWER_TRANSFORMERS = {
     "longcat_flash": "its older experts cannot be traced",
     "glm5_next": "its config has other layer types",
 }
+NEED_PACKAGES = {"serving": ("fastapi", "uvicorn", "openai"), "test_adapters.py": ("peft",)}
+collect_ignore = [path for path, packages in NEED_PACKAGES.items() if not all(map(find_spec, packages))]
+
+
+def pytest_report_header():
+    return [f"leaving out tests/{path}, which needs {', '.join(NEED_PACKAGES[path])}" for path in collect_ignore]
 
 
 def pytest_runtest_setup(item):
