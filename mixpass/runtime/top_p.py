@@ -14,7 +14,7 @@ class _TopP:
 
     def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
         if not scores.is_cpu or scores.itemsize < 4:
-            return self._stock(ids, scores)  # type: ignore[no-any-return]
+            return self._stock(ids, scores)
         spare, filtered = 1 - self._stock.top_p, scores.new_full(scores.shape, -math.inf)
         for index, (row, chances) in enumerate(zip(scores.numpy(), scores.softmax(-1).numpy(), strict=True)):
             # The tokens under this bar hold under half of what may go between them, so they go in any order.
