@@ -3,7 +3,8 @@
 All sides use the same threads and bf16 weights, and make the same number of tokens. transformers gets the faster of
 bf16 and fp32, and of `generate` and `generate_batch`. llama.cpp gets a random model of the same shape, prompts of the
 mean length, and the faster of flash attention on and off. mixpass runs with its defaults, less prefix caching.
-mixpass and llama.cpp take turns, and each is given its best round.
+mixpass and llama.cpp take turns, and their best rounds are compared. transformers runs once, and is compared with
+mixpass's first round.
 """
 
 import argparse
@@ -67,7 +68,8 @@ def llama_cpp_seconds(workload: Workload, decode_only: bool) -> float:
     import llama_cpp_peer
 
     model, prompts, new_tokens = workload
-    runs = llama_cpp_peer.seconds(model.config, len(prompts), sum(map(len, prompts)) // len(prompts), new_tokens)
+    steps = new_tokens if decode_only else new_tokens - 1  # the prefill gives the first token
+    runs = llama_cpp_peer.seconds(model.config, len(prompts), sum(map(len, prompts)) // len(prompts), steps)
     return min(run.decode if decode_only else sum(run) for run in runs)
 
 
@@ -93,7 +95,8 @@ def compare(name: str, peers: list[str], rounds: int) -> None:
     scale, unit = (1e3 / workload.new_tokens, "ms a token") if decode_only else (1, "s")
     for side, each in times.items():
         figures = ", ".join(f"{seconds * scale:.2f}" for seconds in each)
-        print(f"{name:8}{side:30}{min(each) / min(times['mixpass']):6.2f}x   {figures} {unit}", flush=True)
+        ratio = min(each) / min(times["mixpass"][: len(each)])
+        print(f"{name:8}{side:30}{ratio:6.2f}x   {figures} {unit}", flush=True)
 
 
 def main() -> None:

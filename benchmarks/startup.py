@@ -1,7 +1,8 @@
 """What compiling costs in time and memory, each case in a process of its own: python benchmarks/startup.py
 
 Time runs from the start of the process to the first token, and so covers importing and loading too. Memory is the
-process's resident set, as Linux counts it. The first mixpass process has empty caches, so it also builds the kernels.
+process's resident set, as Linux counts it. The cold process has empty caches, so it also builds the kernels. Other
+depths than 30 are random models of the same layer: compare their times after loading.
 """
 
 import json
@@ -14,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-CASES = [("transformers", 30), ("mixpass", 30), ("mixpass", 30), ("mixpass", 3), ("mixpass", 120)]
+CASES = [("transformers", 30), ("mixpass cold", 30), ("mixpass warm", 30), ("mixpass warm", 3), ("mixpass warm", 60)]
 
 
 def peak_megabytes() -> float:
@@ -34,7 +35,7 @@ def measure(side: str, layers: int, started: float) -> dict[str, float]:
         model.config.num_hidden_layers = model.config.first_k_dense_replace = layers
         model = type(model)._from_config(model.config, dtype=model.dtype).eval()
     loaded = time.time()
-    if side == "mixpass":
+    if ours := side != "transformers":
         model = mixpass.compile(model)
     model.generate(**left_padded([prompts[0][:16]]), max_new_tokens=1, do_sample=False)
     figures = {"first token, s": time.time() - started, "of it after loading": time.time() - loaded}
@@ -43,10 +44,10 @@ def measure(side: str, layers: int, started: float) -> dict[str, float]:
     if layers == 30:
         peak_megabytes()
         before = peak_megabytes()
-        new_tokens = new_tokens if side == "mixpass" else 1  # transformers peaks in its prefill
+        new_tokens = new_tokens if ours else 1  # transformers peaks in its prefill
         model.generate(**left_padded(prompts), min_new_tokens=new_tokens, max_new_tokens=new_tokens, do_sample=False)
         figures["peak rise in `chat`"] = peak_megabytes() - before
-        if side == "mixpass":
+        if ours:
             pages = sum(-(-(len(prompt) + new_tokens) // 64) for prompt in prompts)
             figures["of it cache"] = 64 * pages * model.engine.stats.cache_bytes_per_token / 1e6
     return figures

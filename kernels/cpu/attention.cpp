@@ -88,7 +88,7 @@ struct Task {
   Block block;
   Span keys;
   Index parts;
-  std::vector<float> partial = {};  // for each query, the output and then the log-sum-exp
+  float* partial = nullptr;  // for each query, the output and then the log-sum-exp
 };
 
 struct Tile {
@@ -132,7 +132,7 @@ class Worker {
   }
 
   // `following` is likely to be this worker's next task.
-  void run(Task& task, const Task& following) {
+  void run(const Task& task, const Task& following) {
     const bool loaded = block_.first_row == task.block.first_row && block_.first_head == task.block.first_head;
     block_ = task.block;
     if (!loaded) load_queries();
@@ -298,8 +298,7 @@ class Worker {
     for (Index i = 0, width = width_; i < width; i += LANES) store(out + i, load_floats(out + i) * factor);
   }
 
-  void finish(Task& task) {
-    if (task.parts > 1) task.partial.resize(block_.queries() * (width_ + 1));
+  void finish(const Task& task) {
     for (Index query = 0; query < block_.queries(); ++query) {
       if (totals_[query] != 0) scale_out(query, 1 / totals_[query]);
       const float lse = peaks_[query] + std::log(totals_[query]);
@@ -383,6 +382,17 @@ void attend(const Attention& attention, const KeySource& source) {
       tasks.push_back({whole.block, {first, std::min(first + keys, whole.keys.end)}, parts});
     }
   }
+
+  // Kept between calls: fresh memory would take a page fault for every two queries.
+  thread_local std::vector<float> partials;
+  const auto floats = [&](const Task& task) {
+    return (task.parts > 1) * task.block.queries() * (attention.out.width + 1);
+  };
+  size_t needed = 0;
+  for (const Task& task : tasks) needed += floats(task);
+  if (partials.size() < needed) partials = std::vector<float>(needed);
+  float* next = partials.data();
+  for (Task& task : tasks) task.partial = std::exchange(next, next + floats(task));
 
   parallel(tasks.size(), workers, [&](Tasks& mine) {
     Worker worker(attention, source, most_queries);

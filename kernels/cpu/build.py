@@ -53,7 +53,9 @@ class Ops(NamedTuple):
 def native_instruction_set() -> str:
     """The one that torch's own kernels use, so `ATEN_CPU_CAPABILITY` sets both."""
     name = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability(), "portable")
-    return "avx512_bf16" if name == "avx512" and torch.cpu._is_avx512_bf16_supported() else name
+    # Intel's CPUs, which have AMX, multiply bf16 pairs no faster than floats.
+    paired = name == "avx512" and torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
+    return "avx512_bf16" if paired else name
 
 
 def library_path(instruction_set: str) -> Path:

@@ -103,6 +103,10 @@ void outer_tiles(Scalars a, Matrix b, Matrix c, Index rows, Index columns, Index
   }
 }
 
+// A prefetch's hint for streamed weights. With 0, Zen 4 and later keep them from flushing the shared cache; other CPUs
+// may drop them before they are used.
+constexpr int READ_ONCE = MULTIPLIES_PAIRS ? 0 : 2;
+
 constexpr int DOT_ROWS = REGISTERS == 32 ? 6 : 3, DOT_COLUMNS = 4;
 
 // Opaque to the compiler, so that it is loaded when needed: a full tile has no register to spare for it.
@@ -150,7 +154,7 @@ __attribute__((noinline)) void dot_tile(const Stored& a, Matrix b, Matrix c, Ind
   };
   constexpr int LINES = ceil_div(sizeof rest, 64);
   for (Index k = 0; k < whole; k += DOT_STEP, upcoming += pace) {
-    UNROLL for (int i = 0; i < LINES; ++i) __builtin_prefetch(upcoming + 64 * i, 0, 2);
+    UNROLL for (int i = 0; i < LINES; ++i) __builtin_prefetch(upcoming + 64 * i, 0, READ_ONCE);
     step(k, [&](int i) { return row[i] + k; });
   }
   if (whole < depth) step(whole, [&](int i) { return rest[i]; });
