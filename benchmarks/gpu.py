@@ -12,9 +12,13 @@ import multiprocessing
 import os
 import signal
 import sys
+import tempfile
 import time
 import traceback
+from collections.abc import Iterator
+from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import Any
 
 from gpu_report import Report
 
@@ -31,6 +35,9 @@ STAGES = {  # the function, and its share of the time; what a stage leaves goes 
     "tiles": ("gpu_kernels.tiles", 4),
     "generate-batch": ("gpu_engine.generate_batch", 4),
 }
+# Tests time nothing. So beside them these stages run once unreported, and later find their compiled code on disk.
+REHEARSALS = {"engine-tests": ["split"], "kernel-tests": ["peers", "tiles"]}  # `generate` shares the code of `split`
+OVERRUN = 2  # times its share that a stage may take, at the cost of the last ones
 GRACE = 4  # seconds for an interrupted stage to say how far it got
 
 
@@ -52,37 +59,54 @@ def run_stage(function: str, report: Report, tiny: bool) -> None:
     sys.exit(report.failures > 0)
 
 
-def supervise(process: multiprocessing.process.BaseProcess, seconds: float) -> str:
-    """Runs the process for so long at most, and says how it ended."""
+def _signal(process: BaseProcess, number: int) -> None:
+    assert process.pid
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, number)
 
-    def send(number: int) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, number)
 
+@contextlib.contextmanager
+def running(function: str, report: Report, tiny: bool) -> Iterator[BaseProcess]:
+    # A process that has touched CUDA cannot fork, and an import may touch it.
+    context: Any = multiprocessing.get_context("fork" if tiny else "spawn")
+    process = context.Process(target=run_stage, args=(function, report, tiny))
     process.start()
     try:
-        process.join(max(0, seconds - GRACE))
+        yield process
+    finally:
+        _signal(process, signal.SIGKILL)
+        process.kill()
+        process.join(GRACE)  # the next stage must have the card to itself
+
+
+def supervise(function: str, rehearsed: list[str], seconds: float, report: Report, tiny: bool) -> str:
+    """Runs the stage for so long at most, and says how it ended."""
+    if seconds <= GRACE:
+        return "NO TIME LEFT"
+    with contextlib.ExitStack() as stack:
+        unseen = Report.new(Path(stack.enter_context(tempfile.TemporaryDirectory())), shown=False)
+        for other in rehearsed:
+            stack.enter_context(running(other, unseen, tiny))
+        process = stack.enter_context(running(function, report, tiny))
+        process.join(seconds - GRACE)
         if process.exitcode is not None:
             return "passed" if process.exitcode == 0 else f"FAILED (exit status {process.exitcode})"
-        send(signal.SIGINT)
+        _signal(process, signal.SIGINT)
         process.join(GRACE)
         return "OUT OF TIME"
-    finally:
-        send(signal.SIGKILL)
-        process.kill()
 
 
 def run(stages: dict[str, tuple[str, int]], seconds: float, report: Report, tiny: bool) -> bool:
-    # A process that has touched CUDA cannot fork, and an import may touch it.
-    context = multiprocessing.get_context("fork" if tiny else "spawn")
-    deadline, shares = time.monotonic() + seconds, sum(share for _, share in stages.values())
-    endings, later = {}, shares
+    deadline, later = time.monotonic() + seconds, sum(share for _, share in stages.values())
+    endings: dict[str, tuple[str, str]] = {}
+    unit = seconds / later
     for name, (function, share) in stages.items():
         later -= share
         report.say(f"\n## {name}\n")
         start = time.monotonic()
-        allowed = deadline - start - seconds * later / shares
-        ending = supervise(context.Process(target=run_stage, args=(function, report, tiny)), allowed)
+        allowed = min(deadline - start, max(deadline - start - later * unit, OVERRUN * share * unit))
+        rehearsed = [stages[other][0] for other in REHEARSALS.get(name, ()) if other in stages.keys() - endings]
+        ending = supervise(function, rehearsed, allowed, report, tiny)
         endings[name] = ending, f"{time.monotonic() - start:.0f}"
         report.say(f"\n{name}: {ending}")
     report.say("\n## Summary\n")
@@ -106,6 +130,7 @@ def main() -> None:
         importlib.import_module("mixpass.api")  # once, for all stages
     report = Report.new(options.out.resolve())
     report.say("# mixpass in Triton's interpreter: the figures mean nothing" if options.tiny else "# mixpass on a GPU")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # or the stage would run on, and hold the card
     passed = run({name: STAGES[name] for name in options.stages}, options.seconds, report, options.tiny)
     print(f"\nThe report is {report.path}, and tracebacks are in {report.log}")
     sys.exit(not passed)

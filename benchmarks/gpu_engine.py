@@ -15,10 +15,12 @@ import mixpass
 from mixpass import bench
 
 TARGET = 10  # times transformers' tokens a second
+CACHE_TOKENS = 1_250_000  # holds every load here, and leaves the card to the tests during a rehearsal
 LITE = {"vocab_size": 102400, "hidden_size": 2048, "intermediate_size": 10944, "moe_intermediate_size": 1408}
 LITE |= {"num_hidden_layers": 8, "n_routed_experts": 64, "n_shared_experts": 2, "num_experts_per_tok": 6}
 LITE |= {"num_attention_heads": 16, "num_key_value_heads": 16, "kv_lora_rank": 512}
-TINY = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+TINY = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+TINY |= {"moe_intermediate_size": 16, "n_routed_experts": 2, "n_shared_experts": 1, "num_experts_per_tok": 1}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 2, "kv_lora_rank": 16}
 
 
@@ -45,10 +47,9 @@ def _model(report: Report, tiny: bool) -> Any:
 
 
 def _compile(model: Any, tiny: bool, **options: Any) -> Any:
-    quick = (
-        {"compiler": "eager", "kv_cache_dtype": "auto", "max_cache_tokens": 1024, "batch_max_tokens": 5} if tiny else {}
-    )
-    return mixpass.compile(model, backend="triton", enable_prefix_caching=False, **quick, **options)
+    options |= {"backend": "triton", "enable_prefix_caching": False, "max_cache_tokens": 1024 if tiny else CACHE_TOKENS}
+    quick = {"compiler": "eager", "kv_cache_dtype": "auto", "batch_max_tokens": 5} if tiny else {}
+    return mixpass.compile(model, **quick, **options)
 
 
 def _greedy(new_tokens: int, **settings: Any) -> Any:
@@ -62,8 +63,8 @@ def _batch(report: Report, tiny: bool) -> tuple[Any, Load, Tensor]:
     return model, load, torch.randint(3, model.config.vocab_size, (load.at_once, load.prompt), device=model.device)
 
 
-def _timed(load: Load, generate: Callable[[int], list[list[int]]]) -> float:
-    generate(min(3, load.new_tokens))
+def _timed(load: Load, generate: Callable[[int], list[list[int]]], warm_up: int = 3) -> float:
+    generate(min(warm_up, load.new_tokens))
     start = time.perf_counter()
     tokens = generate(load.new_tokens)
     taken = time.perf_counter() - start
@@ -75,18 +76,19 @@ def _timed(load: Load, generate: Callable[[int], list[list[int]]]) -> float:
 def against_transformers(report: Report, tiny: bool) -> None:
     model, load, prompts = _batch(report, tiny)
 
-    def timed(owner: Any, **settings: Any) -> float:
-        return _timed(load, lambda new: owner.generate(prompts, _greedy(new, **settings))[:, load.prompt :].tolist())
+    def loop(owner: Any, **settings: Any) -> Callable[[int], list[list[int]]]:
+        return lambda new: owner.generate(prompts, _greedy(new, **settings))[:, load.prompt :].tolist()
 
     theirs = math.nan
     with report.attempt("transformers' generate"):
-        theirs = timed(model, prefill_chunk_size=load.prompt // 4)  # whole prompts would not fit in 80 GB
+        theirs = _timed(load, loop(model, prefill_chunk_size=load.prompt // 4))  # whole prompts would not fit in 80 GB
         report.row("transformers' generate", *load.figures(theirs))
     for graphs in (False,) if tiny else (False, True):
         gc.collect()
         torch.cuda.empty_cache()
         with report.attempt(name := "mixpass with cuda_graphs" if graphs else "mixpass"):
-            ours = timed(_compile(model, tiny, cuda_graphs=graphs))
+            # Only a whole run meets every size of decode step, and so captures every graph.
+            ours = _timed(load, loop(_compile(model, tiny, cuda_graphs=graphs)), warm_up=load.new_tokens)
             report.row(name, *load.figures(ours), f"{theirs / ours:.1f}x", verdict(theirs / ours, TARGET, "x"))
 
 
@@ -97,6 +99,8 @@ def generate_batch(report: Report, tiny: bool) -> None:
     def generate(new: int) -> list[list[int]]:
         paging = hf.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=16) if tiny else None
         results = model.generate_batch(prompts.tolist(), _greedy(new), paging, progress_bar=False, warmup=not tiny)
+        if errors := [result.error for result in results.values() if result.error]:
+            raise RuntimeError(errors[0])
         return [result.generated_tokens for result in results.values()]
 
     with report.attempt("transformers' generate_batch", peer=True):

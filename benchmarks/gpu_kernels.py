@@ -19,7 +19,7 @@ from mixpass.kernels.gpu.settings import rivals
 
 REPEATS = 15
 MOST_ERROR = 1e-2  # of the norm; bf16's own rounding gives a few thousandths
-HEAD_START = 1_000_000  # GPU cycles, in which the host queues the launches
+HEAD_START = 4_000_000  # GPU cycles, in which the host queues the launches
 
 
 def seconds(call: Call) -> float:

@@ -21,12 +21,13 @@ def verdict(reached: float, target: float, unit: str) -> str:
 class Report:
     path: Path
     log: Path
+    shown: bool = True  # on the terminal
     failures: int = 0  # in this process
 
     @classmethod
-    def new(cls, folder: Path) -> "Report":
+    def new(cls, folder: Path, shown: bool = True) -> "Report":
         folder.mkdir(parents=True, exist_ok=True)
-        report = cls(folder / "report.md", folder / "log.txt")
+        report = cls(folder / "report.md", folder / "log.txt", shown)
         for path in report.path, report.log:
             path.write_text("")
         return report
@@ -34,7 +35,8 @@ class Report:
     def say(self, line: str) -> None:
         with self.path.open("a", encoding="utf-8") as file:
             print(line, file=file)
-        print(line, file=sys.__stdout__, flush=True)
+        if self.shown:
+            print(line, file=sys.__stdout__, flush=True)
 
     def row(self, *cells: object) -> None:
         self.say("| " + " | ".join(str(cell).replace("|", r"\|") for cell in cells) + " |")

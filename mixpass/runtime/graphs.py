@@ -21,6 +21,7 @@ from mixpass.config import Options
 from mixpass.errors import ConfigError
 from mixpass.recurrent import RecurrentCall
 from mixpass.runtime.batch import Batch, Chunk
+from mixpass.runtime.collector import collector_paused
 from mixpass.runtime.inputs import HostInputs, host_inputs, lay_out
 from mixpass.runtime.memory import Memory
 from mixpass.runtime.transfer import packed, unpacked
@@ -50,10 +51,11 @@ class Recorder:
 
     def record(self, step: Callable[[], None]) -> Callable[[], None]:
         """Runs `step` once first: compiling, autotuning and cuBLAS's set-up cannot be captured."""
-        with torch.cuda.device(self._device):
-            self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream):
-                step()
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        # A failed capture does not go back to the caller's stream by itself. And the collector might free an old
+        # engine's graphs, which CUDA forbids during a capture.
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream), collector_paused():
+            step()
             graph = torch.cuda.CUDAGraph()
             # Other threads may use the device meanwhile, as `submit` does.
             with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):

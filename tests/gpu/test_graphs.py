@@ -1,5 +1,9 @@
 """Without a GPU, a replay calls the captured step again: its host values are fixed, and only its buffer is new."""
 
+import gc
+from contextlib import contextmanager, nullcontext
+from unittest.mock import Mock
+
 import pytest
 import torch
 
@@ -92,6 +96,28 @@ def test_what_is_computed_from_weights_is_renewed_where_the_graphs_read_it(captu
     (first,) = held.rebind(weights, [(weights[0] * 2).expand(2, 3)])
     (second,) = held.rebind(weights, [(weights[0] * 5).expand(2, 3)])
     assert second.data_ptr() == first.data_ptr() and (second == 5).all()
+
+
+def test_a_capture_runs_without_the_collector_and_leaves_its_stream_if_it_fails(monkeypatch):
+    streams, seen = [], []
+
+    @contextmanager
+    def stream(own):
+        streams.append(own)
+        try:
+            yield
+        finally:
+            streams.pop()
+
+    @contextmanager
+    def graph(*_, **__):
+        yield
+        raise RuntimeError(f"invalidated, inside {len(streams)} stream")
+
+    monkeypatch.setattr(graphs, "torch", Mock(cuda=Mock(device=nullcontext, stream=stream, graph=graph)))
+    with pytest.raises(RuntimeError, match="inside 1 stream"):
+        graphs.Recorder("cuda").record(lambda: seen.append(gc.isenabled()))
+    assert seen == [False, False] and gc.isenabled()
 
 
 def test_buckets():
