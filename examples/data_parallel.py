@@ -7,6 +7,8 @@ With no GPU the same command runs two processes on the CPU. The file is read as 
 
 import argparse
 import json
+import sys
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -23,26 +25,44 @@ parser.add_argument("file", type=Path)
 parser.add_argument("--model", help="default: a small trained one")
 parser.add_argument("--max-new-tokens", type=int, default=32)
 arguments = parser.parse_args()
-records = [prompt.record for prompt in read_prompts(arguments.file)]
+try:
+    prompts = read_prompts(arguments.file)
+except (mixpass.RequestError, OSError) as error:
+    parser.error(str(error))
+if not prompts:
+    parser.error(f"{arguments.file} holds no prompt")
 
-state = PartialState(cpu=not torch.cuda.is_available())
+# A rank that is done waits for the slowest, which may take longer than torch allows by default.
+state = PartialState(cpu=not torch.cuda.is_available(), timeout=timedelta(days=1))
 with state.local_main_process_first():  # one download for each machine
     folder = arguments.model or demo_model_folder()
 tokenizer = AutoTokenizer.from_pretrained(folder)
-model = mixpass.compile(AutoModelForCausalLM.from_pretrained(folder).to(state.device))
+engine = mixpass.compile(AutoModelForCausalLM.from_pretrained(folder).to(state.device)).engine
 
-own = range(state.process_index, len(records), state.num_processes)
-chats = [records[index].get("messages") or [{"role": "user", "content": records[index]["prompt"]}] for index in own]
-prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in chats]
-outputs = model.generate_batch(prompts, max_new_tokens=arguments.max_new_tokens, do_sample=False)
 
-results = []
-for index, output in zip(own, outputs.values(), strict=True):
-    text = tokenizer.decode(output.generated_tokens, skip_special_tokens=True)
-    outcome = {"error": output.error} if output.error else {"text": text}
-    results.append({"index": index, "input": records[index], **outcome})
+def token_ids(record):
+    if "prompt" in record and not tokenizer.chat_template:
+        return tokenizer(record["prompt"]).input_ids
+    chat = record.get("messages") or [{"role": "user", "content": record["prompt"]}]
+    return tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
 
-results = gather_object(results)
+
+requests, outcomes = {}, {}
+for index in range(state.process_index, len(prompts), state.num_processes):
+    try:
+        ids = token_ids(prompts[index].record)
+        requests[index] = engine.submit(ids, max_new_tokens=arguments.max_new_tokens, do_sample=False)
+    except Exception as error:  # one bad prompt must not cost every rank its answers
+        outcomes[index] = {"error": str(error)}
+while engine.busy:
+    engine.step()
+for index, request in requests.items():
+    text = tokenizer.decode(request.tokens, skip_special_tokens=True)
+    outcomes[index] = {"error": str(request.error)} if request.error else {"text": text}
+
+outcomes = dict(gather_object(list(outcomes.items())))
 if state.is_main_process:
-    for result in sorted(results, key=lambda result: result["index"]):
-        print(json.dumps(result))
+    for index, prompt in enumerate(prompts):
+        print(json.dumps({"index": index, "input": prompt.record, **outcomes[index]}), flush=True)
+    if errors := [f"{prompts[index].place}: {each['error']}" for index, each in outcomes.items() if "error" in each]:
+        sys.exit("\n".join(errors))

@@ -20,6 +20,8 @@ parser.add_argument("questions", nargs="+")
 parser.add_argument("--model", help="default: a small trained one")
 parser.add_argument("--max-new-tokens", type=int, default=32)
 arguments = parser.parse_args()
+if "WORLD_SIZE" not in os.environ:
+    parser.error("start this with torchrun")
 
 folder = arguments.model or demo_model_folder()
 ranks = int(os.environ["WORLD_SIZE"])
