@@ -21,16 +21,19 @@ def _device_map(text: str) -> str | dict[str, Any]:
     if not text.lstrip().startswith("{"):
         return {"": text} if text == "disk" else text
     try:
-        return dict(json.loads(text))
+        places = dict(json.loads(text))
     except json.JSONDecodeError as error:
         raise argparse.ArgumentTypeError(f"{text!r} is not JSON: {error}") from None
+    if not places:
+        raise argparse.ArgumentTypeError(f"{text!r} names no module")
+    return places
 
 
-def _memory_limit(text: str) -> tuple[int | str, str]:
-    device, _, size = text.partition("=")
+def _memory_limit(text: str) -> tuple[int | str, int | str]:
+    device, _, size = text.removeprefix("cuda:").partition("=")
     if not (device and size):
         raise argparse.ArgumentTypeError(f"{text!r} is not a device and a size, such as 0=40GiB or cpu=100GiB")
-    return int(device) if device.isdecimal() else device, size
+    return int(device) if device.isdecimal() else device, int(size) if size.isdecimal() else size
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

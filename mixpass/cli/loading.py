@@ -34,6 +34,8 @@ def _placement(arguments: argparse.Namespace) -> dict[str, Any]:
     device_map, limits, folder = (vars(arguments).get(name) for name in ("device_map", "max_memory", "offload_folder"))
     if limits and device_map not in COMPUTED_MAPS:
         raise mixpass.ConfigError(f"--max-memory needs --device-map to be one of {', '.join(COMPUTED_MAPS)}")
+    if limits and len(dict(limits)) < len(limits):
+        raise mixpass.ConfigError("--max-memory names a device twice")
     if device_map is None:
         if folder:
             raise mixpass.ConfigError("--offload-folder needs --device-map")

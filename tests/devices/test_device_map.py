@@ -108,10 +108,15 @@ def test_the_command_line(folder, in_memory, capsys):
     tokenizer = byte_tokenizer()
     command = ["generate", str(folder), "hello", "--raw", "--max-new-tokens", "4", "--offload-folder", f"{folder}/cli"]
     exact = ["--compiler", "eager", "--kv-cache-dtype", "auto"]
-    assert main([*command, *exact, "--device-map", "auto", "--max-memory", "cpu=400KB"]) == 0
+    assert main([*command, *exact, "--device-map", "auto", "--max-memory", "cpu=400000"]) == 0
     expected = tokenizer.decode(oracle.greedy(in_memory, tokenizer("hello").input_ids, 4)[0])
     assert capsys.readouterr().out == f"{expected}\n" and any((folder / "cli").iterdir())
     assert main(command) == 2 and "--offload-folder needs --device-map" in capsys.readouterr().err
+    assert main([*command, "--device-map", "auto", "--max-memory", "0=1GB", "--max-memory", "cuda:0=2GB"]) == 2
+    assert "names a device twice" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        main([*command, "--device-map", "{}"])
+    assert "names no module" in capsys.readouterr().err
 
 
 def spread(model, layers, **others):
