@@ -161,3 +161,7 @@ class Parts:
             for path, tensor in sorted(self.tensors.items())  # a parametrization reorders them
         ]
         return tuple(settings), tuple(tensors)
+
+
+def structure(model: nn.Module) -> Hashable:
+    return Parts(model).structure()

@@ -32,7 +32,7 @@ from mixpass.compiler.place import is_stored, use_stand_ins
 from mixpass.compiler.stamp_layers import TracedLayer, stamp_layer
 from mixpass.model import borrowed, context_length, named_tensors, use_traceable_code
 from mixpass.patterns.graph import aten, op
-from mixpass.placement import Placement, drop_moving_hooks, local_part
+from mixpass.placement import Placement, drop_moving_hooks, local_part, placement_of
 
 LONG = 1 << 17
 
@@ -228,9 +228,9 @@ def _show_buffers(graph: Graph, weights: list[str | Tensor], model: nn.Module, p
                 node.meta["tensor"] = placement.offloaded[weight](torch.device("cpu")) if tensor.is_meta else tensor
 
 
-def capture(model: Any, placement: Placement) -> Capture:
+def capture(model: Any, placement: Placement | None = None) -> Capture:
     """Traces at a length that takes every branch meant for long sequences, or as long as the model's tables reach."""
-    context = context_length(model)
+    context, placement = context_length(model), placement or placement_of(model)
     try:
         return _capture(model, placement, max(context, LONG))
     except CaptureError:
