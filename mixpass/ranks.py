@@ -81,18 +81,16 @@ class Ranks:
 
     @contextmanager
     def together(self, subject: str) -> Iterator[None]:
-        """If mixpass refuses something in here on one rank, it does on all. The body must not talk to the others."""
-        refusal: MixpassError | None = None
+        """An error in here on one rank is an error on all. The body must not talk to the others."""
         try:
             yield
-        except MixpassError as error:
-            refusal = error
-        if self and self.any(subject, refusal is not None):
-            refusals = zip(self.members, self._objects(refusal), strict=True)
-            rank, theirs = next((rank, found) for rank, found in refusals if found is not None)
-            refusal = refusal or type(theirs)(f"on rank {rank}: {theirs}")
-        if refusal:
-            raise refusal
+        except Exception as error:
+            self.share(subject, (type(error) if isinstance(error, MixpassError) else MixpassError, str(error)))
+            raise
+        failures: list[Any] = self.share(subject, None)
+        for rank, failure in zip(self.members, failures, strict=False):
+            if failure is not None:
+                raise failure[0](f"on rank {rank}: {failure[1]}")
 
 
 ALONE = Ranks()

@@ -26,6 +26,7 @@ from mixpass.runtime.sharded import agreed_criteria, common_random_numbers
 # What the loop reads or has no need of. Any other model input sends the call to transformers' loop.
 SERVED_INPUTS = ("attention_mask", "inputs_embeds", "position_ids", "use_cache", "logits_to_keep", *CACHE_NAMES)
 LOOP_ARGUMENTS = ("streamer", "synced_gpus", "tokenizer", "assistant_model", "assistant_tokenizer", "inputs_tensor")
+AGREED_SETTINGS = ("max_length", "eos_token_id", "stop_strings", "num_beams", "do_sample")  # they decide when it ends
 
 _announced: weakref.WeakKeyDictionary[Engine, set[str]] = weakref.WeakKeyDictionary()
 
@@ -129,6 +130,7 @@ def _decode(host: Any, theirs: Callable[..., Any], input_ids: torch.Tensor, argu
     session: Session = host._session
     ranks = session.engine.runner.ranks
     if ranks:
+        ranks.require_same("the arguments of generate", _terms(input_ids, arguments))
         arguments["stopping_criteria"] = StoppingCriteriaList(agreed_criteria(arguments["stopping_criteria"], ranks))
     inputs = dict(arguments)
     call = Call(
@@ -164,6 +166,14 @@ def _decode(host: Any, theirs: Callable[..., Any], input_ids: torch.Tensor, argu
     if cache_name:
         session.hand_over(lambda: inputs[cache_name])
     return output
+
+
+def _terms(input_ids: torch.Tensor, arguments: dict[str, Any]) -> tuple[Any, ...]:
+    """What the ranks of a sharded model must be asked alike. transformers' own loop would add up unlike prompts."""
+    mask, embeddings = arguments.get("attention_mask"), arguments.get("inputs_embeds")
+    prompts = input_ids, mask, None if embeddings is None else embeddings.double().sum(-1)
+    settings = {name: getattr(arguments["generation_config"], name) for name in AGREED_SETTINGS}
+    return [None if each is None else each.tolist() for each in prompts], settings
 
 
 def _unserved_input(call: Call, inputs: dict[str, Any], given: dict[str, Any]) -> str | None:

@@ -38,7 +38,7 @@ class Memory:
         ranks: Ranks = ALONE,
     ) -> None:
         self._specs, self._devices = specs, [spec.device or device for spec in specs]
-        self._seats, self._batch_tokens = options.max_running_requests, batch_tokens
+        self._seats, self._batch_tokens, self._ranks = options.max_running_requests, batch_tokens, ranks
         self.release()
         page_size = options.page_size
         self._per_page = [
@@ -82,10 +82,15 @@ class Memory:
     @property
     def caches(self) -> list[Tensor]:
         if not self._caches:
-            sized = zip(self._layouts, self._slots(self.num_pages), self._devices, strict=True)
-            try:
-                self._caches = [layout.allocate(slots, device) for layout, slots, device in sized]
-            except RuntimeError as error:
-                gigabytes = self._bytes(self.num_pages) / 1e9
-                raise ConfigError(f"no memory for a cache of {gigabytes:.1f} GB: lower max_cache_tokens") from error
+            with self._ranks.together("allocating the cache"):
+                caches = self._allocate()
+            self._caches = caches  # on every rank or on none
         return self._caches
+
+    def _allocate(self) -> list[Tensor]:
+        sized = zip(self._layouts, self._slots(self.num_pages), self._devices, strict=True)
+        try:
+            return [layout.allocate(slots, device) for layout, slots, device in sized]
+        except RuntimeError as error:
+            gigabytes = self._bytes(self.num_pages) / 1e9
+            raise ConfigError(f"no memory for a cache of {gigabytes:.1f} GB: lower max_cache_tokens") from error

@@ -61,11 +61,18 @@ def common_random_numbers(ranks: Ranks, device: torch.device, samples: bool) -> 
         yield
 
 
+def _terms(request: Request) -> tuple[Any, ...]:
+    ends = sorted(request.settings.end_tokens) if request.settings else None
+    return list(request.ids), request.max_length, request.seed, ends
+
+
 class ShardedEngine(Engine):
     """Takes out of each request what could differ by rank: its random numbers, and when it is told to stop."""
 
     def enqueue(self, requests: list[Request]) -> None:
         ranks = self.runner.ranks
+        # A rank that ended a request before the others would leave them waiting in a step that it never takes.
+        ranks.require_same("their new requests", list(map(_terms, requests)))
         unseeded = [each for each in requests if each.settings and each.settings.do_sample and each.seed is None]
         for seed, request in enumerate(unseeded, _common_seed(ranks, "a new request", bool(unseeded))):
             request.seed = seed

@@ -3,6 +3,7 @@
 import functools
 import runpy
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -16,7 +17,8 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 
 import mixpass
 from mixpass.compiler import capture
-from mixpass.runtime import probe
+from mixpass.kernels.layout import CacheLayout
+from mixpass.runtime import probe, runner
 from tests import oracle
 from tests.agreement import PROMPTS
 
@@ -115,8 +117,13 @@ def follows_a_write_on_one_rank(fast, whole):
 
 def names_what_differs(fast, whole):
     rank = dist.get_rank()
-    with pytest.raises(mixpass.MixpassError, match="out of step: they differ in the requests of a step"):
-        fast.generate(PROMPTS.roll(rank, 1), max_new_tokens=2)
+    for beams in 1, 2:
+        for prompts, length in (PROMPTS.roll(rank, 1), 2), (PROMPTS, 2 + rank):
+            with pytest.raises(mixpass.MixpassError, match="out of step: they differ in the arguments of generate"):
+                fast.generate(prompts, max_new_tokens=length, num_beams=beams)
+    with pytest.raises(mixpass.MixpassError, match="they differ in their new requests"):
+        fast.engine.submit(BATCH[1], max_new_tokens=1 + rank)
+    assert not fast.engine.busy
     requests = [fast.engine.submit(prompt, max_new_tokens=9) for prompt in BATCH]
     fast.engine.step()
     if rank:
@@ -139,6 +146,28 @@ def refuses_on_every_rank(fast):
         oracle.exact(fast, backend="cpu")
 
 
+def fails_on_every_rank(fast, whole):
+    """A caller who catches the error must not find the other rank still waiting in a collective."""
+
+    def on_the_second(owner, name, error):
+        return mock.patch.object(owner, name, side_effect=error) if dist.get_rank() else nullcontext()
+
+    with on_the_second(runner, "lower", OSError("no compiler")), pytest.raises(Exception, match="no compiler"):
+        oracle.exact(fast)
+    fast.engine.release_cache()
+    with on_the_second(CacheLayout, "allocate", RuntimeError), pytest.raises(mixpass.ConfigError, match="no memory"):
+        fast.generate(PROMPTS, max_new_tokens=1)
+    assert_generates_as(fast, whole)
+
+
+def rounds_its_cache_as_one_process(fast, whole):
+    ours, theirs = (
+        oracle.staggered(oracle.exact(each, kv_cache_dtype="fp8", backend="cpu").engine, BATCH, 4)
+        for each in (fast, whole)
+    )
+    oracle.assert_same(ours, theirs)
+
+
 def sparse_attention_in_fp8():
     with mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment"):  # with no GPU it would dequantise
         model = load("fp8", tp_plan="auto", ep_size=2)
@@ -150,19 +179,24 @@ def sparse_attention_in_fp8():
 
 
 def main():
-    outputs = example("data_parallel", FOLDER / "prompts.txt", "--model", FOLDER / "moe")["outputs"]
-    assert on_both(len(outputs)) == [2, 1]
+    with mock.patch.object(sys, "exit") as leave:
+        own = example("data_parallel", FOLDER / "prompts.jsonl", "--model", FOLDER / "moe")
+    assert on_both(len(own["requests"])) == [2, 1]  # the second rank also had the bad prompt
+    assert on_both("prompts.jsonl, line 7: " in str(leave.call_args)) == [True, False]
+    whole = own["engine"].runner.model
     with mock.patch.object(capture, "stamp_layer", wraps=capture.stamp_layer) as stamp:
-        fast, whole = example("tensor_parallel", "--model", FOLDER / "moe", *QUESTIONS)["model"], load("moe")
+        fast = example("tensor_parallel", "--model", FOLDER / "moe", *QUESTIONS)["model"]
     assert stamp.call_count == 1  # the second layer of experts is not traced
     assert fast.model.layers[1].mlp.experts.down_proj.to_local().shape[0] == 2  # of 4
     equals_the_whole_model(fast, whole)
+    rounds_its_cache_as_one_process(fast, whole)
     samples_alike(fast, whole)
     stops_alike(fast)
     takes_the_smaller_cache(fast)
     follows_a_write_on_one_rank(fast, whole)
     names_what_differs(fast, whole)
     refuses_on_every_rank(fast)
+    fails_on_every_rank(fast, whole)
     sparse_attention_in_fp8()
     dist.destroy_process_group()
 

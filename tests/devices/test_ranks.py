@@ -18,6 +18,7 @@ from tests.test_cli import byte_tokenizer
 ROOT = Path(__file__).parents[2]
 BLOCK = (8, 8)  # it divides every shard
 QUESTIONS = ["One?", "And a second, longer one?", "Três"]
+NOT_TEXT = "\ud800"  # JSON can hold it, and a tokenizer rejects it
 
 
 def save_in_fp8(plain, quantized):
@@ -48,7 +49,8 @@ def test_two_ranks(tmp_path, monkeypatch):
         tokenizer.save_pretrained(tmp_path / name)
     monkeypatch.setattr(test_checkpoints, "BLOCK", BLOCK)
     save_in_fp8(tmp_path / "sparse", tmp_path / "fp8")
-    (tmp_path / "prompts.txt").write_text("\r\n\r\n".join(QUESTIONS), encoding="utf-8-sig")
+    lines = map(json.dumps, [*QUESTIONS, NOT_TEXT])
+    (tmp_path / "prompts.jsonl").write_text("\r\n\r\n".join(lines), encoding="utf-8-sig", newline="")
 
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
@@ -74,7 +76,8 @@ def test_two_ranks(tmp_path, monkeypatch):
         )
 
     results = [{"index": i, "input": {"prompt": each}, "text": answer(each)} for i, each in enumerate(QUESTIONS)]
-    data_parallel = "".join(f"{json.dumps(result)}\n" for result in results)
     tensor_parallel = "".join(f"{question}\n  {answer(question)}\n" for question in QUESTIONS)
-    assert (tmp_path / "0.out").read_bytes().decode() == data_parallel + tensor_parallel
+    *answers, failed, rest = (tmp_path / "0.out").read_bytes().decode().split("\n", 4)
+    assert list(map(json.loads, answers)) == results and rest == tensor_parallel
+    assert json.loads(failed).keys() == {"index", "input", "error"}
     assert not (tmp_path / "1.out").read_bytes()
