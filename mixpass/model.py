@@ -19,7 +19,7 @@ from mixpass.wrappers import beneath_wrappers
 
 DEFAULT_CONTEXT = 32768
 PLAIN = (bool, int, float, str, type(None), torch.dtype)
-PLAIN_TYPES = frozenset(PLAIN)
+PLAIN_TYPES = frozenset(PLAIN) - {torch.dtype}
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -113,6 +113,8 @@ def _setting(item: Any) -> Hashable:
         return tuple([(key, _setting(entry)) for key, entry in item.items() if not _only_asks_for_gradients(entry)])
     if isinstance(item, nn.Module):
         return id(item)
+    if isinstance(item, torch.dtype):
+        return str(item).removeprefix("torch.")  # as `save_pretrained` leaves it in the config
     if isinstance(item, PLAIN):
         return item
     if isinstance(item, list | tuple | set):

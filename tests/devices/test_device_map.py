@@ -47,7 +47,7 @@ def on_disk(folder):
     return oracle.exact(model, backend="cpu", batch_max_tokens=7, page_size=4, enable_prefix_caching=True)
 
 
-def test_on_disk_equals_in_memory(on_disk, in_memory):
+def test_on_disk_equals_in_memory(on_disk, in_memory, tmp_path):
     compilations = on_disk.engine.stats.compilations
     assert_generates_as(on_disk, in_memory)
     with torch.no_grad():
@@ -62,6 +62,8 @@ def test_on_disk_equals_in_memory(on_disk, in_memory):
     )
     caches = [[layer.keys for layer in list(out.values())[-1].layers] for out in (ours, theirs)]
     torch.testing.assert_close(*caches, atol=1e-4, rtol=0)
+    with pytest.warns(UserWarning, match="offloaded modules"):
+        on_disk.save_pretrained(tmp_path)  # it respells the config's dtype
     on_disk.generate(PROMPTS, max_new_tokens=1)  # filling that cache ran accelerate's hooks, which replace the weights
     assert on_disk.engine.stats.compilations == compilations
     assert all(weight.is_meta for weight in on_disk.parameters())
@@ -161,9 +163,10 @@ def test_each_cache_is_on_its_layers_gpu(monkeypatch):
 @no_gpu
 @pytest.mark.skipif("mistral_large4" not in zoo.NAMES, reason="this transformers lacks the family")
 def test_layers_on_two_gpus_that_share_a_cache_and_an_indexer():
-    model = oracle.shared_model("mistral_large4")
+    layers = {"no_rope_layers": [1] * 3, "kv_source_layers": [0] * 3, "indexer_types": ["full", "shared", "full"]}
+    model = zoo.build("mistral_large4", num_hidden_layers=3, mlp_layer_types=["dense"] * 3, **layers)
     with pretend_gpus([10**7] * 2):
-        fast = oracle.exact(spread(model, ["cuda:0", "cuda:1", "cuda:1", "cuda:0"]), batch_max_tokens=7)
+        fast = oracle.exact(spread(model, ["cuda:0", "cuda:1", "cuda:1"]), batch_max_tokens=7)
         assert_generates_as(fast, model)
 
 
