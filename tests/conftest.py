@@ -14,6 +14,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ["PYTEST_XDIST_WORKER_COUNT"])))
 
 torch.backends.cudnn.allow_tf32 = False  # the oracle's convolutions must be true fp32
+# The tolerances are for sums in fp32, which cuBLAS otherwise gives up when it splits a product.
+torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
 
 NEED_NEWER_TRANSFORMERS = {
     "deepseek_v4": "its older compressor is refused",

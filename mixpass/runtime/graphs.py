@@ -50,7 +50,7 @@ class Recorder:
         self._device, self._stream, self._pool = device, torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
 
     def record(self, step: Callable[[], None]) -> Callable[[], None]:
-        """Runs `step` once first: compiling, autotuning and cuBLAS's set-up cannot be captured."""
+        """Runs `step` once first: compiling and cuBLAS's set-up cannot be captured."""
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         # A failed capture does not go back to the caller's stream by itself. And the collector might free an old
         # engine's graphs, which CUDA forbids during a capture.
