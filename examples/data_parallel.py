@@ -17,7 +17,7 @@ from accelerate.utils import gather_object
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import mixpass
-from mixpass.cli.prompts import read_prompts
+from mixpass.cli.prompts import read_prompts, token_ids
 from mixpass.demo_model import demo_model_folder
 
 parser = argparse.ArgumentParser()
@@ -39,20 +39,12 @@ with state.local_main_process_first():  # one download for each machine
 tokenizer = AutoTokenizer.from_pretrained(folder)
 engine = mixpass.compile(AutoModelForCausalLM.from_pretrained(folder).to(state.device)).engine
 
-
-def token_ids(record):
-    if "prompt" in record and not tokenizer.chat_template:
-        return tokenizer(record["prompt"]).input_ids
-    chat = record.get("messages") or [{"role": "user", "content": record["prompt"]}]
-    return tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-
-
 requests, outcomes = {}, {}
 for index in range(state.process_index, len(prompts), state.num_processes):
     try:
-        ids = token_ids(prompts[index].record)
+        ids = token_ids(tokenizer, prompts[index].record)
         requests[index] = engine.submit(ids, max_new_tokens=arguments.max_new_tokens, do_sample=False)
-    except Exception as error:  # one bad prompt must not cost every rank its answers
+    except mixpass.RequestError as error:  # one bad prompt must not cost every rank its answers
         outcomes[index] = {"error": str(error)}
 while engine.busy:
     engine.step()

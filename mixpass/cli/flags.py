@@ -55,7 +55,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         "--dtype", choices=["auto", "float32", "bfloat16", "float16"], default="auto", help="of the weights"
     )
     place = parser.add_mutually_exclusive_group()
-    place.add_argument("--device", help="default: cuda if there is one, else cpu")
+    place.add_argument("--device", "--dev", help="default: cuda if there is one, else cpu")
     place.add_argument(
         "--device-map",
         type=_device_map,

@@ -9,7 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 from mixpass.cli.arguments import compile_options
-from mixpass.cli.prompts import Prompt, read_prompts
+from mixpass.cli.prompts import Prompt, read_prompts, token_ids
 from mixpass.errors import RequestError
 
 
@@ -26,20 +26,6 @@ def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
     elif sampling:
         sampling["do_sample"] = True
     return {**sampling, "max_new_tokens": arguments.max_new_tokens}
-
-
-def _token_ids(tokenizer: Any, record: dict[str, Any], raw: bool) -> list[int]:
-    if "prompt" in record and not record["prompt"]:
-        raise RequestError("the prompt is empty")
-    if "messages" in record and (raw or not tokenizer.chat_template):
-        raise RequestError('"messages" needs a chat template, which the tokenizer lacks or --raw turned off')
-    try:
-        if raw or not tokenizer.chat_template:
-            return list(tokenizer(record["prompt"]).input_ids)
-        messages = record.get("messages") or [{"role": "user", "content": record["prompt"]}]
-        return list(tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"])
-    except Exception as error:
-        raise RequestError(f"the tokenizer rejects it: {error}") from error
 
 
 def _write(arguments: argparse.Namespace, prompts: list[Prompt], index: int, result: dict[str, Any]) -> None:
@@ -68,8 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
     for index, prompt in enumerate(prompts):
         seed = None if arguments.seed is None else arguments.seed + index
         try:
-            token_ids = _token_ids(tokenizer, prompt.record, arguments.raw)
-            indices[engine.submit(token_ids, seed=seed, tokenizer=tokenizer, **settings)] = index
+            ids = token_ids(tokenizer, prompt.record, arguments.raw)
+            indices[engine.submit(ids, seed=seed, tokenizer=tokenizer, **settings)] = index
         except RequestError as error:
             failed = True
             _write(arguments, prompts, index, {"finish_reason": "error", "error": str(error)})

@@ -1,4 +1,4 @@
-"""Reads prompts and text from files."""
+"""Reads prompts and text from files, and turns a prompt into tokens."""
 
 import json
 from pathlib import Path
@@ -64,3 +64,17 @@ def read_lines(path: Path) -> list[tuple[str, str]]:
 def read_prompts(path: Path) -> list[Prompt]:
     is_json = path.suffix.lower() in JSON_LINES
     return [Prompt(place, _record(line, place) if is_json else {"prompt": line}) for line, place in read_lines(path)]
+
+
+def token_ids(tokenizer: Any, record: dict[str, Any], raw: bool = False) -> list[int]:
+    if "prompt" in record and not record["prompt"]:
+        raise RequestError("the prompt is empty")
+    if "messages" in record and (raw or not tokenizer.chat_template):
+        raise RequestError('"messages" needs a chat template, which the tokenizer lacks or --raw turned off')
+    try:
+        if raw or not tokenizer.chat_template:
+            return list(tokenizer(record["prompt"]).input_ids)
+        messages = record.get("messages") or [{"role": "user", "content": record["prompt"]}]
+        return list(tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"])
+    except Exception as error:
+        raise RequestError(f"the tokenizer rejects it: {error}") from error
