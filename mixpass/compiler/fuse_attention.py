@@ -43,6 +43,13 @@ class _Fusion:
         """[batch, keys, columns]"""
         if not columns:
             return self.build.full([self.batch, self.keys, 0], 0, self.match.softmax, self.dtype)
+        leaves, count = [column.leaf for column in columns], len(columns)
+        if count > 2 and leaves[0] is not leaves[1] and leaves == leaves[:2] * (count // 2):
+            # Interleaved rope. Joined column by column, it would cost a GPU a launch for each pair.
+            halves = [
+                self.build.reshape(self.shared(columns[at::2]), self.batch, self.keys, count // 2, 1) for at in (0, 1)
+            ]
+            return self.build.reshape(self.build.cat(halves, 3), self.batch, self.keys, count)
         runs = itertools.groupby(columns, key=lambda column: column.leaf)
         return self.build.cat(
             [self.build.take(self._per_key(leaf), 2, [c.index[0] for c in run]) for leaf, run in runs], 2
@@ -168,10 +175,29 @@ class _Fusion:
         return build.cast(build.reshape(out, *groups, height, width), value(match.output.node).dtype)
 
 
+def _skip_round_trip(build: Builder, widened: Node) -> None:
+    """SDPA's result is widened, moved and narrowed again. Inductor would make two transposed copies of that."""
+    steps: list[Node] = []
+    node = widened
+    while is_float_cast(widened) and len(node.users) == 1:
+        (node,), source = node.users, operand(widened)
+        if op(node) not in MOVES:
+            if (
+                is_float_cast(node)
+                and value(node).dtype == value(source).dtype
+                and value(widened).dtype == torch.float32
+            ):
+                with build.before(node):
+                    node.replace_all_uses_with(build.moved(source, steps))
+            return
+        steps.append(node)
+
+
 def fuse_attention(build: Builder, match: AttentionMatch) -> Node:
     """Returns the op's node."""
     with build.before(match.output.node):
         fusion = _Fusion(build, match)
         fused, value_bias = fusion.emit()
-        match.output.node.replace_all_uses_with(fusion.finish(fused, value_bias))
+        match.output.node.replace_all_uses_with(result := fusion.finish(fused, value_bias))
+    _skip_round_trip(build, result)
     return fused
