@@ -1,6 +1,5 @@
 """The loop: schedule, run, sample. `docs/engine.md` is its manual."""
 
-import gc
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -15,6 +14,7 @@ from mixpass.errors import MixpassError, RequestError
 from mixpass.model import embedding_shape
 from mixpass.runtime.batch import Batch, Chunk
 from mixpass.runtime.checksum import weights_checksum
+from mixpass.runtime.collector import collector_paused
 from mixpass.runtime.drafting import Drafter, Drafters
 from mixpass.runtime.intake import make_request
 from mixpass.runtime.outcome import record
@@ -204,7 +204,9 @@ class Engine:
         if self._weights_unchecked:
             self._check_weights()
         self._draft()
-        with _collector_paused(len(self._scheduler.running) >= LARGE_BATCH):
+        # A step's rows live long enough to pass for old objects, so Python would soon go through its whole heap, which
+        # with torch loaded stalls every request for a third of a second. They die with the step, by reference count.
+        with collector_paused(len(self._scheduler.running) >= LARGE_BATCH):
             prefill_tokens, decode_tokens = self._run_batch()
         self._stream()
         return Step(prefill_tokens, decode_tokens, list(self._updated))
@@ -382,17 +384,3 @@ class Engine:
 def _outline(model: Any) -> tuple[Any, ...]:
     """What `submit` needs to be current. All else about the model is looked at by the first step."""
     return embedding_shape(model), model.dtype, model.device
-
-
-@contextmanager
-def _collector_paused(wanted: bool) -> Iterator[None]:
-    """A step's rows live long enough to pass for old objects, so Python would soon go through its whole heap, which
-    with torch loaded stalls every request for a third of a second. They all die with the step, by reference count."""
-    paused = wanted and gc.isenabled()
-    try:
-        if paused:
-            gc.disable()
-        yield
-    finally:
-        if paused:
-            gc.enable()

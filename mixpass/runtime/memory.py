@@ -19,7 +19,8 @@ MAX_SLOTS = 2**31 - 1
 
 def _budget(device: torch.device, reserved: int, ranks: Ranks) -> float:
     if device.type == "cuda":
-        return GPU_MEMORY_SHARE * (torch.cuda.mem_get_info(device)[0] - reserved)
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)  # torch's, but free to use
+        return GPU_MEMORY_SHARE * (torch.cuda.mem_get_info(device)[0] + idle - reserved)
     # The ranks may all be on this host.
     return float(CPU_MEMORY_SHARE * (psutil.virtual_memory().available - reserved) / max(1, len(ranks.members)))
 
