@@ -10,8 +10,8 @@ python benchmarks/workloads.py lite build/lite
 mixpass bench build/lite --compare split_decode_attn=on,off --batch-max-tokens 144 --steady \
   --requests 32 --concurrency 16 --prompt-tokens 2048 --new-tokens 256 --plot docs/plots/split.png
 
-mixpass bench build/lite --compare split_decode_attn=on,off --batch-max-tokens 144 --repeats 4 \
-  --requests 3 --concurrency 2 --prompt-tokens 2048 --new-tokens 64
+mixpass bench build/lite --compare split_decode_attn=on,off --batch-max-tokens 144 --repeats 24 \
+  --requests 3 --concurrency 2 --prompt-tokens 1024 --new-tokens 32
 
 python benchmarks/needle.py
 
