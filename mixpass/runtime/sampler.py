@@ -126,26 +126,31 @@ def _process(logits: torch.Tensor, rows: list[Row], errors: dict[int, Exception]
     if ruled_out:
         scores.view(-1).index_fill_(0, outbox.put(ruled_out)(), -math.inf)
 
-    def apply(chain: tuple[Processor, ...], group: list[int], where: slice | torch.Tensor, ids: torch.Tensor) -> None:
-        try:
-            processed = scores[where]
-            for processor in chain:
-                processed = quicker(processor)(ids, processed)
-            scores[where] = processed
-        except Exception as error:
-            if len(group) == 1:
-                errors[group[0]] = error
-            else:  # one row's NaN makes some filters raise, and must not end the others
-                for index, own_ids in zip(group, ids, strict=True):
-                    apply(chain, [index], slice(index, index + 1), own_ids[None])
-
     for group, history in zip(by_history.values(), histories, strict=True):
-        apply(rows[group[0]].settings.processors, group, next(places)(), history())
+        errors |= _apply(rows[group[0]].settings.processors, scores, group, next(places)(), history())
     for group in by_filters.values():
-        apply(
-            rows[group[0]].settings.filters, group, next(places)(), scores.new_empty(len(group), 0, dtype=torch.int64)
-        )
+        no_ids = scores.new_empty(len(group), 0, dtype=torch.int64)
+        errors |= _apply(rows[group[0]].settings.filters, scores, group, next(places)(), no_ids)
     return scores
+
+
+def _apply(
+    chain: tuple[Processor, ...], scores: torch.Tensor, group: list[int], where: slice | torch.Tensor, ids: torch.Tensor
+) -> dict[int, Exception]:
+    """Processes the group's rows of `scores` in place, and returns what that raised for each."""
+    try:
+        processed = scores[where]
+        for processor in chain:
+            processed = quicker(processor)(ids, processed)
+        scores[where] = processed
+        return {}
+    except Exception as error:
+        if len(group) == 1:
+            return {group[0]: error}
+    errors: dict[int, Exception] = {}
+    for index, own_ids in zip(group, ids, strict=True):  # one row's NaN makes some filters raise, and must end no other
+        errors |= _apply(chain, scores, [index], slice(index, index + 1), own_ids[None])
+    return errors
 
 
 def _choose(scores: torch.Tensor, sampled: list[Row], where: slice | torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

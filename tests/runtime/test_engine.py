@@ -475,3 +475,21 @@ def test_embeddings_that_the_model_cannot_take_are_refused_at_submission():
     with pytest.raises(RequestError, match="cannot take inputs_embeds"):
         engine.submit(inputs_embeds=torch.ones(3, 64), max_new_tokens=2)
     assert not engine.busy
+
+
+def test_no_tensor_of_a_step_waits_for_the_cycle_collector():
+    """Else several steps' scores would be in memory at once."""
+    engine = new_engine()
+    sampling = {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.1, "logprobs": 1}
+    for settings in {"min_new_tokens": 8}, sampling, {"prompt_lookup_num_tokens": 2}:
+        engine.submit(prompt(9), max_new_tokens=8, **settings)
+    engine.step()
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        engine.step()
+        gc.collect()
+        assert not [each for each in gc.garbage if isinstance(each, torch.Tensor)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
