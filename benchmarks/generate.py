@@ -2,7 +2,7 @@
 
 All sides use the same threads and bf16 weights, and make the same number of tokens. transformers gets the faster of
 bf16 and fp32, and of `generate` and `generate_batch`. llama.cpp gets a random model of the same shape, prompts of the
-mean length, and the faster of flash attention on and off. mixpass runs with its defaults, less prefix caching.
+mean length, and runs with flash attention on and off. mixpass runs with its defaults, less prefix caching.
 mixpass and llama.cpp take turns, and their best rounds are compared. transformers runs once, and is compared with
 mixpass's first round.
 """
@@ -64,13 +64,13 @@ def mixpass_decode_seconds(fast: Any, workload: Workload) -> float:
     return request.token_times[new_tokens] - request.token_times[0]
 
 
-def llama_cpp_seconds(workload: Workload, decode_only: bool) -> float:
+def llama_cpp_seconds(workload: Workload, decode_only: bool) -> dict[str, float]:
     import llama_cpp_peer
 
     model, prompts, new_tokens = workload
     steps = new_tokens if decode_only else new_tokens - 1  # the prefill gives the first token
     runs = llama_cpp_peer.seconds(model.config, len(prompts), sum(map(len, prompts)) // len(prompts), steps)
-    return min(run.decode if decode_only else sum(run) for run in runs)
+    return {flash: run.decode if decode_only else sum(run) for flash, run in runs.items()}
 
 
 def machine() -> str:
@@ -89,14 +89,15 @@ def compare(name: str, peers: list[str], rounds: int) -> None:
     for _ in range(rounds):
         times["mixpass"].append((mixpass_decode_seconds if decode_only else mixpass_seconds)(fast, workload))
         if "llama.cpp" in peers:
-            times["llama.cpp"].append(llama_cpp_seconds(workload, decode_only))
+            for flash, seconds in llama_cpp_seconds(workload, decode_only).items():
+                times[f"llama.cpp, flash attention {flash}"].append(seconds)
     if "transformers" in peers and not decode_only:
         times |= {f"transformers {loop}": [seconds] for loop, seconds in transformers_seconds(workload).items()}
     scale, unit = (1e3 / workload.new_tokens, "ms a token") if decode_only else (1, "s")
     for side, each in times.items():
         figures = ", ".join(f"{seconds * scale:.2f}" for seconds in each)
         ratio = min(each) / min(times["mixpass"][: len(each)])
-        print(f"{name:8}{side:30}{ratio:6.2f}x   {figures} {unit}", flush=True)
+        print(f"{name:8}{side:32}{ratio:6.2f}x   {figures} {unit}", flush=True)
 
 
 def main() -> None:

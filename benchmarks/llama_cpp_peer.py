@@ -52,12 +52,12 @@ def write_gguf(config: Any, path: Path) -> None:
     writer.close()
 
 
-def seconds(config: Any, requests: int, prompt_tokens: int, new_tokens: int) -> list[Seconds]:
-    """With flash attention on, and off."""
+def seconds(config: Any, requests: int, prompt_tokens: int, new_tokens: int) -> dict[str, Seconds]:
+    """With flash attention "on", and "off"."""
     sizes = {"-t": torch.get_num_threads(), "-c": requests * (prompt_tokens + new_tokens + 256)}
     sizes |= {"-npl": requests, "-npp": prompt_tokens, "-ntg": new_tokens}
     flags = [str(word) for pair in sizes.items() for word in pair]
-    runs = []
+    runs = {}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "model.gguf"
         write_gguf(config, path)
@@ -65,5 +65,5 @@ def seconds(config: Any, requests: int, prompt_tokens: int, new_tokens: int) -> 
             command = ["llama-batched-bench", "-m", str(path), "-fa", flash, "--output-format", "jsonl", *flags]
             output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
             row = next(json.loads(line) for line in output.splitlines() if line.startswith("{"))
-            runs.append(Seconds(row["t_pp"], row["t_tg"]))
+            runs[flash] = Seconds(row["t_pp"], row["t_tg"])
     return runs
