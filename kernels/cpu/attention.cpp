@@ -215,7 +215,8 @@ class Worker {
     return tile;
   }
 
-  // Called all through the work on a tile, a few keys at a time: a longer burst would stall it.
+  // Called all through the work on a tile, a few keys at a time: a longer burst would stall it. Half of the next tile
+  // is asked for while this one is decoded, a third during the scores, and the last sixth during the values.
   void prefetch(Index keys) {
     for (; keys > 0 && prefetched_ < upcoming_.keys; --keys)
       source_.prefetch(upcoming_.places[prefetched_++], upcoming_.head);
