@@ -4,6 +4,7 @@ Shapes: T query rows, H heads, R requests, N workspace rows. Activations are fp3
 strides as long as the last is 1. `rope` may be 0. Index tensors are contiguous int32, on the kernel's device.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,8 +12,10 @@ import torch
 from torch import Tensor
 
 from mixpass.kernels.layout import Layout
+from mixpass.kernels.weights import Packed, Weight
 
 KERNEL_DTYPES = {torch.float32, torch.bfloat16, torch.float16}
+HASH_FACTORS = 0x1E3779B1, 0x7FEB352D, 0x2C1B3C6D  # odd, so that multiplying by them loses no bit
 
 
 @dataclass(frozen=True)
@@ -89,14 +92,26 @@ class Backend(Protocol):
         [T, H] times relu(query . key), and as -inf from `counts[t]` on. The keys have a `CacheLayout` with no rope.
         """
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """x [T, in] times weight [out, in], plus bias [out], all of one dtype."""
+    def linear(self, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+        """x [T, in] times weight [out, in], plus bias [out]. All that is not packed has one dtype."""
+
+    def linears(self, x: Tensor, weights: Sequence[Weight], biases: Sequence[Tensor | None]) -> list[Tensor]:
+        """`linear` for each of several weights."""
 
     def head_linear(self, x: Tensor, weight: Tensor) -> Tensor:
         """x [T, H, in] times each head's weight [H, out, in]. Either of the weight's last two strides is 1."""
 
-    def routed_linear(self, x: Tensor, weight: Tensor, experts: Tensor) -> Tensor:
+    def routed_linear(self, x: Tensor, weight: Weight, experts: Tensor) -> Tensor:
         """Row `t` of x [T, in] times `weight[experts[t]]`, of weight [E, out, in]. `experts` is int64.
 
-        Either of the weight's last two strides is 1.
+        Either of a plain weight's last two strides is 1.
+        """
+
+    def dequantize(self, weight: Packed, dtype: torch.dtype) -> Tensor:
+        """The plain weight: each code's value times its scale in fp32, rounded once."""
+
+    def checksum(self, words: Tensor) -> Tensor:
+        """An int64 scalar from one read of int32 words [N]: the sum of each word's hash, as an unsigned number.
+
+        A hash is one to one and depends on the word's place, so one changed word always changes the sum.
         """

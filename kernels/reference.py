@@ -1,13 +1,13 @@
 """The plain torch twin of every kernel. `interface.Backend` has the shapes."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mixpass.kernels.interface import PagedKeys, Rows, WorkspaceKeys
+from mixpass.kernels.interface import HASH_FACTORS, PagedKeys, Rows, WorkspaceKeys
 from mixpass.kernels.layout import (
     COMPACT_SCALE_GROUP,
     ERROR_STEPS,
@@ -20,8 +20,10 @@ from mixpass.kernels.layout import (
     CompactLayout,
     Layout,
 )
+from mixpass.kernels.weights import CODES, GROUP, PEAK_OFFSETS, Packed, Weight, WeightFormat
 
 ROWS_AT_ONCE = 128  # bounds the score matrix
+WORDS_AT_ONCE = 1 << 18  # of a checksum: they stay in the cache while they are hashed
 
 
 def _parts(rows: Tensor, layout: CacheLayout) -> tuple[Tensor, Tensor, Tensor]:
@@ -191,17 +193,66 @@ def index_scores(
     return scores
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return F.linear(x, weight, bias)
+def dequantize(weight: Packed, dtype: torch.dtype) -> Tensor:
+    weight.check()
+    form, (*_, outputs, inputs) = weight.format, weight.shape
+    codes, device = weight.codes.view(torch.uint8), weight.codes.device
+    if form.per_byte == 2:
+        codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2)
+    values = torch.tensor(CODES[str(form.codes)].values, dtype=torch.float32, device=device)[codes.int()]
+    scales = weight.scales.view(form.scale_dtype).float().unflatten(-2, (form.parts, -1))
+    scales = scales[..., torch.arange(outputs // form.parts, device=device) // form.block[0], :].flatten(-3, -2)
+    return values.mul_(scales[..., torch.arange(inputs, device=device) // form.block[1]]).to(dtype)
+
+
+def quantize(weight: Tensor, form: WeightFormat) -> Packed:
+    """weight [out, in] as "uint4b8" or "uint8b128" codes, with a scale for each GROUP of inputs.
+
+    The codes reach one further below zero than above, so a scale takes the sign that sends the group's peak there.
+    """
+    top, groups = 1 << CODES[str(form.codes)].bits - 1, weight.float().unflatten(1, (-1, GROUP))
+    low, high = groups.aminmax(dim=2, keepdim=True)
+    peak = torch.where(-low > high, low, high)
+    units = (groups / peak).nan_to_num_(0)
+    best, scales = torch.zeros_like(peak), peak * 0  # a group that is not finite gets NaN
+    for offset in PEAK_OFFSETS:
+        codes = (units * -(top + offset)).round_().clamp_(-top, top - 1)
+        overlap = (codes * units).sum(2, keepdim=True)
+        fitted = overlap / codes.square().sum(2, keepdim=True)  # the least-squares scale of these codes
+        better = overlap * fitted > best
+        best, scales = torch.where(better, overlap * fitted, best), torch.where(better, fitted * peak, scales)
+    scales = scales.to(form.scale_dtype)
+    codes = (groups / scales).nan_to_num_(0).round_().clamp_(-top, top - 1).add_(top).flatten(1).to(torch.uint8)
+    return Packed(codes[:, ::2] | codes[:, 1::2] << 4 if form.per_byte == 2 else codes, scales[..., 0], form)
+
+
+def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    return F.linear(x, dequantize(weight, x.dtype) if isinstance(weight, Packed) else weight, bias)
+
+
+def linears(x: Tensor, weights: Sequence[Weight], biases: Sequence[Tensor | None]) -> list[Tensor]:
+    return [linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
 
 
 def head_linear(x: Tensor, weight: Tensor) -> Tensor:
     return torch.bmm(x.transpose(0, 1), weight.mT).transpose(0, 1)
 
 
-def routed_linear(x: Tensor, weight: Tensor, experts: Tensor) -> Tensor:
+def routed_linear(x: Tensor, weight: Weight, experts: Tensor) -> Tensor:
     out = x.new_empty(len(x), weight.shape[1])
     for expert in experts.unique().tolist():
         routed = experts == expert
-        out[routed] = F.linear(x[routed], weight[expert])
+        out[routed] = linear(x[routed], weight.expert(expert) if isinstance(weight, Packed) else weight[expert], None)
     return out
+
+
+def checksum(words: Tensor) -> Tensor:
+    total = words.new_zeros((), dtype=torch.int64)
+    for first in range(0, len(words), WORDS_AT_ONCE):
+        part = words[first : first + WORDS_AT_ONCE]
+        places = torch.arange(first, first + len(part), device=words.device).int()
+        hashes = places.mul_(HASH_FACTORS[0]).bitwise_xor_(part)
+        for factor in HASH_FACTORS[1:]:
+            hashes.bitwise_xor_(hashes >> 16 & 0xFFFF).mul_(factor)
+        total += (hashes.long() & 0xFFFFFFFF).sum()
+    return total
