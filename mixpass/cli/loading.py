@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import mixpass
 from mixpass.cli.progress import waiting
+from mixpass.cli.tokenizer import load_tokenizer as load_tokenizer
 from mixpass.fp8_weights import true_block_sizes
 
 COMPUTED_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
@@ -22,11 +23,6 @@ def _loading(what: str) -> Iterator[None]:
         yield
     except Exception as error:
         raise mixpass.ConfigError(f"cannot load {what}: {error}") from error
-
-
-def load_tokenizer(arguments: argparse.Namespace) -> Any:
-    with _loading(f"the tokenizer of {arguments.model}"):
-        return AutoTokenizer.from_pretrained(arguments.model, trust_remote_code=False)
 
 
 def _placement(arguments: argparse.Namespace) -> dict[str, Any]:
