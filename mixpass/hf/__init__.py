@@ -1,0 +1,1 @@
+"""Loading, and what mixpass knows of the models and tokenizers of transformers."""
