@@ -1,5 +1,6 @@
 """The native CPU backend. `interface.Backend` has the shapes; the C++ checks them."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from mixpass.kernels.cpu.build import load
 from mixpass.kernels.interface import PagedKeys, Rows, WorkspaceKeys
 from mixpass.kernels.layout import CompactLayout, Layout
+from mixpass.kernels.weights import CODES, PLAIN, SCALE_DTYPES, Packed, Weight, WeightFormat
 
 # With AMX, torch's matmul has a higher peak than any vector code.
 FAST_BF16_MATMUL = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_amx_tile_supported()
@@ -53,19 +55,50 @@ def _suits_amx(x: Tensor) -> bool:
     return FAST_BF16_MATMUL and x.dtype == torch.bfloat16 and x.ndim == 2 and x.shape[0] >= LARGE_LINEAR_ROWS
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+@functools.cache
+def format_numbers(form: WeightFormat) -> tuple[int, ...]:
+    """As ops.cpp takes a format."""
+    code = list(CODES).index(form.codes) if form.codes else 0
+    return code, SCALE_DTYPES.index(form.scale_dtype), *form.block, form.parts
+
+
+def _parts(weight: Weight) -> tuple[Tensor, Tensor | None, tuple[int, ...]]:
+    if isinstance(weight, Packed):
+        return weight.codes, weight.scales, format_numbers(weight.format)
+    return weight, None, format_numbers(PLAIN)
+
+
+def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    if isinstance(weight, Packed):
+        return linears(x, [weight], [bias])[0]
     return F.linear(x, weight, bias) if _suits_amx(x) else load().linear(x, weight, bias)
 
 
-def linears(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
-    if _suits_amx(x):
-        return [F.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
-    return load().linears(x, weights, biases)
+def linears(x: Tensor, weights: Sequence[Weight], biases: Sequence[Tensor | None]) -> list[Tensor]:
+    """It lays x out and wakes its threads once for all weights of a kind."""
+    stored, scales, formats = zip(*map(_parts, weights), strict=True) if weights else ((), (), ())
+    if _suits_amx(x) and all(each is None for each in scales):
+        return [F.linear(x, weight, bias) for weight, bias in zip(stored, biases, strict=True)]
+    return load().linears(x, stored, scales, sum(formats, ()), biases)
 
 
 def head_linear(x: Tensor, weight: Tensor) -> Tensor:
     return load().head_linear(x, weight)
 
 
-def routed_linear(x: Tensor, weight: Tensor, experts: Tensor) -> Tensor:
-    return load().routed_linear(x, weight, experts)
+def routed_linear(x: Tensor, weight: Weight, experts: Tensor) -> Tensor:
+    return load().routed_linear(x, *_parts(weight), experts)
+
+
+def dequantize(weight: Packed, dtype: torch.dtype) -> Tensor:
+    codes, scales = (each[None] if each.ndim == 2 else each for each in (weight.codes, weight.scales))
+    return load().dequantize(codes, scales, format_numbers(weight.format), weight.shape[-1], dtype).view(weight.shape)
+
+
+def quantize(weight: Tensor, form: WeightFormat) -> Packed:
+    """As `reference.quantize`."""
+    return Packed(*load().quantize(weight, 8 // form.per_byte, form.scale_dtype), form)
+
+
+def checksum(words: Tensor) -> Tensor:
+    return load().checksum(words)

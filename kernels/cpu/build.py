@@ -20,11 +20,12 @@ from torch import Tensor
 
 SOURCES = Path(__file__).parent
 FLAGS = ("-O3", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden", "-Wno-psabi")
-AVX512 = ("-DVECTOR_LANES=16", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma")
+AVX512 = ("-DVECTOR_LANES=16", "-DBYTE_PRODUCTS", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma")
 INSTRUCTION_SETS = {
-    "avx512_bf16": (*AVX512, "-mavx512bf16", "-DPAIRED_PRODUCTS"),
+    "avx512_bf16": (*AVX512, "-mavx512vnni", "-mavx512bf16", "-DPAIRED_PRODUCTS"),
+    "avx512_vnni": (*AVX512, "-mavx512vnni"),
     "avx512": AVX512,
-    "avx2": ("-DVECTOR_LANES=8", "-mavx2", "-mfma", "-mf16c", "-mtune=haswell"),
+    "avx2": ("-DVECTOR_LANES=8", "-DBYTE_PRODUCTS", "-mavx2", "-mfma", "-mf16c", "-mtune=haswell"),
     "portable": ("-DVECTOR_LANES=4",),
 }
 WAY_OUT = 'or pass backend="reference" to use plain torch, which is slower'
@@ -48,14 +49,19 @@ class Ops(NamedTuple):
     linears: Callable[..., list[Tensor]]
     head_linear: Callable[..., Tensor]
     routed_linear: Callable[..., Tensor]
+    dequantize: Callable[..., Tensor]
+    quantize: Callable[..., tuple[Tensor, Tensor]]
+    checksum: Callable[..., Tensor]
 
 
 def native_instruction_set() -> str:
     """The one that torch's own kernels use, so `ATEN_CPU_CAPABILITY` sets both."""
     name = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability(), "portable")
+    if name != "avx512" or not torch.cpu._is_vnni_supported():
+        return name
     # Intel's CPUs, which have AMX, multiply bf16 pairs no faster than floats.
-    paired = name == "avx512" and torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
-    return "avx512_bf16" if paired else name
+    paired = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
+    return "avx512_bf16" if paired else "avx512_vnni"
 
 
 def library_path(instruction_set: str) -> Path:

@@ -3,8 +3,8 @@
 #include <cmath>
 #include <type_traits>
 
+#include "codes.h"
 #include "threads.h"
-#include "tiles.h"
 
 namespace mixpass {
 namespace {
@@ -73,39 +73,30 @@ void quantize(const float* values, float power, float factor, char* to, Index co
   for (Index i = 0; i < count; ++i) to[i] = char(codes[i]);
 }
 
-// `to` has room for a multiple of two vectors.
+// `to` has room for whole GROUPs.
 template <class T>
 INLINE void dequantize(const char* codes, float scale, T* to, Index count) {
-  // Moved up by 7 bits, an e4m3 code is the fp16 of its value over 256, subnormals too. That leaves a copy of the sign
-  // in the exponent's top bit. The XOR clears it, or sets it for the NaN code, which alone carries into it.
-  Float16 halves[SCALE_GROUP];
-  for (Index i = 0; i < count; ++i) {
-    const uint16_t moved = int8_t(codes[i]) * 128;
-    halves[i] = Float16(moved ^ ((moved + 128) & 0x4000));
-  }
-  std::fill(halves + count, halves + round_up(count, 2 * LANES), Float16{});
-  // 256 * scale could overflow.
-  const auto values = [&](Index i) { return load_floats(halves + i) * 256.f * scale; };
-  for (Index i = 0; i < count; i += 2 * LANES) {
-    if constexpr (std::is_same_v<T, float>) {
-      store(to + i, values(i)), store(to + i + LANES, values(i + LANES));
-    } else {
-      store_factors(to + i, values(i), values(i + LANES));
+  for (Index i = 0; i < count; i += GROUP) {
+    char last[GROUP] = {};
+    Floats values[GROUP_VECTORS];
+    E4m3::widen(i + GROUP <= count ? codes + i : static_cast<char*>(std::memcpy(last, codes + i, count - i)), values);
+    UNROLL for (Floats& value : values) value = value * E4m3::UNIT * scale;  // UNIT * scale could overflow
+    UNROLL for (int n = 0; n < GROUP_VECTORS; n += 2) {
+      if constexpr (std::is_same_v<T, float>) {
+        store(to + i + n * LANES, values[n]), store(to + i + (n + 1) * LANES, values[n + 1]);
+      } else {
+        store_factors(to + i + n * LANES, values[n], values[n + 1]);
+      }
     }
   }
 }
 
 // `scale(g)` is that of group `g`.
-template <Index GROUP, class Scale, class T>
+template <Index SIZE, class Scale, class T>
 INLINE void dequantize_groups(const char* codes, Scale scale, T* to, Index count) {
   Index i = 0;
-  for (; i + GROUP <= count; i += GROUP) dequantize(codes + i, scale(i / GROUP), to + i, GROUP);
-  if (i < count) dequantize(codes + i, scale(i / GROUP), to + i, count - i);
-}
-
-INLINE float from_ue8m0(uint8_t exponent) {
-  const uint32_t bits = exponent << 23 | (exponent == 0 || exponent == 255) << 22;  // 2^-127 and NaN
-  return load<float>(&bits);
+  for (; i + SIZE <= count; i += SIZE) dequantize(codes + i, scale(i / SIZE), to + i, SIZE);
+  if (i < count) dequantize(codes + i, scale(i / SIZE), to + i, count - i);
 }
 
 template <class T>

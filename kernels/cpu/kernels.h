@@ -39,12 +39,34 @@ struct Array {
   Array as_pairs() const { return {data, Type::PAIR, rows, heads, width / 2, row_stride, head_stride}; }
 };
 
+// In the order of `weights.CODES` and `weights.SCALE_DTYPES`.
+enum class Code { UINT4B8, E2M1, UINT8B128, INT8, E4M3 };
+enum class ScaleType { F32, BF16, F16, E8M0 };
+
+constexpr Index bits_of(Code code) { return code == Code::UINT4B8 || code == Code::E2M1 ? 4 : 8; }
+constexpr Index size_of(ScaleType type) { return type == ScaleType::F32 ? 4 : type == ScaleType::E8M0 ? 1 : 2; }
+
+constexpr Index GROUP = 32;  // codes that the kernels widen at once
+
+// A `weights.WeightFormat` with its scales. Strides are in bytes.
+struct Packing {
+  Code code;
+  ScaleType scale_type;
+  Index height, width, parts;
+  const char* scales;
+  Index matrix_stride, stride;
+
+  // Whether a row is whole GROUPs with one scale each, as in every released checkpoint.
+  bool grouped(Index inputs) const { return inputs % GROUP == 0 && (width % GROUP == 0 || width >= inputs); }
+};
+
 // A stack of [out, in] matrices. `stride` bytes part their rows or, if `transposed`, their columns.
 struct Weights {
   const char* data;
   Type type;
   Index count, out, in, matrix_stride, stride;
   bool transposed;
+  std::optional<Packing> packing = {};  // if so, `data` holds codes, and `type` is that of the activations
 };
 
 struct Projection {
@@ -122,7 +144,11 @@ void decode(const Attention& attention, const PagedKeys& keys);
 void prefill(const Attention& attention, const WorkspaceKeys& keys);
 void index_scores(const Indexer& indexer, const PagedKeys& keys);
 // Head `h` of `x` times matrix `h` of each projection. Only a lone one may be transposed.
-void head_linear(const Array& x, const std::vector<Projection>& projections);
+void head_linear(const Array& x, std::vector<Projection> projections);
 void routed_linear(const Array& x, const Weights& weights, const int64_t* experts, const Array& out);
+// `out` has the rows of all matrices.
+void dequantize(const Weights& weights, const Array& out);
+void quantize(const Array& weight, Index bits, char* codes, const Array& scales);
+int64_t checksum(const uint32_t* words, Index count);
 
 }  // namespace mixpass

@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "byte_tiles.h"
 #include "threads.h"
-#include "tiles.h"
 
 namespace mixpass {
 namespace {
@@ -13,6 +13,8 @@ constexpr Index BLOCK_ROWS = 128, STRIP = 96, TRANSPOSED_STRIP = 512;
 constexpr Index L2_FLOATS = 80'000;  // how much of a block is multiplied before moving on in depth
 constexpr Index TRANSPOSED_DEPTH = 32;
 constexpr Index STREAMED_ROWS = 8, STREAMED_PAIRED_ROWS = 3;  // the most for which `combine` beats `outer`
+
+constexpr Index BYTE_STRIP = 128, FEW_BYTE_ROWS = 8;  // the most for which `byte_dot` beats `byte_outer`
 
 // Rows that meet the same matrix: `first` onwards, or those listed in `order` from there.
 struct Block {
@@ -24,6 +26,8 @@ struct Product {
   const std::vector<Projection>& projections;
   const Index* order;
   std::vector<Block> blocks = {};
+
+  Index row(const Block& block, Index i) const { return order ? order[block.first + i] : block.first + i; }
 
   void add(Index matrix, Index head, Index first, Index rows) {
     for (Index i = 0; i < rows; i += BLOCK_ROWS) {
@@ -38,9 +42,69 @@ struct Strip {
   Index first, outputs;
 };
 
-class Worker {
+// Adds the bias to a block's results for a strip, and stores them.
+void save(const Product& product, const Block& block, const Strip& strip, Matrix results) {
+  const auto& [weights, biases, out] = *strip.projection;
+  const Index offset = strip.first * size_of(out.type), outputs = strip.outputs;
+  float bias[TRANSPOSED_STRIP];
+  if (biases) to_floats(out.type, biases + offset, bias, outputs);
+  for (Index i = 0; i < block.rows; ++i) {
+    if (weights.in == 0) std::fill_n(results[i], outputs, 0.f);
+    if (biases) {
+      for (Index n = 0; n < outputs; ++n) results[i][n] += bias[n];
+    }
+    from_floats(out.type, results[i], out.at(product.row(block, i), block.head) + offset, outputs);
+  }
+}
+
+// In half precision, 4-bit weights meet activations that are rounded to bytes.
+bool meets_bytes(const Weights& weights) {
+  return MULTIPLIES_BYTES && weights.packing && bits_of(weights.packing->code) == 4 && weights.type != Type::F32 &&
+         weights.packing->grouped(weights.in) && weights.in > 0;
+}
+
+class ByteWorker {
  public:
-  Worker(const Product& product, Index strip)
+  ByteWorker(const Product& product, Index strip) : product_(product) {
+    const Index rows = std::min(BLOCK_ROWS, product.x.rows);
+    x_.steps = ceil_div(product.x.width, LANES * GROUP);
+    results_.stride = padded_stride(round_up(strip, PANEL));
+    float* steps;
+    scratch({{&steps, rows * x_.steps * Index(sizeof(ByteStep)) / 4},
+             {&values_, x_.steps * LANES * GROUP},
+             {&scales_, x_.steps * LANES},
+             {&results_.data, rows * results_.stride}});
+    x_.data = reinterpret_cast<ByteStep*>(steps);
+    std::fill(values_ + product.x.width, values_ + x_.steps * LANES * GROUP, 0.f);
+    std::fill_n(scales_, x_.steps * LANES, 0.f);
+  }
+
+  void run(const Block& block, const Strip& strip) {
+    const PackedMatrix weights(strip.projection->weights, block.matrix);
+    for (Index i = 0; i < block.rows && block_ != &block; ++i) {
+      product_.x.read(product_.row(block, i), block.head, values_);
+      round_to_bytes(weights.code(), values_, x_[i], x_.steps);
+    }
+    block_ = &block;
+    if (block.rows <= FEW_BYTE_ROWS) {
+      byte_dot(x_, weights, strip.first, results_, block.rows, strip.outputs, product_.x.width, scales_);
+    } else {
+      byte_outer(x_, weights, strip.first, results_, block.rows, strip.outputs, product_.x.width);
+    }
+    save(product_, block, strip, results_);
+  }
+
+ private:
+  const Product& product_;
+  const Block* block_ = nullptr;  // the one in `x_`
+  ByteRows x_;
+  float *values_, *scales_;
+  Matrix results_;
+};
+
+class FloatWorker {
+ public:
+  FloatWorker(const Product& product, Index strip)
       : product_(product), transposed_(product.projections[0].weights.transposed), inputs_(product.x.width) {
     const Index rows = std::min(BLOCK_ROWS, round_up(product.x.rows, PANEL));
     x_.stride = staged_.stride = padded_stride(inputs_);
@@ -48,7 +112,7 @@ class Worker {
     by_row_.stride = padded_stride(strip);
     scratch(
         {{&x_.data, rows * x_.stride},
-         {&staged_.data, std::max(std::max(OUTER_ROWS, SQUARE) * staged_.stride, TRANSPOSED_DEPTH * by_row_.stride)},
+         {&staged_.data, std::max(std::max(OUTER_ROWS + 1, SQUARE) * staged_.stride, TRANSPOSED_DEPTH * by_row_.stride)},
          {&by_output_.data, STRIP * by_output_.stride},
          {&by_row_.data, rows * by_row_.stride}});
   }
@@ -59,24 +123,27 @@ class Worker {
     matrix_stride_ = weights.matrix_stride;
     if (!block_ || !same_input(*block_, block)) load(block, weights);
     block_ = &block;
-    if (streamed_) {
-      stream_transposed(matrix.from(0, strip.first), strip.outputs);
-    } else if (transposed_) {
-      multiply_transposed(matrix.from(0, strip.first), strip.outputs);
+    if (transposed_) {
+      streamed_ ? stream_transposed(matrix.from(0, strip.first), strip.outputs)
+                : multiply_transposed(matrix.from(0, strip.first), strip.outputs);
+    } else if (streamed_) {
+      packed_dot(x_, {weights, block.matrix}, strip.first, by_row_, block.rows, strip.outputs, depth_, staged_.data);
     } else {
       const Stored rows{matrix.from(strip.first).data, paired_ ? Type::PAIR : weights.type, weights.stride};
-      if (prefers_dot(block.rows, depth_)) {
+      if (weights.packing) {
+        multiply_packed({weights, block.matrix}, strip);
+      } else if (prefers_dot(block.rows, depth_)) {
         dot(rows, x_, by_output_, strip.outputs, block.rows, depth_);
       } else {
         multiply_panels(rows, strip.outputs);
       }
       transpose(by_output_, by_row_, strip.outputs, block.rows);
     }
-    save(strip);
+    save(product_, block, strip, by_row_);
   }
 
  private:
-  Index row(Index i) const { return product_.order ? product_.order[block_->first + i] : block_->first + i; }
+  Index row(Index i) const { return product_.row(*block_, i); }
 
   // Heads share their input when a latent is expanded.
   bool same_input(const Block& a, const Block& b) const {
@@ -91,13 +158,14 @@ class Worker {
     const bool pairs = in_pairs(weights.type, inputs_),
                few = block.rows <= (pairs ? STREAMED_PAIRED_ROWS : STREAMED_ROWS);
     streamed_ = transposed_ && few && weights.out % LANES == 0 && inputs_ % COMBINE_DEPTH == 0;
+    if (weights.packing) streamed_ = block.rows <= PACKED_DOT_ROWS && weights.packing->grouped(inputs_);
     paired_ = pairs && !streamed_;
     const Array x = paired_ ? product_.x.as_pairs() : product_.x;
     depth_ = x.width;
     if (transposed_ || prefers_dot(block.rows, depth_)) {
       for (Index i = 0; i < block.rows; ++i) {
         x.read(row(i), block.head, x_[i]);
-        if (!transposed_) arrange_for_dot(x.type, x_[i], depth_);
+        if (!transposed_) arrange_for_dot(weights.packing ? Type::F32 : x.type, x_[i], depth_);
       }
       return;
     }
@@ -107,10 +175,35 @@ class Worker {
     }
   }
 
+  Index cached_depth() const { return round_up(ceil_div(depth_, depth_ * block_->rows / L2_FLOATS + 1), 32); }
+
+  // Widens a few rows of weights at a time, for the same tiles as plain ones.
+  void multiply_packed(const PackedMatrix& weights, const Strip& strip) {
+    const Index rows = block_->rows, per_step = paired_ ? 2 : 1;
+    const bool few = prefers_dot(rows, depth_);
+    const Stored widened = stored(staged_, paired_ ? Type::PAIR : Type::F32);
+    for (Index k = 0, piece = few ? depth_ : cached_depth(); k < depth_; k += piece) {
+      const Index depth = std::min(piece, depth_ - k);
+      for (Index n = 0; n < strip.outputs; n += OUTER_ROWS) {
+        const Index height = std::min(OUTER_ROWS, strip.outputs - n);
+        Prefetcher upcoming = weights.prefetcher(strip.first + n + OUTER_ROWS, k ? 0 : OUTER_ROWS, height);
+        for (Index i = 0; i < height; ++i) {
+          upcoming.advance();
+          weights.widen(strip.first + n + i, per_step * k, per_step * depth, staged_[paired_ ? OUTER_ROWS : i]);
+          if (paired_) from_floats(Type::BF16, staged_[OUTER_ROWS], staged_[i], 2 * depth);
+        }
+        if (few) dot(widened, x_, by_output_.from(n), height, rows, depth);
+        for (Index i = 0; i < rows && !few; i += PANEL) {
+          outer(widened, panel(i).from(k), by_output_.from(n, i), height, std::min(PANEL, rows - i), depth, k > 0);
+        }
+      }
+    }
+  }
+
   // Broadcasts a few rows of weights at a time against every panel: pairs from where they lie, others once widened.
   void multiply_panels(Stored weights, Index outputs) {
     const Index rows = block_->rows;
-    const Index piece = round_up(ceil_div(depth_, depth_ * rows / L2_FLOATS + 1), 32);
+    const Index piece = cached_depth();
     for (Index k = 0; k < depth_; k += piece) {
       const Index depth = std::min(piece, depth_ - k);
       for (Index n = 0; n < outputs; n += OUTER_ROWS) {
@@ -163,20 +256,6 @@ class Worker {
     }
   }
 
-  void save(const Strip& strip) {
-    const auto& [weights, biases, out] = *strip.projection;
-    const Index offset = strip.first * size_of(out.type), outputs = strip.outputs;
-    float bias[TRANSPOSED_STRIP];
-    if (biases) to_floats(out.type, biases + offset, bias, outputs);
-    for (Index i = 0; i < block_->rows; ++i) {
-      if (depth_ == 0) std::fill_n(by_row_[i], outputs, 0.f);
-      if (biases) {
-        for (Index n = 0; n < outputs; ++n) by_row_[i][n] += bias[n];
-      }
-      from_floats(out.type, by_row_[i], out.at(row(i), block_->head) + offset, outputs);
-    }
-  }
-
   const Product& product_;
   const bool transposed_;
   const Index inputs_;
@@ -188,9 +267,10 @@ class Worker {
 };
 
 // The widest that gives each worker two tasks, in whole tiles.
-Index strip_for(Index outputs, bool transposed, Index blocks, Index workers) {
+Index strip_for(const Weights& weights, Index outputs, Index blocks, Index workers) {
   const Index share = ceil_div(outputs, ceil_div(2 * workers, blocks));
-  if (transposed) return std::min(TRANSPOSED_STRIP, round_up(share, 64));
+  if (meets_bytes(weights)) return std::min(BYTE_STRIP, round_up(share, PANEL));
+  if (weights.transposed) return std::min(TRANSPOSED_STRIP, round_up(share, 64));
   return std::min(STRIP, round_up(share, 4 * OUTER_ROWS));
 }
 
@@ -202,7 +282,8 @@ void multiply(const Product& product) {
   if (blocks == 0 || outputs == 0) return;
   const Index workers =
       workers_for((product.x.rows * product.x.heads + READ_COST * blocks) * outputs * product.x.width);
-  const Index width = strip_for(outputs, product.projections[0].weights.transposed, blocks, workers);
+  const Weights& first_weights = product.projections[0].weights;
+  const Index width = strip_for(first_weights, outputs, blocks, workers);
   std::vector<Strip> strips;
   for (const Projection& projection : product.projections) {
     for (Index first = 0; first < projection.weights.out; first += width) {
@@ -210,20 +291,35 @@ void multiply(const Product& product) {
     }
   }
   parallel(blocks * strips.size(), workers, [&](Tasks& tasks) {
-    Worker worker(product, width);
-    for (Index task; tasks.take(task);) worker.run(product.blocks[task / strips.size()], strips[task % strips.size()]);
+    const auto work = [&](auto worker) {
+      for (Index task; tasks.take(task);) worker.run(product.blocks[task / strips.size()], strips[task % strips.size()]);
+    };
+    meets_bytes(first_weights) ? work(ByteWorker(product, width)) : work(FloatWorker(product, width));
   });
+}
+
+// Whether one layout of the activations serves both.
+bool alike(const Weights& a, const Weights& b) {
+  if (!a.packing || !b.packing) return !a.packing && !b.packing;
+  return a.packing->code == b.packing->code && a.packing->grouped(a.in) == b.packing->grouped(b.in);
 }
 
 }  // namespace
 
-void head_linear(const Array& x, const std::vector<Projection>& projections) {
-  Product product{x, projections, nullptr};
-  for (Index head = 0; head < x.heads; ++head) product.add(head, head, 0, x.rows);
-  if (x.head_stride == 0) {
-    std::stable_sort(product.blocks.begin(), product.blocks.end(), [](auto& a, auto& b) { return a.first < b.first; });
+void head_linear(const Array& x, std::vector<Projection> projections) {
+  while (!projections.empty()) {
+    const Weights last = projections.back().weights;
+    const auto others = std::stable_partition(projections.begin(), projections.end(),
+                                              [&](const Projection& each) { return !alike(each.weights, last); });
+    const std::vector<Projection> together(others, projections.end());
+    projections.erase(others, projections.end());
+    Product product{x, together, nullptr};
+    for (Index head = 0; head < x.heads; ++head) product.add(head, head, 0, x.rows);
+    if (x.head_stride == 0) {
+      std::stable_sort(product.blocks.begin(), product.blocks.end(), [](auto& a, auto& b) { return a.first < b.first; });
+    }
+    multiply(product);
   }
-  multiply(product);
 }
 
 void routed_linear(const Array& x, const Weights& weights, const int64_t* experts, const Array& out) {

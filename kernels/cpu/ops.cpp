@@ -91,6 +91,38 @@ Weights weights_of(const Tensor& weight, const Tensor& x, Shape shape) {
           transposed};
 }
 
+// `format` has the numbers of a Code and a ScaleType, a block's height and width, and the parts.
+Weights packed_weights_of(const Tensor& codes, const Tensor& scales, Shape format, Type type, Index dims, Index inputs) {
+  TORCH_CHECK_VALUE(format.size() == 5 && 0 <= format[0] && format[0] <= Index(Code::E4M3) && 0 <= format[1] &&
+                        format[1] <= Index(ScaleType::E8M0) && format[2] > 0 && format[3] > 0 && format[4] > 0,
+                    "there is no weight format ", format);
+  const Code code = Code(format[0]);
+  const ScaleType scale_type = ScaleType(format[1]);
+  const Index height = format[2], width = format[3], parts = format[4], per_byte = 8 / bits_of(code);
+  TORCH_CHECK_VALUE(codes.dim() == dims && codes.element_size() == 1 && codes.size(-1) * per_byte == inputs,
+                    "a packed weight must be bytes in ", dims, " dimensions that hold ", inputs, " codes a row, not ",
+                    codes.scalar_type(), " of shape ", codes.sizes());
+  const Index count = dims == 3 ? codes.size(0) : 1, outputs = codes.size(-2);
+  TORCH_CHECK_VALUE(outputs % parts == 0, "a weight of ", outputs, " outputs cannot have ", parts, " equal parts");
+  const Index shape[] = {count, parts * ceil_div(outputs / parts, height), ceil_div(inputs, width)};
+  check_shape("scales", scales, Shape(shape).slice(3 - dims));
+  TORCH_CHECK_VALUE(Index(scales.element_size()) == size_of(scale_type), "each of the scales must take ",
+                    size_of(scale_type), " bytes, unlike ", scales.scalar_type());
+  TORCH_CHECK_VALUE(codes.is_contiguous() && scales.is_contiguous(), "codes and scales must be contiguous");
+  const Index stride = inputs / per_byte, scale_stride = shape[2] * size_of(scale_type);
+  const Packing packing{code, scale_type, std::min(height, outputs + 1), width, parts,
+                        static_cast<const char*>(scales.const_data_ptr()), shape[1] * scale_stride, scale_stride};
+  return {static_cast<const char*>(codes.const_data_ptr()), type, count, outputs, inputs, outputs * stride, stride, false,
+          packing};
+}
+
+// Of `dims` dimensions, and packed if there are `scales`.
+Weights weights_of(const Tensor& weight, const MaybeTensor& scales, Shape format, const Tensor& x, Index dims) {
+  if (scales) return packed_weights_of(weight, *scales, format, type_of("x", x), dims, x.size(-1));
+  const Index shape[] = {ANY, ANY, x.size(-1)};
+  return weights_of(weight, x, Shape(shape).slice(3 - dims));
+}
+
 Cache slot_cache_of(const Tensor& cache, Index rank, Index rope, at::ScalarType dtype) {
   TORCH_CHECK_VALUE(rank >= 0 && rope >= 0, "the cache's rank and rope must not be negative: ", rank, ", ", rope);
   const bool quantized = dtype == at::kFloat8_e4m3fn;
@@ -239,15 +271,18 @@ Tensor index_scores_op(const Tensor& query, const Tensor& weights, const Tensor&
   return out;
 }
 
-// Several layers on one input, in one parallel region.
-std::vector<Tensor> linears_op(const Tensor& x, at::TensorList matrices, const c10::List<MaybeTensor>& biases) {
+// Several layers on one input. `formats` has five numbers for each.
+std::vector<Tensor> linears_op(const Tensor& x, at::TensorList matrices, const c10::List<MaybeTensor>& scales,
+                               Shape formats, const c10::List<MaybeTensor>& biases) {
   const Array rows = array_of("x", x, {ANY, ANY});
   TORCH_CHECK_VALUE(biases.size() == matrices.size(), "there are ", matrices.size(), " weights, but ", biases.size(),
                     " biases");
+  TORCH_CHECK_VALUE(scales.size() == matrices.size() && formats.size() == 5 * matrices.size(),
+                    "each weight needs an entry in scales and in formats");
   std::vector<Tensor> outs;
   std::vector<Projection> projections;
   for (size_t i = 0; i < matrices.size(); ++i) {
-    const Weights weights = weights_of(matrices[i], x, {ANY, rows.width});
+    const Weights weights = weights_of(matrices[i], scales[i], formats.slice(5 * i, 5), x, 2);
     TORCH_CHECK_VALUE(!weights.transposed || matrices.size() == 1, "of several weights, each must have a last stride "
                       "of 1, not strides ", matrices[i].strides());
     const MaybeTensor bias = biases[i];
@@ -256,12 +291,12 @@ std::vector<Tensor> linears_op(const Tensor& x, at::TensorList matrices, const c
     projections.push_back(
         {weights, bias ? data_of("bias", *bias, {weights.out}) : nullptr, array_of("out", out, out.sizes())});
   }
-  head_linear(rows, projections);
+  head_linear(rows, std::move(projections));
   return outs;
 }
 
 Tensor linear_op(const Tensor& x, const Tensor& weight, const MaybeTensor& bias) {
-  return linears_op(x, weight, c10::List<MaybeTensor>({bias}))[0];
+  return linears_op(x, weight, c10::List<MaybeTensor>({MaybeTensor()}), {0, 0, 0, 0, 0}, c10::List<MaybeTensor>({bias}))[0];
 }
 
 Tensor head_linear_op(const Tensor& x, const Tensor& weight) {
@@ -272,11 +307,35 @@ Tensor head_linear_op(const Tensor& x, const Tensor& weight) {
   return out;
 }
 
-Tensor routed_linear_op(const Tensor& x, const Tensor& weight, const Tensor& experts) {
+Tensor routed_linear_op(const Tensor& x, const Tensor& weight, const MaybeTensor& scales, Shape format,
+                        const Tensor& experts) {
   const Array rows = array_of("x", x, {ANY, ANY});
-  const Weights weights = weights_of(weight, x, {ANY, ANY, rows.width});
+  const Weights weights = weights_of(weight, scales, format, x, 3);
   Tensor out = empty({rows.rows, weights.out}, x.scalar_type());
   routed_linear(rows, weights, indices_of<int64_t>("experts", experts, {rows.rows}), array_of("out", out, out.sizes()));
+  return out;
+}
+
+Tensor dequantize_op(const Tensor& codes, const Tensor& scales, Shape format, Index inputs, at::ScalarType dtype) {
+  const Weights weights = packed_weights_of(codes, scales, format, Type::F32, 3, inputs);
+  Tensor out = empty({weights.count * weights.out, inputs}, dtype);
+  dequantize(weights, array_of("out", out, out.sizes()));
+  return out;
+}
+
+std::tuple<Tensor, Tensor> quantize_op(const Tensor& weight, Index bits, at::ScalarType scale_dtype) {
+  const Array rows = array_of("weight", weight, {ANY, ANY});
+  TORCH_CHECK_VALUE(bits == 4 || bits == 8, "codes must have 4 or 8 bits, not ", bits);
+  TORCH_CHECK_VALUE(rows.width % GROUP == 0, "weight must have whole groups of ", GROUP, " inputs, not ", rows.width);
+  Tensor codes = empty({rows.rows, rows.width * bits / 8}, at::kByte);
+  Tensor scales = empty({rows.rows, rows.width / GROUP}, scale_dtype);
+  quantize(rows, bits, static_cast<char*>(codes.data_ptr()), array_of("scales", scales, scales.sizes()));
+  return {std::move(codes), std::move(scales)};
+}
+
+Tensor checksum_op(const Tensor& words) {
+  Tensor out = empty({}, at::kLong);
+  *out.data_ptr<int64_t>() = checksum(reinterpret_cast<const uint32_t*>(indices_of("words", words, {ANY})), words.size(0));
   return out;
 }
 
@@ -296,6 +355,9 @@ NAMED_LIBRARY(OP_NAMESPACE, library) {
   library.def("linears", on_cpu(linears_op));
   library.def("head_linear", on_cpu(head_linear_op));
   library.def("routed_linear", on_cpu(routed_linear_op));
+  library.def("dequantize", on_cpu(dequantize_op));
+  library.def("quantize", on_cpu(quantize_op));
+  library.def("checksum", on_cpu(checksum_op));
 }
 
 }  // namespace

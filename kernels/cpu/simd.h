@@ -156,9 +156,11 @@ INLINE Floats pairs_of(Floats first, Floats second) {
 #endif
 }
 
+// Adding this to a small float leaves the nearest integer in the low bits.
+constexpr float ROUNDER = 0x1.8p23f;
+
 // e^x for x <= 0, to fp32's precision. Keeps NaN, and gives 0 well before a subnormal, which is slow to multiply.
 INLINE Floats exp_nonpositive(Floats x) {
-  constexpr float ROUNDER = 0x1.8p23f;  // leaves the nearest integer in the low bits
   const Floats shifted = x * 1.44269504f + ROUNDER, power = shifted - ROUNDER;
   const Floats rest = x - power * 0.693359375f + power * 2.12194440e-4f;  // ln 2 in two parts
   Floats series = splat(1.f / 5040);

@@ -6,15 +6,6 @@
 namespace mixpass {
 namespace {
 
-// Calls `body` with `count`, which is from 1 to MAX, as a compile-time constant.
-template <int MAX, class Body>
-INLINE void with_constant(Index count, Body body) {
-  if constexpr (MAX > 1) {
-    if (count < MAX) return with_constant<MAX - 1>(count, body);
-  }
-  body(std::integral_constant<int, MAX>{});
-}
-
 template <class Body>
 INLINE void with_type(Type type, Body body) {
   if constexpr (MULTIPLIES_PAIRS) {
@@ -35,13 +26,6 @@ void convert(const From* from, To* to, Index count) {
   std::memcpy(rest, from + i, (count - i) * sizeof(From));
   store_floats(converted, load_floats(rest));
   std::memcpy(to + i, converted, (count - i) * sizeof(To));
-}
-
-// The next of the near-equal pieces, of at most `most`, that make up `left`. A very thin tile stalls on its own sums.
-INLINE Index even_piece(Index left, Index most) {
-  if (left <= most) return left;
-  if (left <= 2 * most) return ceil_div(left, 2);
-  return left <= 3 * most ? ceil_div(left, 3) : most;
 }
 
 template <class T, int ROWS, int VECTORS>

@@ -1,10 +1,28 @@
 // The register-tiled products that every kernel is made of. All accumulate in fp32.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels.h"
 #include "simd.h"
 
 namespace mixpass {
+
+// Calls `body` with `count`, which is from 1 to MAX, as a compile-time constant.
+template <int MAX, class Body>
+INLINE void with_constant(Index count, Body body) {
+  if constexpr (MAX > 1) {
+    if (count < MAX) return with_constant<MAX - 1>(count, body);
+  }
+  body(std::integral_constant<int, MAX>{});
+}
+
+// The next of the near-equal pieces, of at most `most`, that make up `left`. A very thin tile stalls on its own sums.
+INLINE Index even_piece(Index left, Index most) {
+  if (left <= most) return left;
+  if (left <= 2 * most) return ceil_div(left, 2);
+  return left <= 3 * most ? ceil_div(left, 3) : most;
+}
 
 // Row-major floats.
 struct Matrix {

@@ -13,10 +13,13 @@ from mixpass.kernels import reference
 from mixpass.kernels.cpu import backend, build
 from mixpass.kernels.interface import PagedKeys
 from mixpass.kernels.layout import FP8, CacheLayout, CompactLayout
+from mixpass.kernels.weights import CODES, SCALE_DTYPES, WeightFormat
 from tests.kernels.cases import BF16, F16, F32, SIZES, Size, decode_case, embedded, ints, prefill_case
+from tests.kernels.packed import random_packed
 
 RUNNABLE = {
     "avx512_bf16": ["avx512_bf16", "avx2", "portable"],
+    "avx512_vnni": ["avx512_vnni", "avx2", "portable"],
     "avx512": ["avx512", "avx2", "portable"],
     "avx2": ["avx2", "portable"],
     # "wide" has AVX-512's vectors, tiles and bf16 pairs, on any CPU. ATEN_CPU_CAPABILITY=default picks this line.
@@ -26,7 +29,7 @@ RUNNABLE = {
 
 @pytest.fixture(params=RUNNABLE)
 def instruction_set(request, monkeypatch):
-    monkeypatch.setitem(build.INSTRUCTION_SETS, "wide", ("-DVECTOR_LANES=16", "-DPAIRED_PRODUCTS", "-O1"))
+    monkeypatch.setitem(build.INSTRUCTION_SETS, "wide", ("-DVECTOR_LANES=16", "-DPAIRED_PRODUCTS", "-DBYTE_PRODUCTS", "-O1"))
     monkeypatch.setattr(backend, "load", lambda: build.load(request.param))
     monkeypatch.setattr(backend, "FAST_BF16_MATMUL", False)
 
@@ -78,6 +81,54 @@ def test_products_are_exact(dtype):
                 check_product("head_linear", x, weight)
                 check_product("head_linear", x[:, :1].expand_as(x), weight)
                 check_product("routed_linear", x[:, 0], weight, torch.randint(count, (rows,)))
+
+
+@pytest.mark.usefixtures("instruction_set", "threads")
+@pytest.mark.parametrize("codes", CODES)
+def test_packed_products_are_exact(codes):
+    """With 127 in each group, activations are bytes already. Small scales that are powers of two keep sums exact."""
+    rng = random.Random(codes)
+    for rows in [0, 1, 2, 3, 4, 5, 7, 8, 9, 13, 29, 50, 135]:
+        for inputs in rng.choice([0, 2, 32, 70, 96]), rng.choice([256, 544, 1056]):
+            block = rng.choice([(1, 32), (1, 32), (1, 128), (1, 5000), (16, 64), (5, 20)])
+            form = WeightFormat(codes, block, rng.choice(SCALE_DTYPES), rng.choice([1, 2]))
+            weight = random_packed(form, 2, rng.choice([2, 16, 70, 134]), inputs)
+            weight.scales.copy_(torch.randint(-1, 1, weight.scales.shape).exp2())
+            if codes == "e4m3":
+                weight.codes.copy_(torch.randint(-8, 9, weight.shape).to(FP8).view(torch.uint8))
+            dtype = rng.choice([F32, BF16, BF16, F16])
+            x = whole_numbers(rows, inputs, dtype=dtype)
+            x[:, rng.randrange(32) :: 32] = -127
+            plain, experts = reference.dequantize(weight, F32), torch.randint(2, (rows,))
+            assert torch.equal(backend.dequantize(weight, F32), plain)
+            assert torch.equal(backend.linear(x, weight.expert(1), None), (x.float() @ plain[1].T).to(dtype))
+            exact = reference.routed_linear(x.float(), plain, experts).to(dtype)
+            assert torch.equal(backend.routed_linear(x, weight, experts), exact)
+
+
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("codes", ["uint4b8", "e2m1"])
+@pytest.mark.parametrize("rows", [2, 20])
+def test_the_largest_byte_products_do_not_overflow(codes, rows):
+    weight = random_packed(WeightFormat(codes), 16, 64)
+    weight.codes.copy_(17 * torch.arange(16)[:, None]), weight.scales.fill_(1)
+    x = torch.tensor([127, -127], dtype=BF16).repeat(rows // 2)[:, None].expand(-1, 64).contiguous()
+    assert torch.equal(backend.linear(x, weight, None), reference.linear(x.float(), weight, None).to(BF16))
+
+
+@pytest.mark.usefixtures("instruction_set", "threads")
+@pytest.mark.parametrize("codes", ["uint4b8", "uint8b128"])
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_quantize(codes, dtype):
+    weight, form = torch.randn(70, 608).to(dtype), WeightFormat(codes, scale_dtype=dtype)
+    weight[0, :32], weight[1, 5], weight[2, 40], weight[3] = 0, torch.nan, -torch.inf, weight[3] * 2.0**-40
+    ours, twin = (reference.dequantize(kernels.quantize(weight, form), F32) for kernels in (backend, reference))
+    assert torch.equal(ours.isnan(), twin.isnan()) and ours.isnan().sum() == 64 and not ours[0, :32].any()
+    assert ours[3:].isclose(twin[3:], rtol=1e-5, atol=0).float().mean() > 0.97  # 8-bit scales often all but tie
+    groups, top = weight[3:].float().unflatten(1, (-1, 32)), 2 ** CODES[codes].bits // 2 - 1
+    steps = groups.abs().amax(2, keepdim=True) / top
+    plainly = ((groups / steps).round() * steps - groups).flatten(1).norm(dim=1)
+    assert ((ours[3:] - weight[3:].float()).norm(dim=1) / plainly).mean() < (0.9 if top == 7 else 1)
 
 
 @pytest.mark.usefixtures("instruction_set", "threads")
@@ -217,5 +268,6 @@ def test_large_bf16_linears_go_to_torch_where_it_is_fast(monkeypatch):
 def test_avx512_compiles():
     """On any x86 CPU."""
     flags = *build.FLAGS, *build.INSTRUCTION_SETS["avx512_bf16"]
-    command = ["c++", "-std=c++17", *flags, "-O1", "-S", "-o", "-", build.SOURCES / "tiles.cpp"]
-    assert "vdpbf16ps" in subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    for source, instruction in ("tiles.cpp", "vdpbf16ps"), ("byte_tiles.cpp", "vpdpbusd"):
+        command = ["c++", "-std=c++17", *flags, "-O1", "-S", "-o", "-", build.SOURCES / source]
+        assert instruction in subprocess.run(command, check=True, capture_output=True, text=True).stdout

@@ -1,0 +1,152 @@
+// The traits of each kind of code, as `weights.py` lists them, and access to a packed matrix.
+#pragma once
+
+#include "bytes.h"
+#include "tiles.h"
+
+namespace mixpass {
+
+constexpr int GROUP_VECTORS = GROUP / LANES;
+
+// Each kind has BITS, and `widen`, which gives a GROUP of codes' values in units of UNIT.
+
+// A 4-bit kind is a table of 16 whole numbers. BIAS makes them unsigned, as the byte products need.
+template <class Table>
+struct Nibbles : Table {
+  static constexpr int BITS = 4;
+
+  static INLINE void widen(const char* codes, Floats (&values)[GROUP_VECTORS]) {
+    Words lanes;
+    UNROLL for (int i = 0; i < LANES; ++i) lanes[i] = i;
+    UNROLL for (int i = 0; i < GROUP_VECTORS; ++i) {
+      const char* word = codes + i * LANES / 8 * 4;
+      Words spread = Words{} + load<uint32_t>(word);
+      if constexpr (LANES > 8) spread = select(lanes < 8, spread, Words{} + load<uint32_t>(word + 4));
+      const Words nibbles = spread >> (lanes + i * LANES) % 8 * 4 & 15;
+      values[i] = to_floats(Ints(Table::biased(nibbles) & 255) - Table::BIAS);
+    }
+  }
+};
+
+struct Int4Table {
+  static constexpr int BIAS = 8;
+  static constexpr float UNIT = 1;
+  static INLINE Words biased(Words codes) { return codes; }
+};
+
+struct E2m1Table {
+  static constexpr int BIAS = 12;
+  static constexpr float UNIT = 0.5f;
+  static constexpr uint8_t VALUES[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+  static INLINE Words biased(Words codes) { return look_up(VALUES, codes); }
+};
+
+template <bool BIASED>
+struct Int8 {
+  static constexpr int BITS = 8;
+  static constexpr float UNIT = 1;
+
+  static INLINE void widen(const char* codes, Floats (&values)[GROUP_VECTORS]) {
+    UNROLL for (int i = 0; i < GROUP_VECTORS; ++i) {
+      values[i] = to_floats(BIASED ? load_unsigned(codes + i * LANES) - 128 : load_signed(codes + i * LANES));
+    }
+  }
+};
+
+struct E4m3 {
+  static constexpr int BITS = 8;
+  static constexpr float UNIT = 256;
+
+  // Moved up by 7 bits, a code is the fp16 of its value over 256, subnormals too. That leaves a copy of the sign in
+  // the exponent's top bit. The XOR clears it, or sets it for the NaN code, which alone carries into it.
+  static INLINE void widen(const char* codes, Floats (&values)[GROUP_VECTORS]) {
+    UNROLL for (int i = 0; i < GROUP_VECTORS; i += 2) {
+      const HalfWords moved = HalfWords(load_half_ints(codes + i * LANES)) << 7;
+      const HalfInts halves = HalfInts(moved ^ ((moved + 128) & 0x4000));
+      values[i] = from_half(half_of(halves, 0)), values[i + 1] = from_half(half_of(halves, 1));
+    }
+  }
+};
+
+template <class Body>
+INLINE void with_nibbles(Code code, Body body) {
+  code == Code::UINT4B8 ? body(Nibbles<Int4Table>{}) : body(Nibbles<E2m1Table>{});
+}
+
+template <class Body>
+INLINE void with_code(Code code, Body body) {
+  if (bits_of(code) == 4) return with_nibbles(code, body);
+  if (code == Code::E4M3) return body(E4m3{});
+  code == Code::UINT8B128 ? body(Int8<true>{}) : body(Int8<false>{});
+}
+
+INLINE float from_ue8m0(uint8_t exponent) {
+  const uint32_t bits = exponent << 23 | (exponent == 0 || exponent == 255) << 22;  // 2^-127 and NaN
+  return load<float>(&bits);
+}
+
+constexpr Index STREAM_LEAD = 2048;  // in bytes
+
+// Spreads the prefetching of a range of codes and one of scales over some turns of a loop that computes.
+struct Prefetcher {
+  const char *codes, *scales;
+  Index code_bytes, scale_bytes;  // in each turn
+
+  void advance() {
+    prefetch_bytes(codes, code_bytes), prefetch_bytes(scales, scale_bytes);
+    codes += code_bytes, scales += scale_bytes;
+  }
+};
+
+// One matrix of a packed stack.
+class PackedMatrix {
+ public:
+  PackedMatrix(const Weights& weights, Index matrix);
+
+  Code code() const { return packing_.code; }
+  Index stride() const { return weights_.stride; }
+  const char* codes(Index row) const { return codes_ + row * weights_.stride; }
+  const char* scales(Index row) const { return scales_ + (packing_.height == 1 ? row : block_row(row)) * packing_.stride; }
+  const char* end() const { return weights_.data + weights_.count * weights_.out * weights_.stride; }  // of the stack
+
+  // The scales of `count` GROUPs of a row, from group `first` on. The packing must be `grouped`.
+  void read_scales(Index row, Index first, Index count, float* to) const;
+
+  // `count` weights of a row from input `first`, which begins a GROUP. `to` needs room for whole GROUPs.
+  void widen(Index row, Index first, Index count, float* to) const;
+
+  // For the codes and scales of `rows` rows from `row` on, which may lie past the end.
+  Prefetcher prefetcher(Index row, Index rows, Index turns) const;
+
+  // For a kernel that streams through `row` and prefetches its codes STREAM_LEAD ahead.
+  void prefetch_scales(Index row) const {
+    if (packing_.height > 1) return;
+    for (Index i = 0; i < packing_.stride; i += 64) __builtin_prefetch(scales(row) + STREAM_LEAD / 4 + i);
+  }
+
+ private:
+  Index block_row(Index row) const;
+  float scale(const char* scales, Index block) const;
+
+  const Weights& weights_;
+  const Packing& packing_;
+  const char *codes_, *scales_;
+};
+
+constexpr Index PACKED_DOT_ROWS = 4;
+
+// c[i][j] = sum over k of x[i][k] * weights[first + j][k], for up to PACKED_DOT_ROWS of i. It widens in registers.
+// The packing must be `grouped`, and `scales` needs room for a row's.
+void packed_dot(Matrix x, const PackedMatrix& weights, Index first, Matrix c, Index rows, Index columns, Index depth,
+                float* scales);
+
+// Lane `i` of `columns[k]` is value `k` of GROUP `i`, of the LANES groups at `from`.
+INLINE void load_groups(const float* from, Floats (&columns)[GROUP]) {
+  UNROLL for (int k = 0; k < GROUP; k += 4) {
+    Words words[4];
+    load_across(reinterpret_cast<const char*>(from + k), GROUP * 4, words);
+    UNROLL for (int j = 0; j < 4; ++j) columns[k + j] = Floats(words[j]);
+  }
+}
+
+}  // namespace mixpass
