@@ -1,18 +1,15 @@
 """A chat's messages and settings, as the tokenizer's template takes them."""
 
-import inspect
 import re
 from typing import Any
 
-from transformers.utils.chat_template_utils import _get_template_variables
-
+from mixpass.hf import tokenizer as hf
 from mixpass.serving.protocol import ApiError, ChatBody
 
 
 def template_variables(tokenizer: Any) -> set[str]:
     """Those that a call may set. It raises if the template is not valid Jinja."""
-    reserved = inspect.signature(tokenizer.apply_chat_template).parameters
-    return set(_get_template_variables(tokenizer.get_chat_template())) - {"messages", *reserved}
+    return hf.template_variables(tokenizer.get_chat_template())
 
 
 def template_arguments(body: ChatBody, tokenizer: Any) -> dict[str, Any]:

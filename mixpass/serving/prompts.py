@@ -68,16 +68,27 @@ class Prompts:
             self._check_ids(prompt, param)
             return prompt, self._spelled(prompt) if body.echo else None
         self._check_opening(prompt, param)
+        spans = body.echo and self.tokenizer.is_fast  # a tokenizer written in Python gives none
         encoded = self.tokenizer(
-            prompt, add_special_tokens=body.add_special_tokens, return_offsets_mapping=body.echo, verbose=False
+            prompt, add_special_tokens=body.add_special_tokens, return_offsets_mapping=spans, verbose=False
         )
-        if not body.echo:
-            return encoded.input_ids, None
+        if not spans:
+            return encoded.input_ids, self._matched(prompt, encoded.input_ids) if body.echo else None
         offsets, reached = [], 0
         for start, end in encoded.offset_mapping:  # a span may leave out its token's leading space
             offsets.append(min(start, reached) if end else reached)
             reached = max(reached, end)
         return encoded.input_ids, Echo(prompt, offsets)
+
+    def _matched(self, prompt: str, ids: list[int]) -> Echo:
+        """A token that the prompt does not spell out, such as an added BOS, takes up none of it."""
+        transcript, offsets, raw, at = Transcript(), [], prompt.encode(), 0
+        for token in ids:
+            offsets.append(transcript.length)
+            forms = self.spellings[token], self.spellings[token].removeprefix(b" "), b""
+            transcript.add(spelling := next(form for form in forms if raw.startswith(form, at)))
+            at += len(spelling)
+        return Echo(prompt, offsets)
 
     def _spelled(self, ids: list[int]) -> Echo:
         transcript, offsets, texts = Transcript(), [], []
@@ -94,7 +105,7 @@ class Prompts:
         self._check_opening(text, "messages")
         with _blaming("messages", Exception):
             # Not the ids of `text`: a tokenizer may ask that special tokens which a message spells out stay text.
-            return list(apply(return_dict=False, tokenizer_kwargs={"verbose": False}))
+            return list(apply(tokenize=True, return_dict=False, tokenizer_kwargs={"verbose": False}))
 
     def _check_opening(self, text: str, param: str) -> None:
         """A text far beyond the context is refused by its opening: all of it could take gigabytes to tokenise."""
