@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mixpass.cli import bench_flags, serve_flags
-from mixpass.cli.flags import add_model, add_options, count
+from mixpass.cli.flags import add_model, add_options, count, keep_abbreviations
 from mixpass.config import Options
 
 
@@ -49,7 +49,8 @@ def _make_parser() -> argparse.ArgumentParser:
     check = commands.add_parser("check", help="measure what the fp8 cache costs; exit 1 past the threshold")
     add_model(check)
     check.add_argument("--text", type=Path, help="a UTF-8 file; default: prose from Python's own documentation")
-    check.add_argument("--tokens", type=count, default=768, metavar="N", help="of the text; default: %(default)s")
+    tokens = check.add_argument("--tokens", type=count, default=768, metavar="N", help="of the text; default: 768")
+    keep_abbreviations(check, tokens, "--to", "--tok", "--toke", "--token")
     check.add_argument("--max-kl", type=float, default=0.02, help="mean nats a token; default: %(default)s")
     add_options(check)
 

@@ -3,11 +3,11 @@
 import argparse
 import dataclasses
 import functools
-import importlib
 import itertools
 import json
 import platform
 import sys
+from collections.abc import Callable
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,6 +16,7 @@ from typing import Any
 from mixpass import bench
 from mixpass.cli.arguments import compile_options
 from mixpass.cli.bench_flags import SYNTHETIC
+from mixpass.cli.tokenizer import load_tokenizer, pass_over_tokenizer
 from mixpass.cli.traces import read_trace
 from mixpass.config import Options
 from mixpass.errors import ConfigError
@@ -36,14 +37,13 @@ def _variants(arguments: argparse.Namespace) -> dict[str, dict[str, Any]]:
     return variants
 
 
-def _workload(arguments: argparse.Namespace) -> bench.Workload:
+def _workload(arguments: argparse.Namespace, tokenizer: Callable[[], Any]) -> bench.Workload:
     given = {name: setting for name in SYNTHETIC if (setting := getattr(arguments, name)) is not None}
     common = {name: getattr(arguments, name) for name in ("concurrency", "shared_prefix", "seed")}
     if arguments.trace is None:
         return bench.synthetic(**SYNTHETIC | given, **common)
     if given:
         raise ConfigError(f"--{next(iter(given)).replace('_', '-')} is for made-up arrivals, and --trace gives its own")
-    tokenizer = functools.cache(lambda: importlib.import_module("mixpass.cli.loading").load_tokenizer(arguments))
     return bench.Workload(read_trace(arguments.trace, lambda text: tokenizer()(text).input_ids), **common)
 
 
@@ -79,8 +79,11 @@ def _machine(model: Any) -> str:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    variants, workload = _variants(arguments), _workload(arguments)
+    tokenizer = functools.cache(lambda: load_tokenizer(arguments))
+    variants, workload = _variants(arguments), _workload(arguments, tokenizer)
     _check_outputs(arguments)
+    if not tokenizer.cache_info().currsize:
+        pass_over_tokenizer(arguments, "no prompt of this run is text")
     if last := max(arrival.time for arrival in workload.arrivals):
         print(f"In each run, requests arrive for {last:,.1f} seconds.", file=sys.stderr)
     from mixpass.cli.loading import compile_model, load_model  # slow, so after the checks above

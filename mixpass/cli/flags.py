@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from pathlib import Path
 from typing import Any
 
 from mixpass.config import CHOICES, OPTIONAL_SIZES, SIZES, SWITCHES
@@ -36,6 +37,12 @@ def _memory_limit(text: str) -> tuple[int | str, int | str]:
     return int(device) if device.isdecimal() else device, int(size) if size.isdecimal() else size
 
 
+def keep_abbreviations(parser: argparse.ArgumentParser, flag: argparse.Action, *prefixes: str) -> None:
+    """Prefixes that mean this flag although another begins with them too. Help does not list them."""
+    hidden = argparse.SUPPRESS
+    parser.add_argument(*prefixes, dest=flag.dest, type=flag.type or str, default=hidden, help=hidden)
+
+
 def add_options(parser: argparse.ArgumentParser) -> None:
     """Each in both spellings: `--batch-max-tokens`, and `--batch_max_tokens` as other serving systems have it."""
     group = parser.add_argument_group("options of mixpass.compile (see docs/options.md)")
@@ -53,6 +60,12 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder, or a name on the Hugging Face Hub")
     parser.add_argument(
         "--dtype", choices=["auto", "float32", "bfloat16", "float16"], default="auto", help="of the weights"
+    )
+    parser.add_argument("--weights", choices=["int8", "int4"], help="pack a plain checkpoint's weights while it loads")
+    parser.add_argument("--tokenizer", metavar="NAME_OR_FOLDER", help="default: MODEL's own")
+    parser.add_argument("--chat-template", type=Path, metavar="FILE", help="Jinja, in place of the tokenizer's")
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="run Python code that comes with the model or the tokenizer"
     )
     place = parser.add_mutually_exclusive_group()
     place.add_argument("--device", "--dev", help="default: cuda if there is one, else cpu")

@@ -10,7 +10,13 @@ from tqdm import tqdm
 
 from mixpass.cli.arguments import compile_options
 from mixpass.cli.prompts import Prompt, read_prompts, token_ids
+from mixpass.cli.tokenizer import load_tokenizer
 from mixpass.errors import RequestError
+
+NO_TEMPLATE = (
+    "mixpass: there is no chat template, so prompts are continued as raw text. "
+    "Give one with --chat-template FILE, or pass --raw if that is what you want."
+)
 
 
 def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -46,9 +52,13 @@ def run(arguments: argparse.Namespace) -> int:
     prompts += read_prompts(arguments.file) if arguments.file else []
     if not prompts:
         raise RequestError(f"{arguments.file} holds no prompt" if arguments.file else "give a PROMPT, or --file")
-    from mixpass.cli.loading import compile_model, load_model, load_tokenizer  # slow, so after the checks above
-
     tokenizer = load_tokenizer(arguments)
+    if not (arguments.raw or tokenizer.chat_template):
+        print(NO_TEMPLATE, file=sys.stderr)
+    from mixpass.cli.loading import compile_model, load_model  # slow, so after the checks above
+    from mixpass.hf.tokenizer import known_ids
+
+    known = known_ids(tokenizer)
     engine = compile_model(load_model(arguments), options).engine
     indices, failed = {}, False
     for index, prompt in enumerate(prompts):
@@ -64,7 +74,9 @@ def run(arguments: argparse.Namespace) -> int:
             for request in engine.step().requests:
                 if request.finish_reason:
                     failed |= request.error is not None
-                    text = tokenizer.decode(request.tokens, skip_special_tokens=True)
+                    text = tokenizer.decode(
+                        [each for each in request.tokens if each in known], skip_special_tokens=True
+                    )
                     result = {"error": str(request.error)} if request.error else {"text": text}
                     _write(arguments, prompts, indices[request], {"finish_reason": request.finish_reason, **result})
                     bar.update()

@@ -75,6 +75,9 @@ def token_ids(tokenizer: Any, record: dict[str, Any], raw: bool = False) -> list
         if raw or not tokenizer.chat_template:
             return list(tokenizer(record["prompt"]).input_ids)
         messages = record.get("messages") or [{"role": "user", "content": record["prompt"]}]
-        return list(tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"])
+        # Kimi's tokenizer gives text unless it is asked for ids.
+        return list(
+            tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=True, return_dict=False)
+        )
     except Exception as error:
         raise RequestError(f"the tokenizer rejects it: {error}") from error

@@ -13,8 +13,8 @@ from importlib.util import find_spec
 from typing import Any
 
 from mixpass.cli.arguments import compile_options
-from mixpass.cli.prompts import read_text
 from mixpass.cli.serve_flags import KEY_VARIABLE
+from mixpass.cli.tokenizer import load_tokenizer, read_template
 from mixpass.errors import ConfigError
 
 EXTRA = ("fastapi", "uvicorn", "prometheus_client")
@@ -56,19 +56,12 @@ def _allow_connections(calls: int) -> None:
         print(f"mixpass: the limit of {hard} open files (ulimit -Hn) is below --max-queued-requests", file=sys.stderr)
 
 
-def _prepare(tokenizer: Any, template: str | None) -> None:
-    from mixpass.serving.chats import template_variables
+def _check_template(tokenizer: Any) -> None:
+    from mixpass.hf.tokenizer import template_variables, using_template
 
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise ConfigError(f"serving needs a tokenizer with a tokenizer.json, not {type(tokenizer).__name__}")
-    if template is not None:
-        tokenizer.chat_template = template
-    try:
-        if tokenizer.chat_template:
-            template_variables(tokenizer)
-    except Exception as error:  # Jinja's, or transformers' for several templates with no default
-        place = f", line {line}" if (line := getattr(error, "lineno", None)) else ""
-        raise ConfigError(f"cannot use the chat template{place}: {error}. Give another by --chat-template") from error
+    if tokenizer.chat_template:
+        with using_template():
+            template_variables(tokenizer.get_chat_template())
 
 
 def _on_first_signal(action: Callable[[], None]) -> None:
@@ -86,19 +79,17 @@ def _on_first_signal(action: Callable[[], None]) -> None:
 def run(arguments: argparse.Namespace) -> int:
     _check_environment()
     options, api_key = compile_options(arguments), _api_key(arguments)
-    template = read_text(arguments.chat_template) if arguments.chat_template else None
-    if template is not None and not template.strip():
-        raise ConfigError(f"the chat template {arguments.chat_template} is empty")
+    template = read_template(arguments)
     _allow_connections(arguments.max_queued_requests)
     name = arguments.served_model_name or arguments.model
     with listen(arguments.host, arguments.port) as listener:
-        from mixpass.cli.loading import compile_model, load_model, load_tokenizer  # slow, so after the checks above
+        from mixpass.cli.loading import compile_model, load_model  # slow, so after the checks above
         from mixpass.serving.server import Server
 
         host, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(host).is_loopback:
             print(f"mixpass: with no --api-key, anyone who reaches port {port} can use the model", file=sys.stderr)
-        _prepare(tokenizer := load_tokenizer(arguments), template)
+        _check_template(tokenizer := load_tokenizer(arguments, template))
         server = Server(
             compile_model(load_model(arguments), options).engine,
             tokenizer,

@@ -1,7 +1,6 @@
 """The grammar of `mixpass serve`."""
 
 import argparse
-from pathlib import Path
 
 from mixpass.cli.flags import add_model, add_options, count
 
@@ -20,7 +19,6 @@ def add(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--port", type=_port, default=8000, help="0 takes a free one; default: %(default)s")
     parser.add_argument("--served-model-name", metavar="NAME", help="what clients call the model; default: MODEL")
     parser.add_argument("--api-key", metavar="KEY", help=f"required of clients; default: ${KEY_VARIABLE}, or none")
-    parser.add_argument("--chat-template", type=Path, metavar="FILE", help="Jinja, in place of the tokenizer's")
     parser.add_argument(
         "--max-body-bytes", type=count, default=32 * 2**20, metavar="N", help="413 beyond it; default: %(default)s"
     )
