@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from mixpass.errors import ConfigError, MixpassError, RequestError, UnsupportedModelError
 
 if TYPE_CHECKING:
-    from mixpass.api import compile, explain
+    from mixpass.api import compile, explain, load
 
-__all__ = ["ConfigError", "MixpassError", "RequestError", "UnsupportedModelError", "compile", "explain"]
+__all__ = ["ConfigError", "MixpassError", "RequestError", "UnsupportedModelError", "compile", "explain", "load"]
 
 
 def __getattr__(name: str) -> Any:

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 
 from mixpass.errors import RequestError, UnsupportedModelError
+from mixpass.hf.packed_tensor import PackedTensor
 from mixpass.model import twin_of
 
 # Where PEFT and transformers keep, outside the layers, which adapters a model has and which are in use.
@@ -66,11 +68,15 @@ def settle_adapters(model: nn.Module) -> None:
 @contextmanager
 def _with_deltas(wrapper: Any, adapters: list[str]) -> Iterator[None]:
     layer, weight = wrapper.get_base_layer(), wrapper.get_param()
-    held = layer._parameters
-    deltas = (wrapper.get_delta_weight(adapter) for adapter in adapters if adapter in wrapper.lora_A)
-    layer._parameters = held | {wrapper.parameter_name: sum(deltas, weight).to(weight.dtype)}
+    for adapter in (adapter for adapter in adapters if adapter in wrapper.lora_A):
+        if isinstance(weight, PackedTensor):  # which keeps the factors apart
+            left, right, scale = wrapper.get_delta_factors(adapter)
+            weight = torch.baddbmm(weight, left, right, alpha=scale)
+        else:
+            weight = (weight + wrapper.get_delta_weight(adapter)).to(weight.dtype)
+    vars(layer)[wrapper.parameter_name] = weight
     yield
-    layer._parameters = held
+    del vars(layer)[wrapper.parameter_name]
 
 
 def use_traceable_adapters(model: nn.Module) -> None:

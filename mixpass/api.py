@@ -1,8 +1,9 @@
-"""`compile` and `explain`."""
+"""`load`, `compile` and `explain`."""
 
 import copy
 import dataclasses
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -10,16 +11,19 @@ from transformers import GenerationMixin
 
 from mixpass import adapters
 from mixpass.compiler.programs import explain_model
-from mixpass.compiler.report import Report
+from mixpass.compiler.report import Finding, Report
 from mixpass.config import Options
 from mixpass.errors import ConfigError, UnsupportedModelError
 from mixpass.forward import forward
 from mixpass.generation.batch import generate_batch
 from mixpass.generation.generate import generate
+from mixpass.hf.other_quantizers import QuantizedElsewhere, naming_the_quantizer
 from mixpass.model import twin_of
 from mixpass.runtime.engine import Engine
 from mixpass.runtime.runner import Runner
 from mixpass.runtime.sharded import ShardedEngine
+
+OPTION_NAMES = [option.name for option in dataclasses.fields(Options)]
 
 
 class Compiled:
@@ -86,7 +90,8 @@ def _compiled(model: Any, options: Options) -> Any:
     if adapters.is_peft_model(model):
         inner = _compiled(_language_model(model), options)
         return twin_of(model, _compiled_class(base, peft=True), engine=inner.engine, _uncompiled=model, _inner=inner)
-    runner = Runner(_language_model(model), options)
+    with naming_the_quantizer(_language_model(model)):
+        runner = Runner(_language_model(model), options)
     engine = (ShardedEngine if runner.ranks else Engine)(runner)
     return twin_of(model, _compiled_class(base, peft=False), engine=engine, _uncompiled=model)
 
@@ -105,23 +110,41 @@ def _language_model(model: Any) -> Any:
     return model
 
 
+def _options(options: dict[str, Any]) -> Options:
+    if unknown := sorted(options.keys() - OPTION_NAMES):
+        raise ConfigError(f"unknown option {', '.join(unknown)}; the options are {', '.join(OPTION_NAMES)}")
+    if options.get("split_decode_attn", True) is None:
+        del options["split_decode_attn"]
+    return Options(**options)
+
+
 def compile(model: Any, **options: Any) -> Any:
     """A faster twin of `model`: an instance of its class, on the same parameters. `model` is left as it was.
 
     `docs/options.md` lists the options. Raises ConfigError for an invalid one, and UnsupportedModelError, naming the
     layer and the reason, for a model that cannot be proved safe to rewrite.
     """
-    known = [option.name for option in dataclasses.fields(Options)]
-    if unknown := sorted(options.keys() - known):
-        raise ConfigError(f"unknown option {', '.join(unknown)}; the options are {', '.join(known)}")
-    if options.get("split_decode_attn", True) is None:
-        del options["split_decode_attn"]
-    settings = Options(**options)
-    return _compiled(_original(model), settings)
+    return _compiled(_original(model), _options(options))
+
+
+def load(name_or_folder: str | os.PathLike[str], weights: str | None = None, **keywords: Any) -> Any:
+    """Loads a checkpoint and compiles it. Weights that are stored in FP8, FP4, INT4 or INT8 stay packed.
+
+    `weights="int8"` or `"int4"` packs the others as they load. `keywords` are the options of `compile`, and the
+    keywords of `from_pretrained`. `docs/weights.md` has the formats.
+    """
+    from mixpass.hf.loading import load_model  # `compile` needs none of transformers' loading machinery
+
+    options = _options({name: keywords.pop(name) for name in OPTION_NAMES if name in keywords})
+    return _compiled(load_model(name_or_folder, weights, options.backend, **keywords), options)
 
 
 def explain(model: Any) -> Report:
     """What matched in each layer, or why it was refused. Print the result."""
     model = _language_model(model)
     adapters.settle_adapters(model)
-    return explain_model(model)
+    try:
+        with naming_the_quantizer(model):
+            return explain_model(model)
+    except QuantizedElsewhere as refused:
+        return Report([Finding(refused.path, reason=refused.reason)])

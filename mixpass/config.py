@@ -14,6 +14,7 @@ CHOICES = {
     "backend": ("auto", "triton", "cpu", "reference"),
     "compiler": ("inductor", "eager"),
 }
+WEIGHTS = ("int8", "int4")  # of `load`
 SWITCHES = (
     "split_decode_attn",
     "enable_prefill_decode_mixed",

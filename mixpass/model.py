@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from mixpass.fp8_weights import dequantize_in_forward
+from mixpass.hf.other_quantizers import use_packed_ops
+from mixpass.hf.packed_modules import frozen_paths
 from mixpass.placement import execution_devices, offloaded_weights
 from mixpass.rope import depends_on_length
 from mixpass.wrappers import beneath_wrappers
@@ -75,9 +76,8 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def borrowed(model: nn.Module) -> Iterator[None]:
-    """Puts the model in eval mode with its FP8 weights dequantised on use, and afterwards undoes every assignment to
-    its modules and their configs."""
+def borrowed(model: nn.Module, traced: bool = False) -> Iterator[None]:
+    """Puts the model in eval mode, and afterwards undoes every assignment to its modules and their configs."""
     saved = [(holder, vars(holder)) for holder in (*model.modules(), *_configs(model.modules()))]
     try:
         for holder, state in saved:
@@ -85,7 +85,7 @@ def borrowed(model: nn.Module) -> Iterator[None]:
             if isinstance(holder, nn.Module):
                 vars(holder).update(training=False, _buffers=dict(holder._buffers), _compiled_call_impl=None)
         with beneath_wrappers(model):
-            dequantize_in_forward(model)
+            use_packed_ops(model, traced)
         with torch.autocast(model_device(model).type, enabled=False):
             yield
     finally:
@@ -144,6 +144,7 @@ class Parts:
             if tensor is not None
         }
         self.offloaded = offloaded_weights(self.modules)
+        self.frozen = frozen_paths(self.modules)
         self.ropes = [each for each in self.modules.values() if "rope_type" in vars(each) and depends_on_length(each)]
 
     def structure(self) -> Hashable:

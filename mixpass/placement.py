@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,11 +97,12 @@ def placement_of(model: nn.Module) -> Placement:
     return Placement(main, {path: device for path, device in devices.items() if device != main}, offloaded)
 
 
-def stored_weights(model: nn.Module) -> Iterator[Tensor]:
-    """Every parameter and buffer that this process holds. Offloaded ones are read one at a time."""
+def stored_weights(model: nn.Module, skipped: Container[str] = ()) -> Iterator[Tensor]:
+    """Every parameter and buffer that this process holds, but for those paths. Offloaded ones are read one at a time."""
     offloaded = offloaded_weights(dict(model.named_modules()))
     for path, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
-        yield offloaded[path](torch.device("cpu")) if path in offloaded else local_part(tensor)
+        if path not in skipped:
+            yield offloaded[path](torch.device("cpu")) if path in offloaded else local_part(tensor)
 
 
 def local_part(tensor: Tensor) -> Tensor:

@@ -6,6 +6,8 @@ from torch.fx import Node
 
 from mixpass.patterns.graph import aten, dynamic_dims, op, operand, shape, value, varies
 
+GATHERS = (aten.index, aten.index_select)
+
 
 @dataclass(frozen=True)
 class LinearMatch:
@@ -46,3 +48,8 @@ def match_experts(node: Node) -> ExpertsMatch | None:
             if not (others or varies(weight) or dynamic_dims(weight)) and experts and shape(experts) == shape(x)[:1]:
                 return ExpertsMatch(x, weight, experts, transposed=bool(side))
     return None
+
+
+def gathers_experts(node: Node) -> bool:
+    """Whether it copies a whole matrix of a stack of weights for each token."""
+    return op(node) in GATHERS and varies(node) and not varies(operand(node)) and value(operand(node)).ndim > 2

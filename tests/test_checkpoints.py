@@ -63,7 +63,7 @@ def test_fp8_modules():
     fast = mixpass.compile(as_on_a_gpu(oracle), **EXACT)
     assert_agrees(fast, oracle)
     code = "".join(piece.code for piece in fast.engine.runner.program.partition.pieces)
-    assert code.count("mixpass.routed_fp8_linear") == 2 and "dequantize_experts" not in code
+    assert code.count("mixpass.routed_matmul") == 2 and "dequantize" not in code
 
 
 def test_fp8_checkpoint_dequantised_as_it_loads(tmp_path):

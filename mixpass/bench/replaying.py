@@ -94,7 +94,7 @@ def replay(engine: "Engine", workload: Workload, *, steady: bool = False, name: 
             now = time.perf_counter() - origin
             while pending and vacancies and pending[0][0] <= now:
                 due, prompt, new_tokens = pending.popleft()
-                # Not `submit`, whose checksum of the weights on leaving idle would be timed. The warm-up took one.
+                # Not `submit`, whose checksum of the weights would be timed.
                 request = make_request(engine, prompt, max_new_tokens=new_tokens, **settings)
                 arrived[request] = max(due, vacancies.popleft())
                 engine.enqueue([request])

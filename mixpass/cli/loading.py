@@ -1,28 +1,16 @@
 """Loads and compiles the model that a command names."""
 
 import argparse
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
-import transformers
-from transformers import AutoConfig, AutoModelForCausalLM
 
 import mixpass
 from mixpass.cli.progress import waiting
 from mixpass.cli.tokenizer import load_tokenizer as load_tokenizer
-from mixpass.fp8_weights import true_block_sizes
+from mixpass.hf import loading
 
 COMPUTED_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
-
-
-@contextmanager
-def _loading(what: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise mixpass.ConfigError(f"cannot load {what}: {error}") from error
 
 
 def _placement(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -40,15 +28,21 @@ def _placement(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def load_model(arguments: argparse.Namespace) -> Any:
-    placement = _placement(arguments)
-    with _loading(arguments.model), true_block_sizes():
+    """As `mixpass.load` does before it compiles."""
+    given, placement = vars(arguments), _placement(arguments)
+    try:
         device = torch.device(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))
         torch.empty(0, device=device)  # an absent device fails here, before any download
-        config = AutoConfig.from_pretrained(arguments.model, trust_remote_code=False)
-        # The checkpoint's own class, since image-text models and a few others are unknown to the auto class.
-        loader = getattr(transformers, (config.architectures or [""])[0], AutoModelForCausalLM)
-        model = loader.from_pretrained(arguments.model, dtype=arguments.dtype, trust_remote_code=False, **placement)
-        return model if placement else model.to(device)
+    except (RuntimeError, AssertionError) as error:
+        raise mixpass.ConfigError(f"cannot load {arguments.model}: {error}") from error
+    return loading.load_model(
+        arguments.model,
+        given.get("weights"),
+        given.get("backend", "auto"),
+        dtype=arguments.dtype,
+        trust_remote_code=given.get("trust_remote_code", False),
+        **placement or {"device_map": device},
+    )
 
 
 def compile_model(model: Any, options: dict[str, Any]) -> Any:

@@ -184,7 +184,13 @@ def _quiet_fakes() -> Iterator[None]:
 def _instrumented(
     model: Any, placement: Placement, mode: FakeTensorMode, scopes: _Scopes, run_layer: LayerRunner
 ) -> Iterator[list[HostCall]]:
-    with borrowed(model), torch.no_grad(), _compiling_state_context(), sdpa_kernel(SDPBackend.MATH), _quiet_fakes():
+    with (
+        borrowed(model, True),
+        torch.no_grad(),
+        _compiling_state_context(),
+        sdpa_kernel(SDPBackend.MATH),
+        _quiet_fakes(),
+    ):
         drop_moving_hooks(model)
         if not placement.in_one_place:
             use_stand_ins(model, placement.main, mode)

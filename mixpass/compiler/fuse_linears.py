@@ -7,7 +7,7 @@ from torch.fx import Graph, Node
 
 from mixpass import ops
 from mixpass.compiler.builder import Builder, prune, replace
-from mixpass.patterns.graph import aten, op, operand, shape, value
+from mixpass.patterns.graph import arguments, aten, op, operand, shape, value
 
 
 def _input(linear: Node) -> tuple[object, ...]:
@@ -18,16 +18,18 @@ def _input(linear: Node) -> tuple[object, ...]:
 
 def fuse_linears(graph: Graph) -> None:
     groups: dict[tuple[object, ...], list[Node]] = defaultdict(list)
-    for node in graph.find_nodes(op="call_function", target=ops.linear):
-        # A computed weight, such as a dequantised one, should not be alive sooner than it is now.
-        if all(source is None or source.op == "placeholder" for source in (operand(node, 1), operand(node, 2))):
+    for node in graph.find_nodes(op="call_function", target=ops.dense_matmul):
+        # A computed weight should not be alive sooner than it is now.
+        if all(source.op == "placeholder" for source in node.all_input_nodes[1:]):
             groups[_input(node)].append(node)
     build = Builder(graph)
     for members in (sorted(group) for group in groups.values() if len(group) > 1):
-        weights, biases = ([operand(node, position) for node in members] for position in (1, 2))
+        calls, examples = list(map(arguments, members)), [value(node)[0] for node in members]
+        weights, scales, biases = ([call[name][0] for call in calls] for name in ("weights", "scales", "biases"))
+        operands = calls[0]["x"], weights, scales, ",".join(call["formats"] for call in calls), biases
         with build.before(members[0]):
-            joined = build(ops.linears, operand(members[0]), weights, biases, example=list(map(value, members)))
-            results = [build(operator.getitem, joined, at, example=value(node)) for at, node in enumerate(members)]
+            joined = build(ops.dense_matmul, *operands, calls[0]["backend"], example=examples)
+            results = [build(operator.getitem, joined, at, example=example) for at, example in enumerate(examples)]
         for node, result in zip(members, results, strict=True):
-            replace(node, result)
+            replace(next(iter(node.users)), result)
     prune(graph)

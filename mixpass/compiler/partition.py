@@ -73,8 +73,9 @@ class Piece:
 
 @dataclass(frozen=True)
 class Partition:
-    """`main(step, weights, derived, caches, pieces, calls, modules)` runs a step; `derive(weights)` gives `derived`.
+    """`main(step, weights, derived, caches, pieces, calls, modules)` runs a step; `derive` gives `derived`.
 
+    `derive(weights, dequantize)` calls its second argument in place of `ops.dequantize`.
     `main` calls each offloaded entry of `weights` to read it, and holds at most `most_loaded` bytes of them at once.
     """
 
@@ -103,10 +104,13 @@ def _copy(graph: Graph, node: Node, lookup: Callable[[Node], Any]) -> Node:
 
 
 def _cut(members: list[Node], results: list[Node], positions: Node) -> tuple[Graph, list[Node]]:
-    """What depends on weights and sizes alone is computed again in each piece that needs it."""
+    """What depends on weights and sizes alone is computed again in each piece that needs it, unless it is hoisted."""
     own = set(members)
-    body = ancestors(members, stop=lambda node: varies(node) and node not in own)
-    nodes = sorted(node for node in body if node.op != "placeholder" and (node in own or not varies(node)))
+
+    def given(node: Node) -> bool:
+        return node.op == "placeholder" or (node not in own and (varies(node) or "hoisted" in node.meta))
+
+    nodes = sorted(node for node in ancestors(members, stop=given) if not given(node))
     computed = set(nodes)
     sources = list(dict.fromkeys(source for node in nodes for source in inputs(node) if source not in computed))
     if not any(map(dynamic_dims, sources)):
@@ -151,6 +155,7 @@ class _Assembler:
         names = ("step", "weights", "derived", "caches", "pieces", "calls", "modules")
         self.roots = {name: self.main.placeholder(name) for name in names}
         self.weights = self.derive.placeholder("weights")
+        self.dequantize = self.derive.placeholder("dequantize", default_value=None)
         self.first_device = self.device = value(positions).device
         self.spread = any(node.meta.get("device", self.device) != self.device for node in graph.nodes)
         self.layer: str | None = None
@@ -181,6 +186,8 @@ class _Assembler:
         if node.op != "placeholder":
             copy = _copy(graph, node, lambda source: self._from_weights(source, weights, copies))
             relocate(copy, self.first_device, self.device)
+            if copy.target is ops.dequantize and graph is self.derive:
+                copy.target, copy.args = operator.call, (self.dequantize, *copy.args)
         else:
             copy = graph.call_function(operator.getitem, (weights, node.meta["source"][1]))
             if node.meta.get("offloaded"):

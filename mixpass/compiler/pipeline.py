@@ -126,7 +126,9 @@ def rewrite(model: Any, backend: str) -> tuple[Report, Program | None]:
     if not report.supported:
         return report, None
     logits = value(graph.output_node().all_input_nodes[0])
-    route_linears(graph, backend)
+    route_linears(graph, backend, report)
+    if not report.supported:
+        return report, None
     if collectives:
         skip_idle_rows(graph)
     fuse_linears(graph)

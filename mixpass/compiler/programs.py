@@ -36,6 +36,10 @@ def program_for(model: Any, structure: Hashable, backend: str) -> Program:
             report.raise_if_refused()
             assert program is not None
             _warn_of_hooks(model)
+            for path, why in list(report.slow.items())[:1]:
+                warnings.warn(
+                    f"{path} will be slow: {why}. mixpass.explain(model) lists all such layers.", stacklevel=2
+                )
         kept[structure, backend] = program
         if len(kept) > KEPT_PER_MODEL:
             del kept[next(iter(kept))]

@@ -35,6 +35,7 @@ class Report:
     """`mixpass.explain` returns it; print it."""
 
     findings: list[Finding] = field(default_factory=list)
+    slow: dict[str, str] = field(default_factory=dict)  # by module, what runs as it was traced and should not
 
     @property
     def supported(self) -> bool:
@@ -57,6 +58,8 @@ class Report:
         verdict = (
             f"{rewritten} attention layers run through the split op." if self.supported else "The model is refused."
         )
-        return "\n".join([*map(str, self.findings), verdict])
+        return "\n".join(
+            [*map(str, self.findings), *(f"{path}: slow: {why}" for path, why in self.slow.items()), verdict]
+        )
 
     __repr__ = __str__

@@ -1,31 +1,63 @@
-"""Hands experts, and on the CPU all linear layers, to the backend's kernels."""
+"""Hands experts, packed linear layers, and on the CPU all linear layers, to the backend's kernels."""
+
+import operator
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from mixpass import ops
 from mixpass.compiler.builder import Builder, prune, replace
-from mixpass.fp8_weights import dequantize_experts, routed_fp8_linear
+from mixpass.compiler.report import Report
 from mixpass.kernels.interface import KERNEL_DTYPES
-from mixpass.patterns.graph import shape, value
-from mixpass.patterns.linear import ExpertsMatch, match_experts, match_linear
+from mixpass.kernels.weights import PLAIN
+from mixpass.patterns.graph import aten, operand, scope, shape, value
+from mixpass.patterns.linear import ExpertsMatch, LinearMatch, gathers_experts, match_experts, match_linear
+
+
+def _stored(weight: Node) -> tuple[Any, ...]:
+    """The tensor, scales and format with which an op reads the weight where it lies."""
+    return weight.args[:3] if weight.target is ops.dequantize else (weight, None, str(PLAIN))
 
 
 def _routed(build: Builder, match: ExpertsMatch, backend: str) -> Node:
     weight = build.permute(match.weight, 0, 2, 1) if match.transposed else match.weight
+    if 1 not in value(weight).stride()[1:]:  # as in LoRA's second factor
+        weight = build(aten.contiguous.default, weight, example=value(weight).contiguous())
+        weight.meta["hoisted"] = True
     x, experts = build.reshape(match.x, shape(match.x)[0], shape(weight)[2]), build.cast(match.experts, torch.int64)
-    if weight.target is dequantize_experts:
-        return build(routed_fp8_linear, x, experts, *weight.args[:4], backend)
-    return build(ops.routed_linear, x, weight, experts, backend)
+    return build(ops.routed_matmul, x, *_stored(weight), experts, None, backend)
 
 
-def route_linears(graph: Graph, backend: str) -> None:
-    """Experts are traced as a gather of one weight for each row, which must never run as it stands."""
-    build = Builder(graph)
+def _dense(build: Builder, match: LinearMatch, backend: str, result: Any) -> Node:
+    weight, scales, form = _stored(match.weight)
+    results = build(ops.dense_matmul, match.x, [weight], [scales], form, [match.bias], backend, example=[result])
+    return build(operator.getitem, results, 0, example=result)
+
+
+def route_linears(graph: Graph, backend: str, report: Report | None = None) -> None:
+    """Experts are traced as a gather of one weight for each row, and a packed weight as its plain form.
+
+    Neither should run as it stands. What is left of them goes into the report.
+    """
+    build, report = Builder(graph), report or Report()
     for node in list(graph.nodes):
         with build.before(node):
             if experts := match_experts(node):
                 replace(node, build.reshape(_routed(build, experts, backend), *shape(node)))
-            elif backend == "cpu" and (linear := match_linear(node)) and value(node).dtype in KERNEL_DTYPES:
-                replace(node, build(ops.linear, linear.x, linear.weight, linear.bias, backend, example=value(node)))
+            elif (linear := match_linear(node)) and value(node).dtype in KERNEL_DTYPES:
+                if backend == "cpu" or linear.weight.target is ops.dequantize:
+                    replace(node, _dense(build, linear, backend, value(node)))
     prune(graph)
+    for node in graph.find_nodes(op="call_function", target=ops.dequantize):
+        if value(node).ndim > 2:
+            report.refuse(scope(node), "it reads packed experts in a way that would widen them all")
+        node.update_arg(4, backend)
+        node.meta["hoisted"] = True
+    for path, node in {scope(node): node for node in filter(gathers_experts, graph.nodes)}.items():
+        reader = getattr(next(iter(node.users)).target, "overloadpacket", None)
+        size = value(operand(node))[0].nbytes / 1e6
+        report.slow[path] = (
+            f"its experts do not match the routed op, since {getattr(reader, '__name__', 'another op')} reads their "
+            f"gathered weights where a batched matmul should. Each step copies {size:,.3g} MB for every routed token"
+        )

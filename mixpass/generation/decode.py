@@ -3,6 +3,7 @@
 Neither can change a token, so the rows need not wait for them: a row that ran on past its stop is cut back.
 """
 
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ def decode(call: Call, rows: Rows) -> tuple[torch.Tensor, Any, Any]:
     unfinished = torch.ones(len(sequences), dtype=torch.bool, device=device)
     scores: tuple[torch.Tensor, ...] | None = () if call.keeps_scores else None
     logits: tuple[torch.Tensor, ...] | None = () if call.keeps_logits else None
-    try:
+    with call.engine.one_call(), closing(rows):
         rows.start()
         while True:
             column = rows.next_column(sequences)
@@ -36,8 +37,6 @@ def decode(call: Call, rows: Rows) -> tuple[torch.Tensor, Any, Any]:
             if not any(going):
                 break
             rows.proceed(column.tokens, going)
-    finally:
-        rows.close()
     if streamer is not None:
         streamer.end()
     return sequences.to(call.input_ids.device), scores, logits

@@ -1,130 +1,28 @@
 """The operators of `torch.ops.mixpass`. They are for inference, and have no gradients."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from mixpass.ops.attention import latent_attention, split_attention
+from mixpass.ops.library import FAKES, define, rows_dense
+from mixpass.ops.matmul import (
+    dense_matmul,
+    dequantize,
+    linear,
+    linears,
+    routed_linear,
+    routed_linear_unless,
+    routed_matmul,
+)
 
-import torch
-from torch import Tensor
-
-from mixpass.backends import load_backend
-from mixpass.cache import layout_of
-from mixpass.kernels.cpu import backend as cpu_backend
-from mixpass.plan import CachePlan
-from mixpass.split import Keys, SplitAttention
-from mixpass.stateless import attend
-
-_library = torch.library.Library("mixpass", "FRAGMENT")
-FAKES: dict[Any, Callable[..., Any]] = {}  # for the compiler, which has no example of a cache or a plan
-
-
-def define(fake: Callable[..., Any], mutates: Sequence[str] = ()) -> Callable[[Callable[..., Any]], Any]:
-    """Like `torch.library.custom_op`, without the Python autograd layer that would triple the cost of each call."""
-
-    def register(function: Callable[..., Any]) -> Any:
-        name = function.__name__
-        _library.define(name + torch.library.infer_schema(function, mutates_args=mutates))
-        _library.impl(name, function, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"mixpass::{name}", fake, lib=_library)
-        overload = getattr(torch.ops.mixpass, name).default
-        FAKES[overload] = fake
-        return overload
-
-    return register
-
-
-def rows_dense(x: Tensor) -> Tensor:
-    return x if x.stride(-1) == 1 else x.contiguous()
-
-
-def _attention_fake(query: Tensor, latent: Tensor, rope: Tensor, key_up: Any, value_up: Any, *_: Any) -> Tensor:
-    return query.new_empty(*query.shape[:-1], latent.shape[-1] if value_up is None else value_up.shape[1])
-
-
-@define(_attention_fake)
-def latent_attention(
-    query: Tensor,
-    latent: Tensor,
-    rope: Tensor,
-    key_up: Tensor | None,
-    value_up: Tensor | None,
-    sinks: Tensor | None,
-    scale: float,
-    bias: Tensor | None,
-) -> Tensor:
-    """Attention with no cache, to [batch, queries, heads, value].
-
-    query [batch, queries, heads, nope + rope], latent [batch, keys, rank], rope [batch, keys, rope], key_up
-    [heads, nope, rank], value_up [heads, value, rank], sinks [heads], bias [batch, heads, queries, keys] or less.
-    """
-    return attend(query, latent, rope, key_up, value_up, sinks, scale, bias)
-
-
-def _split_fake(query: Tensor, latent: Tensor, rope: Any, entries: Any, selected: Any, *others: Any) -> Tensor:
-    return _attention_fake(query, latent, rope, *others)
-
-
-@define(_split_fake, mutates=["cache", "entry_cache"])
-def split_attention(
-    query: Tensor,
-    latent: Tensor,
-    rope: Tensor | None,
-    entries: Tensor | None,
-    selected: Tensor | None,
-    key_up: Tensor | None,
-    value_up: Tensor | None,
-    sinks: Tensor | None,
-    scale: float,
-    window: int,
-    top_k: int,
-    tail: int,
-    cache: Tensor,
-    entry_cache: Tensor | None,
-    plan_tensors: Sequence[Tensor],
-    plan_counts: Sequence[int],
-    backend: str,
-) -> Tensor:
-    """Causal `latent_attention` for the packed rows of a step, with no batch axis, over a paged cache.
-
-    The step's latents go to the cache first and are read back from there, so a token sees the same rounded keys
-    however its prompt was chunked, and on either side of the split. Compressed `entries` go to a second cache, which
-    joins the same softmax. `selected` picks among the entries if there are any, and else among the tokens.
-    `split.Keys` explains `window` and `top_k`, and `CacheSpec` explains `tail`.
-    """
-    kernels = load_backend(backend)
-
-    def written(cache: Tensor, number: int, latent: Tensor, rope: Tensor | None, *reading: Any) -> Keys:
-        rope = latent[:, :0] if rope is None else rope
-        layout, plan = (
-            layout_of(cache, latent.shape[1], rope.shape[1], tail),
-            CachePlan.unpack(plan_tensors, plan_counts, number),
-        )
-        if len(plan.slots):
-            kernels.write_cache(cache, layout, rows_dense(latent), rows_dense(rope), plan.slots)
-        return Keys(kernels, cache, layout, plan, scale, *reading)
-
-    if entries is None or entry_cache is None:
-        sources = [written(cache, 0, latent, rope, window, selected, top_k)]
-    else:
-        sources = [
-            written(cache, 0, latent, rope, window),
-            written(entry_cache, 1, entries, None, 0, selected, top_k, True),
-        ]
-    return SplitAttention(sources, key_up, value_up, sinks)(rows_dense(query))
-
-
-@define(lambda x, weight, *_: x.new_empty(x.shape[0], weight.shape[0]))
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -> Tensor:
-    """x [T, in] times weight [out, in], plus bias [out]."""
-    return load_backend(backend).linear(rows_dense(x), weight, bias)
-
-
-@define(lambda x, weights, _: [x.new_empty(x.shape[0], weight.shape[0]) for weight in weights])
-def linears(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
-    """`linear` for each of several weights, on the CPU, which then lays x out and wakes its threads once."""
-    return cpu_backend.linears(rows_dense(x), weights, biases)
-
-
-@define(lambda x, weight, *_: x.new_empty(x.shape[0], weight.shape[1]))
-def routed_linear(x: Tensor, weight: Tensor, experts: Tensor, backend: str) -> Tensor:
-    """Row `t` of x [T, in] times `weight[experts[t]]`, of weight [experts, out, in]."""
-    return load_backend(backend).routed_linear(rows_dense(x), weight, experts.contiguous())
+__all__ = [
+    "FAKES",
+    "define",
+    "dense_matmul",
+    "dequantize",
+    "latent_attention",
+    "linear",
+    "linears",
+    "routed_linear",
+    "routed_linear_unless",
+    "routed_matmul",
+    "rows_dense",
+    "split_attention",
+]

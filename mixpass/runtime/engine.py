@@ -74,9 +74,10 @@ class Engine:
         self._updated: dict[Request, None] = {}
         self._unstreamed: dict[Request, None] = {}
         self._stats = Stats()
-        self._checksum: list[int] | None = None
+        self._checksum: list[int] | None = None  # of the weights that made the cached pages, if that is known
+        self._checksum_due, self._open_calls = False, 0
         self._writes, self._outline = runner.weight_writes(), _outline(runner.model)
-        self._model_unchecked = self._weights_unchecked = True  # what the next step must look at first
+        self._model_unchecked = True  # whether the next step must look at the model first
         self._in_step = False
         self._stepping, self._state, self._streaming = threading.RLock(), threading.RLock(), threading.RLock()
 
@@ -94,7 +95,7 @@ class Engine:
         if not self.busy:
             if _outline(self.runner.model) != self._outline:
                 self.refresh()
-            self._model_unchecked = self._weights_unchecked = True
+            self._start_call()
         request = make_request(self, token_ids, generation_config, **settings)
         self.enqueue([request])
         return request
@@ -107,7 +108,9 @@ class Engine:
             try:
                 self._in_step = True
                 with self._restart_on_fault():
-                    return self._step() if self._live else Step()
+                    step = self._step() if self._live else Step()
+                    self._end_call()
+                    return step
             finally:
                 self._in_step = False
                 self._read_gauges()
@@ -150,7 +153,7 @@ class Engine:
 
     def refresh(self) -> None:
         """Take up changes to the model. `generate` does so on every call, and the engine on leaving idle."""
-        self._model_unchecked = self._weights_unchecked = True
+        self._start_call()
         # The next step would do this, but a request is checked against the vocabulary and the cache before that.
         if self._stepping.acquire(blocking=False):
             try:
@@ -158,6 +161,21 @@ class Engine:
                     self._follow_model()
             finally:
                 self._stepping.release()
+
+    @contextmanager
+    def one_call(self) -> Iterator[None]:
+        """Puts off the checksum that follows a call's last token, until the caller has handed that token on."""
+        with self._state:
+            self._open_calls += 1
+        try:
+            yield
+        except BaseException:
+            self._checksum = None
+            raise
+        finally:
+            with self._state:
+                self._open_calls -= 1
+        self._end_call()
 
     def fits(self, requests: list[Request]) -> bool:
         return self._scheduler.fits(requests)
@@ -191,18 +209,18 @@ class Engine:
             self._append(request, token)
             if not request.parked:
                 request.held_logits = {}
+        self._end_call()
 
     def finish(self, request: Request, reason: str, error: BaseException | None = None) -> None:
         with self._state, self._restart_on_fault():
             self._end(request, reason, error)
         self._stream()
+        self._end_call()
 
     def _step(self) -> Step:
         self._updated = {}
         if self._model_unchecked or self._writes != self.runner.weight_writes():
             self._follow_model()
-        if self._weights_unchecked:
-            self._check_weights()
         self._draft()
         # A step's rows live long enough to pass for old objects, so Python would soon go through its whole heap, which
         # with torch loaded stalls every request for a third of a second. They die with the step, by reference count.
@@ -213,10 +231,15 @@ class Engine:
 
     def _run_batch(self) -> tuple[int, int]:
         with self._state:
-            plan = self._scheduler.schedule()
+            hits, plan = self._scheduler.prefix_hit_tokens, self._scheduler.schedule()
             chunks = pack(plan)
             prefill_tokens = sum(size for _, size in plan.prefills)
             decode_tokens = len(plan.decodes) + sum(len(request.drafts) for request in plan.decodes if request.drafts)
+        if self._checksum_due and self._scheduler.pool.reused_older:
+            self._checksum_due = False
+            if not self._vouch_for_cache():
+                self._scheduler.prefix_hit_tokens = hits
+                return self._run_batch()
         if chunks:
             logits, dequantized = self.runner.run(Batch(list(chunks.values()), len(plan.decodes)))
             show_hidden_states(chunks, self.runner.hidden_states)
@@ -318,23 +341,45 @@ class Engine:
         writes, self._outline = self.runner.weight_writes(), _outline(self.runner.model)
         if recompiled or writes != self._writes:
             self._restart()
-            self._writes = writes
+            self._writes, self._checksum = writes, None
 
-    def _check_weights(self) -> None:
-        options, self._weights_unchecked = self.options, False
-        if options.enable_prefix_caching and self.runner.rewindable and not options.assume_frozen_weights:
-            checksum = weights_checksum(self.runner.model)
-            if checksum != self._checksum:
-                self._restart()
-                self._checksum = checksum
+    def _start_call(self) -> None:
+        """The weights may have been written through `.data` since the last call, and only a checksum would show it."""
+        with self._state:
+            self._model_unchecked, self._checksum_due = True, not self.options.assume_frozen_weights
+            self._scheduler.pool.start_call()
+            if not self._scheduler.pool.key_of:
+                self._checksum = None
+
+    def _end_call(self) -> None:
+        """A call that reused nothing has taken no checksum yet. A later one will need it, to trust these pages."""
+        if not self._checksum_due or self._live or self._open_calls or not self._stepping.acquire(blocking=False):
+            return
+        try:
+            with self._state:  # Another thread may have begun the next call meanwhile.
+                self._checksum_due = bool(self._live)
+            if not self._checksum_due and self._scheduler.pool.key_of:
+                self._vouch_for_cache()
+        finally:
+            self._stepping.release()
+
+    def _vouch_for_cache(self) -> bool:
+        """Takes the call's one checksum. Returns False if it had to drop the cached pages."""
+        pool, earlier, self._checksum = self._scheduler.pool, self._checksum, None
+        all_new = earlier is None and pool.recent.issuperset(pool.key_of)
+        checksum = weights_checksum(self.runner.model, self.runner.backend)
+        if not (valid := all_new or checksum == earlier):
+            self._restart()
+        self._checksum = checksum
+        return valid
 
     @contextmanager
     def _restart_on_fault(self) -> Iterator[None]:
         try:
             yield
         except BaseException:
-            self._model_unchecked = self._weights_unchecked = True
             self._restart()
+            self._start_call()
             raise
 
     def _restart(self) -> None:

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 
 from mixpass.cache import CacheSpec
 from mixpass.config import Options
 from mixpass.errors import ConfigError
+from mixpass.hf.footprint import free_bytes
 from mixpass.ranks import ALONE, Ranks
 from mixpass.scheduling import windows
 
@@ -19,10 +19,9 @@ MAX_SLOTS = 2**31 - 1
 
 def _budget(device: torch.device, reserved: int, ranks: Ranks) -> float:
     if device.type == "cuda":
-        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)  # torch's, but free to use
-        return GPU_MEMORY_SHARE * (torch.cuda.mem_get_info(device)[0] + idle - reserved)
+        return GPU_MEMORY_SHARE * (free_bytes(device) - reserved)
     # The ranks may all be on this host.
-    return float(CPU_MEMORY_SHARE * (psutil.virtual_memory().available - reserved) / max(1, len(ranks.members)))
+    return CPU_MEMORY_SHARE * (free_bytes(device) - reserved) / max(1, len(ranks.members))
 
 
 class Memory:

@@ -24,6 +24,7 @@ from mixpass.runtime.graphs import DecodeGraphs
 from mixpass.runtime.inputs import step_inputs
 from mixpass.runtime.memory import Memory
 from mixpass.runtime.probe import embeddings_stand_for_ids, probe
+from mixpass.runtime.widened import Widened
 
 CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 512, 8192
 
@@ -41,6 +42,7 @@ class Runner:
         self.compilations = 0
         self.hidden_states = torch.empty(0)  # of the last step's rows, as the output head reads them
         self._structure: Hashable = None
+        self._widened = Widened()
         self.refresh()
 
     @torch.inference_mode(False)
@@ -68,7 +70,7 @@ class Runner:
         self.device = placement.main
         if self.options.cuda_graphs and (self.ranks or not placement.in_one_place):
             raise ConfigError("cuda_graphs needs a model on one device, neither offloaded nor sharded over ranks")
-        backend = choose_backend(self.options.backend, self.device)
+        backend = self.backend = choose_backend(self.options.backend, self.device)
         self.program = program_for(self.model, current, backend)
         if strange := {cache.dtype for cache in self.program.caches} - KERNEL_DTYPES:
             raise UnsupportedModelError(f"mixpass computes in float32, bfloat16 or float16, not {strange.pop()}")
@@ -88,9 +90,11 @@ class Runner:
         # A write to a distributed tensor and one to its shard are counted apart.
         watched = [*weights, *self._weights] if self.ranks else weights
         self._versioned = [each for each in watched if isinstance(each, Tensor) and not each.is_inference()]
+        paths = zip(self.program.weights, self._weights, strict=True)
+        self._widened.rebind([each for path, each in paths if isinstance(path, str) and path in parts.frozen])
         self._modules, self._ropes = parts.modules, parts.ropes
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            self._derived = self.program.partition.derive(self._weights)
+            self._derived = self.program.partition.derive(self._weights, self._widened.dequantize)
         if self.graphs:
             self._derived = self.graphs.rebind(self._weights, self._derived)
 

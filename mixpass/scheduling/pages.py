@@ -21,6 +21,11 @@ class PagePool:
         self.reusable: OrderedDict[int, None] = OrderedDict()  # keyed but not held, least recently used first
         self.page_of: dict[Hashable, int] = {}
         self.key_of: dict[int, Hashable] = {}
+        self.recent: set[int] = set()  # published since `start_call`
+        self.reused_older = False  # whether any other page has been shared since then
+
+    def start_call(self) -> None:
+        self.recent, self.reused_older = set(), False
 
     @property
     def available(self) -> int:
@@ -43,6 +48,7 @@ class PagePool:
 
     def share(self, pages: Iterable[int]) -> None:
         for page in pages:
+            self.reused_older |= page not in self.recent
             self.reusable.pop(page, None)
             self.holders[page] = self.holders.get(page, 0) + 1
 
@@ -74,6 +80,7 @@ class PagePool:
             key, page = self._key(job, index), job.pages[index]
             if key not in self.page_of:
                 self.page_of[key], self.key_of[page] = page, key
+                self.recent.add(page)
             job.published = index + 1
 
     def unpublish(self, pages: Iterable[int]) -> None:

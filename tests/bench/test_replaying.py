@@ -43,7 +43,7 @@ def test_latency_counts_from_when_a_request_was_due():
 
 
 def test_no_checksum_of_the_weights_is_timed(clock, monkeypatch):
-    monkeypatch.setattr(engine_module, "weights_checksum", lambda model: clock.sleep(3))
+    monkeypatch.setattr(engine_module, "weights_checksum", lambda *_: clock.sleep(3))
     run = bench.replay(new_engine(), Workload([Arrival(0, 4, 1), Arrival(10, 4, 1)]))
     assert run.metrics.longest_wait == 1
 

@@ -86,6 +86,7 @@ def test_only_the_rows_that_need_logits_reach_the_head():
 
 def test_linears_that_share_an_input_are_one_call():
     pieces = oracle.exact(oracle.shared_model("deepseek_v3"), backend="cpu").engine.runner.program.partition.pieces
-    calls = [node for piece in pieces for node in piece.module.graph.nodes if node.target is ops.linears]
+    calls = [node for piece in pieces for node in piece.module.graph.nodes if node.target is ops.dense_matmul]
+    calls = [node for node in calls if len(node.args[1]) > 1]
     # The queries with the latent, gate with up, and the shared expert's gate and up with the router.
     assert [len(node.args[1]) for node in calls] == [2, 2, 3]

@@ -16,8 +16,10 @@ from transformers.distributed import DistributedConfig
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import mixpass
+from mixpass import ops
 from mixpass.compiler import capture
 from mixpass.kernels.layout import CacheLayout
+from mixpass.patterns.graph import arguments
 from mixpass.runtime import probe, runner
 from tests import oracle
 from tests.agreement import PROMPTS
@@ -55,8 +57,8 @@ def assert_generates_as(fast, whole):
 
 
 def skips_the_other_ranks_experts(fast):
-    code = "".join(piece.code for piece in fast.engine.runner.program.partition.pieces)
-    return code.count("mixpass.routed_") == code.count("mixpass.routed_linear_unless") == 2
+    nodes = [node for piece in fast.engine.runner.program.partition.pieces for node in piece.module.graph.nodes]
+    return [arguments(node)["idle"] is not None for node in nodes if node.target is ops.routed_matmul] == [True] * 2
 
 
 def equals_the_whole_model(fast, whole):

@@ -28,7 +28,9 @@ def random_packed(form, *shape):
 
 
 def moved(item, device):
-    return Packed(item.codes.to(device), item.scales.to(device), item.format) if type(item) is Packed else item.to(device)
+    return (
+        Packed(item.codes.to(device), item.scales.to(device), item.format) if type(item) is Packed else item.to(device)
+    )
 
 
 def assert_product(out, x, weight, bias=None):

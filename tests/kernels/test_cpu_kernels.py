@@ -29,7 +29,9 @@ RUNNABLE = {
 
 @pytest.fixture(params=RUNNABLE)
 def instruction_set(request, monkeypatch):
-    monkeypatch.setitem(build.INSTRUCTION_SETS, "wide", ("-DVECTOR_LANES=16", "-DPAIRED_PRODUCTS", "-DBYTE_PRODUCTS", "-O1"))
+    monkeypatch.setitem(
+        build.INSTRUCTION_SETS, "wide", ("-DVECTOR_LANES=16", "-DPAIRED_PRODUCTS", "-DBYTE_PRODUCTS", "-O1")
+    )
     monkeypatch.setattr(backend, "load", lambda: build.load(request.param))
     monkeypatch.setattr(backend, "FAST_BF16_MATMUL", False)
 

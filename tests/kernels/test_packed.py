@@ -21,7 +21,24 @@ def test_the_twin_reads_codes_as_they_are_published():
     assert torch.equal(values("int8"), every_byte[0].view(torch.int8).float())
     assert values("uint8b128")[[0, 128, 255]].tolist() == [-128, 0, 127]
     assert values("uint4b8").view(256, 2)[0xF1].tolist() == [-7, 7]
-    assert values("e2m1").view(256, 2)[:16, 0].tolist() == [0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6]
+    assert values("e2m1").view(256, 2)[:16, 0].tolist() == [
+        0,
+        0.5,
+        1,
+        1.5,
+        2,
+        3,
+        4,
+        6,
+        0,
+        -0.5,
+        -1,
+        -1.5,
+        -2,
+        -3,
+        -4,
+        -6,
+    ]
 
 
 def test_each_part_begins_a_new_block():

@@ -13,10 +13,9 @@ from tests import zoo
 PAGE = 4
 
 
-def compile_exactly(model):
-    return mixpass.compile(
-        model, kv_cache_dtype="auto", backend="reference", compiler="eager", page_size=PAGE, max_cache_tokens=8192
-    )
+def compile_exactly(model, **options):
+    exact = {"kv_cache_dtype": "auto", "backend": "reference", "compiler": "eager"}
+    return mixpass.compile(model, page_size=PAGE, max_cache_tokens=8192, **exact, **options)
 
 
 @functools.cache

@@ -2,8 +2,10 @@ import copy
 import gc
 import linecache
 import math
+import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -387,17 +389,55 @@ def test_weights_changed_while_busy(through_data, enable_prefix_caching):
         weight.data.neg_()
 
 
-@pytest.mark.parametrize(("frozen", "checksums"), [(False, 2), (True, 0)])
-def test_the_checksum_is_taken_only_on_leaving_idle(monkeypatch, frozen, checksums):
-    calls = []
-    monkeypatch.setattr(engine_module, "weights_checksum", lambda model: calls.append(model) or [0])
-    engine = new_engine(assume_frozen_weights=frozen)
-    for _ in range(2):
-        engine.submit([1], max_new_tokens=2)
-        engine.step()
-        engine.submit([2], max_new_tokens=2)
+@pytest.fixture
+def events(monkeypatch):
+    """Each checksum adds itself."""
+    seen, real = [], engine_module.weights_checksum
+    monkeypatch.setattr(engine_module, "weights_checksum", lambda *given: seen.append("checksum") or real(*given))
+    return seen
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("through", ["submit", "generate", "sampling"])
+def test_a_call_takes_one_checksum_before_it_reuses_a_page_or_else_last(events, frozen, through):
+    fast = compile_exactly(zoo.build("deepseek_v3", num_hidden_layers=1), assume_frozen_weights=frozen)
+    streamer = SimpleNamespace(put=lambda ids: events.append("token" if ids.ndim == 1 else "prompt"), end=lambda: None)
+
+    def call(ids):
+        events.clear()
+        if through == "submit":
+            list(fast.engine.submit(ids, max_new_tokens=2, streamer=streamer).stream())
+        else:
+            fast.generate(torch.tensor([ids]), max_new_tokens=2, streamer=streamer, do_sample=through == "sampling")
+        return [event for event in events if event != "prompt"]
+
+    checksum = [] if frozen else ["checksum"]
+    assert call([1]) == ["token", "token"]  # which leaves no page
+    assert call(prompt(9)) == ["token", "token", *checksum]
+    assert call(prompt(9)[::-1]) == ["token", "token", *checksum]
+    assert call(prompt(9)) == [*checksum, "token", "token"]
+    assert fast.engine.stats.prefix_hit_tokens == 8
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_order_of_calls_and_writes_gives_a_stale_answer(events, seed):
+    """A write is its own inverse, so the weights also come back to values that were summed before."""
+    rng, model = random.Random(seed), zoo.build("deepseek_v3", num_hidden_layers=1)
+    engine, prompts = compile_exactly(model).engine, [prompt(9), prompt(9)[::-1], [1, 2]]
+    for _ in range(40):
+        if rng.random() < 0.3:
+            model.model.layers[0].self_attn.kv_a_proj_with_mqa.weight.data.neg_()
+        events.clear()
+        request = engine.submit(ids := rng.choice(prompts), max_new_tokens=4, output_logits=True)
+        if rng.random() < 0.3:
+            engine.step(), request.cancel()
         drain(engine)
-    assert len(calls) == checksums
+        with torch.no_grad():
+            exact = model(torch.tensor([ids + request.tokens])).logits[0, len(ids) - 1 : -1]
+        for logits, row in zip(request.logits, exact, strict=True):
+            torch.testing.assert_close(logits, row, atol=1e-4, rtol=0)
+        assert len(events) <= 1
+    assert engine.stats.prefix_hit_tokens
 
 
 def test_leaving_idle_looks_at_the_model_once_and_misses_no_change(monkeypatch):

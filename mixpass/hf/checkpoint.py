@@ -1,0 +1,136 @@
+"""What a checkpoint's files hold, from their headers alone: which tensors are packed, and in what format."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from mixpass.errors import ConfigError
+from mixpass.kernels.weights import GROUP, PLAIN, WeightFormat
+
+KNOWN_FORMATS = "block-wise FP8, FP4 with a ue8m0 scale for each 32, and compressed-tensors' symmetric INT4 and INT8"
+SCALE_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+SCALE_DTYPES |= dict.fromkeys(["F8_E8M0", "U8"], torch.float8_e8m0fnu)
+DTYPES = SCALE_DTYPES | {"F8_E4M3": torch.float8_e4m3fn, "U8": torch.uint8, "I8": torch.int8, "I32": torch.int32}
+DTYPES |= {"I16": torch.int16}
+FLOATS = ("F64", "F32", "BF16", "F16")
+# What may lie beside a packed weight, and is not needed. Activations are never quantised to its scales.
+UNREAD = ("weight_shape", "input_scale", "input_zero_point", "activation_scale")
+UNSUPPORTED = {
+    "_zero_point": "a zero point",
+    "_g_idx": "reordered groups",
+    "_global_scale": "a second scale",
+    "_scale_2": "a second scale",
+}
+
+
+class Header(NamedTuple):
+    file: str
+    key: str
+    name: str  # the key, after the model's renamings
+    dtype: str  # as safetensors names it
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class StoredWeight:
+    name: str  # the one that it would have if it were plain
+    data: Header
+    scales: Header | None = None
+    unread: tuple[Header, ...] = ()
+
+    @property
+    def headers(self) -> list[Header]:
+        return [self.data, *filter(None, [self.scales]), *self.unread]
+
+    def renamed(self, rename: Callable[[str], str]) -> "StoredWeight":
+        data, *others = (header._replace(name=rename(header.key)) for header in self.headers)
+        return StoredWeight(rename(self.name), data, others[0] if others else None, tuple(others[1:]))
+
+
+def read_headers(files: Iterable[str]) -> dict[str, Header]:
+    headers = {}
+    for file in files:
+        if not Path(file).is_file():
+            raise ConfigError(f"the checkpoint's index lists {Path(file).name}, which is missing: download it again")
+        try:
+            with safe_open(file, framework="pt") as opened:
+                for key in opened.keys():  # noqa: SIM118
+                    stored = opened.get_slice(key)
+                    headers[key] = Header(file, key, key, stored.get_dtype(), tuple(stored.get_shape()))
+        except SafetensorError as error:
+            raise ConfigError(
+                f"{file} ({Path(file).stat().st_size:,} bytes) is cut short or damaged: download it again. {error}"
+            ) from error
+    return headers
+
+
+def stored_weights(headers: Mapping[str, Header]) -> list[StoredWeight]:
+    """A tensor is packed if a scale is stored beside it, whatever the config lists."""
+    weights = []
+    for key, header in headers.items():
+        name = key.removesuffix("_packed")
+        stem = name.removesuffix("weight") if name.endswith(".weight") else f"{name}_"
+        beside = f"{name}_scale_inv", f"{name}_scale", f"{stem}scale"
+        scales = next((headers[each] for each in beside if each in headers), None)
+        if header.dtype in FLOATS or len(header.shape) < 2:
+            scales = None
+        for suffix, what in UNSUPPORTED.items() if scales else ():
+            if name + suffix in headers:
+                raise ConfigError(f"{key} is stored with {what}, {name + suffix}. mixpass reads {KNOWN_FORMATS}")
+        unread = tuple(headers[stem + each] for each in UNREAD if stem + each in headers)
+        weights.append(StoredWeight(name, header, scales, unread) if scales else StoredWeight(name, header))
+    taken = {weight.scales.key for weight in weights if weight.scales}
+    return [weight for weight in weights if weight.data.key not in taken]
+
+
+def declared_blocks(quantization: Mapping[str, Any]) -> list[tuple[int, int]]:
+    """The blocks that a `quantization_config` names. It refuses a method whose tensors could be misread."""
+    method = quantization.get("quant_method")
+    if method == "fp8":
+        return [tuple(block)] if (block := quantization.get("weight_block_size")) else []
+    if method != "compressed-tensors":
+        raise ConfigError(f"its weights are stored in an unknown format, {method!r}. mixpass reads {KNOWN_FORMATS}")
+    if (
+        quantization.get("transform_config")
+        or (quantization.get("sparsity_config") or {}).get("format", "dense") != "dense"
+    ):
+        raise ConfigError(f"its weights are stored rotated or sparse. mixpass reads {KNOWN_FORMATS}")
+    blocks = []
+    for group in (quantization.get("config_groups") or {}).values():
+        scheme = group.get("weights") or {}
+        if scheme.get("num_bits", 8) not in (4, 8) or not scheme.get("symmetric", True):
+            kind = f"{'' if scheme.get('symmetric', True) else 'asymmetric '}{scheme.get('num_bits')}-bit"
+            raise ConfigError(f"its weights are stored as {kind} numbers. mixpass reads {KNOWN_FORMATS}")
+        blocks.append(scheme.get("block_structure") or (1, max(1, scheme.get("group_size") or 1)))
+    return [(height, width) for height, width in blocks]
+
+
+def format_of(weight: StoredWeight, outputs: int, inputs: int, declared: list[tuple[int, int]]) -> WeightFormat:
+    """That of a weight whose matrices are [outputs, inputs] when plain."""
+    data, scales = weight.data, weight.scales
+    if scales is None:
+        if data.shape[-2:] != (outputs, inputs):
+            raise ConfigError(
+                f"{data.key} has shape {list(data.shape)}, where the config calls for {[outputs, inputs]}"
+            )
+        return PLAIN
+    by_width = {
+        "F8_E4M3": {inputs: "e4m3"},
+        "I32": {-(inputs // -8): "uint4b8", -(inputs // -4): "uint8b128"},
+        "I8": {inputs / 2: "e2m1", inputs: "int8"},
+        "U8": {inputs / 2: "e2m1"},
+    }
+    codes = by_width.get(data.dtype, {}).get(data.shape[-1]) if data.shape[-2] == outputs else None
+    for block in *declared, (1, GROUP), (128, 128), (1, inputs), (outputs, inputs):
+        if codes and scales.dtype in SCALE_DTYPES:
+            form = WeightFormat(codes, block, SCALE_DTYPES[scales.dtype])
+            if form.scale_shape(outputs, inputs) == (1, 1, *scales.shape)[-2:]:
+                return form
+    raise ConfigError(
+        f"{data.key} is stored in an unknown format: {data.dtype} {list(data.shape)} with {scales.dtype} scales "
+        f"{list(scales.shape)}, for a weight of [{outputs}, {inputs}]. mixpass reads {KNOWN_FORMATS}"
+    )

@@ -1,0 +1,45 @@
+"""Whether a model that is about to be loaded fits the memory that it is headed for."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from mixpass.errors import ConfigError
+from mixpass.hf.packed_modules import CODES
+
+CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def free_bytes(device: torch.device) -> float:
+    if device.type == "cuda":
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)  # torch's, but free to use
+        return torch.cuda.mem_get_info(device)[0] + idle
+    limit = CONTAINER_LIMIT.read_text().strip() if CONTAINER_LIMIT.exists() else "max"
+    return float(min(psutil.virtual_memory().available, float("inf" if limit == "max" else limit)))
+
+
+def check_fits(model: Any, device_map: Any, weights: str | None) -> None:
+    """A computed `device_map` offloads what does not fit, and ranks may be on several machines: neither is checked."""
+    if isinstance(device_map, str) or getattr(model.config, "distributed_config", None) is not None:
+        return
+    places, needed = sorted((device_map or {"": "cpu"}).items(), reverse=True), Counter[torch.device]()
+    for path, weight in model.named_parameters():
+        place = next((place for name, place in places if f"{path}.".startswith(f"{name}.".lstrip("."))), "disk")
+        if place != "disk" and path not in model.all_tied_weights_keys:
+            needed[torch.device(place)] += weight.nbytes
+    for device, size in needed.items():
+        if device.type in ("cpu", "cuda") and size > (free := free_bytes(device)):
+            packed = any(path.endswith(CODES) for path, _ in model.named_parameters())
+            fewer_bits = (
+                "--weights int4 is the smallest format"
+                if weights == "int4"
+                else '--weights int4 (weights="int4") packs '
+                + ("8-bit weights into about half of that" if packed else "16-bit weights into under a third of that")
+            )
+            raise ConfigError(
+                f"its weights need {size / 1e9:,.3g} GB on {device}, where {free / 1e9:,.3g} GB are free. {fewer_bits}, "
+                "and --device-map auto with --offload-folder leaves what does not fit on disk"
+            )

@@ -1,0 +1,99 @@
+"""Products with weights in any format. A weight is its stored tensor, its scales if any, and `str(WeightFormat)`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mixpass.backends import load_backend
+from mixpass.kernels.weights import PLAIN, Packed, Weight, WeightFormat
+from mixpass.ops.library import define, rows_dense
+
+
+def _weight(stored: Tensor, scales: Tensor | None, form: str) -> Weight:
+    return stored if scales is None else Packed(stored, scales, WeightFormat.parse(form))
+
+
+def _dense_fake(x: Tensor, weights: Sequence[Tensor], *_: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape[0], weight.shape[0]) for weight in weights]
+
+
+def _routed_fake(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[1])
+
+
+def _dequantize_fake(codes: Tensor, scales: Tensor, form: str, dtype: torch.dtype, backend: str) -> Tensor:
+    return codes.new_empty(_weight(codes, scales, form).shape, dtype=dtype)
+
+
+@define(_dense_fake)
+def dense_matmul(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    scales: Sequence[Tensor | None],
+    formats: str,
+    biases: Sequence[Tensor | None],
+    backend: str,
+) -> list[Tensor]:
+    """x [T, in] times each weight [out, in], plus its bias [out]. Commas part the `formats`."""
+    described = list(map(_weight, weights, scales, formats.split(",")))
+    return load_backend(backend).linears(rows_dense(x), described, biases)
+
+
+@define(_routed_fake)
+def routed_matmul(
+    x: Tensor, weight: Tensor, scales: Tensor | None, form: str, experts: Tensor, idle: Tensor | None, backend: str
+) -> Tensor:
+    """Row `t` of x [T, in] times expert `experts[t]` of weight [E, out, in]. `idle` rows are zeros, at no cost."""
+    kernel, described = load_backend(backend).routed_linear, _weight(weight, scales, form)
+    if idle is None:
+        return kernel(rows_dense(x), described, experts.contiguous())
+    if backend == "triton":  # Its kernel skips an expert that does not exist. Listing the rows would synchronize.
+        return kernel(rows_dense(x), described, experts.masked_fill(idle, len(weight))).masked_fill_(idle[:, None], 0)
+    out, rows = x.new_zeros(len(x), weight.shape[1]), idle.logical_not().nonzero()[:, 0]
+    return out.index_copy_(0, rows, kernel(rows_dense(x[rows]), described, experts[rows])) if len(rows) else out
+
+
+@define(_dequantize_fake)
+def dequantize(codes: Tensor, scales: Tensor, form: str, dtype: torch.dtype, backend: str) -> Tensor:
+    """The plain weight. In a graph, `route_linears` folds it into the products that read it."""
+    return load_backend(backend).dequantize(Packed(codes, scales, WeightFormat.parse(form)), dtype)
+
+
+# The ops below are the two above, for callers who have plain or block-wise FP8 weights.
+
+
+@define(lambda x, weight, *_: _dense_fake(x, [weight])[0])
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -> Tensor:
+    return dense_matmul(x, [weight], [None], str(PLAIN), [bias], backend)[0]
+
+
+@define(_dense_fake)
+def linears(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
+    return dense_matmul(x, weights, [None] * len(weights), ",".join([str(PLAIN)] * len(weights)), biases, "cpu")
+
+
+@define(_routed_fake)
+def routed_linear(x: Tensor, weight: Tensor, experts: Tensor, backend: str) -> Tensor:
+    return routed_matmul(x, weight, None, str(PLAIN), experts, None, backend)
+
+
+def fp8_operands(weight: Tensor, scales: Tensor, block: Sequence[int], parts: int) -> tuple[Tensor, Tensor, str]:
+    form = WeightFormat("e4m3", (block[0], block[1]), scales.dtype, parts)
+    return weight.contiguous(), scales.contiguous(), str(form)
+
+
+@define(lambda x, idle, experts, weight, *_: _routed_fake(x, weight))
+def routed_linear_unless(
+    x: Tensor,
+    idle: Tensor,
+    experts: Tensor,
+    weight: Tensor,
+    scales: Tensor | None,
+    block: Sequence[int],
+    parts: int,
+    backend: str,
+) -> Tensor:
+    operands = (weight, None, str(PLAIN)) if scales is None else fp8_operands(weight, scales, block, parts)
+    return routed_matmul(x, *operands, experts, idle, backend)

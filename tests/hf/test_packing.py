@@ -1,0 +1,159 @@
+"""`weights="int4"` and `"int8"`, and what a packed model does with adapters, offloading, copies and saving."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import transformers as hf
+
+import mixpass
+from mixpass.hf.loading import load_model
+from mixpass.hf.packed_modules import PackedModule
+from tests import oracle, zoo
+from tests.agreement import EXACT, PROMPTS, assert_agrees
+from tests.hf import released
+from tests.hf.test_loading import ON_KERNELS, Widenings, write
+
+
+def saved(tmp_path, name="deepseek_v3", **overrides):
+    model = zoo.build(name, **released.SIZES | overrides)
+    model.save_pretrained(tmp_path / "plain")
+    return tmp_path / "plain", model
+
+
+def packed_weights(model):
+    modules = ((path, module) for path, module in model.named_modules() if isinstance(module, PackedModule))
+    return {f"{path}.{name}": getattr(module, name) for path, module in modules for name in module.weight_formats}
+
+
+def twin_of(packed, plain):
+    twin = copy.deepcopy(plain)
+    twin.load_state_dict({path: weight.clone() for path, weight in packed_weights(packed).items()}, strict=False)
+    return twin
+
+
+@pytest.mark.parametrize(("weights", "most_error"), [("int4", 0.09), ("int8", 0.006)])
+def test_each_weight_gets_its_bits(tmp_path, weights, most_error):
+    folder, plain = saved(tmp_path)
+    fast = mixpass.load(folder, weights=weights, **ON_KERNELS)
+    packed = packed_weights(fast)
+    bits = {path.removeprefix("model.layers."): 8 // each.packed.format.per_byte for path, each in packed.items()}
+    few = int(weights[-1])
+    assert bits["1.mlp.experts.down_proj"] == bits["0.self_attn.o_proj.weight"] == bits["0.mlp.up_proj.weight"] == few
+    assert bits["lm_head.weight"] == bits["0.self_attn.kv_a_proj_with_mqa.weight"] == 8
+    assert not bits.keys() & {"0.self_attn.kv_b_proj.weight", "1.mlp.gate.weight", "0.mlp.down_proj.weight"}
+    for path, weight in packed.items():
+        original = plain.get_parameter(path)
+        assert 0 < (weight - original).norm() / original.norm() < most_error, path
+    assert_agrees(fast, twin_of(fast, plain))
+
+
+@pytest.mark.parametrize("name", zoo.CONFIGS)
+def test_every_family_is_packed_and_read_back(tmp_path, name):
+    plain = oracle.shared_model(name)
+    plain.save_pretrained(tmp_path / "plain")
+    load_model(tmp_path / "plain", "int4").save_pretrained(tmp_path / "packed")
+    model = load_model(tmp_path / "packed")
+    assert len(packed_weights(model)) > 4
+    with torch.no_grad():
+        torch.testing.assert_close(model(PROMPTS).logits, twin_of(model, plain)(PROMPTS).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("weights", "tied"), [("int4", False), ("int4", True), ("int8", False)])
+def test_transformers_reads_what_is_saved(tmp_path, weights, tied):
+    pytest.importorskip("compressed_tensors")
+    fast = mixpass.load(saved(tmp_path, tie_word_embeddings=tied)[0], weights=weights, **EXACT)
+    fast.save_pretrained(tmp_path / "packed")
+    theirs, loaded = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "packed", output_loading_info=True)
+    assert not any(loaded.values())
+    with pytest.raises(mixpass.UnsupportedModelError, match=r"q_a_proj: .* compressed-tensors\. mixpass\.load"):
+        mixpass.compile(theirs)
+    assert "compressed-tensors" in str(mixpass.explain(theirs))
+    assert_agrees(fast, theirs)
+    torch.testing.assert_close(load_model(tmp_path / "packed").state_dict(), fast.state_dict(), atol=0, rtol=0)
+
+
+def test_fp8_is_packed_again_into_fewer_bits_and_fp4_is_not(tmp_path):
+    folder, twin = write(tmp_path / "v3", "fp8")
+    twin.save_pretrained(tmp_path / "plain")
+    states = (load_model(each, "int4").state_dict() for each in (folder, tmp_path / "plain"))
+    torch.testing.assert_close(*states, atol=0, rtol=0)
+    with pytest.raises(mixpass.ConfigError, match="stored in FP4"):
+        load_model(write(tmp_path / "v4", "fp4")[0], "int4")
+
+
+def test_bf16_with_inductor(tmp_path):
+    folder, plain = saved(tmp_path)
+    fast = mixpass.load(folder, weights="int4", dtype=torch.bfloat16, kv_cache_dtype="auto")
+    with torch.no_grad():
+        ours, exact = fast(PROMPTS).logits.float(), twin_of(fast, plain)(PROMPTS).logits
+    assert ((ours - exact).norm(dim=2) / exact.norm(dim=2)).median() < 0.05
+
+
+def test_triton(tmp_path):
+    pytest.importorskip("triton")
+    folder, plain = saved(tmp_path, num_hidden_layers=1, first_k_dense_replace=0)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    fast = mixpass.load(folder, weights="int4", device_map=device, **EXACT | {"backend": "triton"})
+    twin, batch = twin_of(fast, plain).to(device), oracle.prompts(5)
+    oracle.assert_same(oracle.staggered(fast.engine, batch, 2), [oracle.greedy(twin, batch[0], 2)])
+
+
+def test_copies_casts_and_transformers_own_loop(tmp_path):
+    folder, plain = saved(tmp_path)
+    fast = mixpass.load(folder, weights="int4", dtype=torch.bfloat16, **EXACT).to(torch.float32)
+    twin = twin_of(fast, plain.bfloat16().float())
+    twin.load_state_dict(fast.state_dict(), strict=False)
+    twin.model.rotary_emb = fast.model.rotary_emb
+    for each in fast, copy.deepcopy(fast), pickle.loads(pickle.dumps(fast)):
+        assert_agrees(each, twin)
+    with pytest.warns(UserWarning, match="beam"):
+        beams = fast.generate(PROMPTS, num_beams=2, max_new_tokens=3)
+    assert torch.equal(beams, twin.generate(PROMPTS, num_beams=2, max_new_tokens=3))
+
+
+@pytest.mark.parametrize("source", ["int4", "fp8"])
+def test_offloaded_to_disk(tmp_path, source):
+    folder, weights = (saved(tmp_path)[0], source) if source == "int4" else (write(tmp_path, source)[0], None)
+    whole = load_model(folder, weights)
+    places = {"model.layers": "disk", "lm_head": "disk"} | dict.fromkeys(
+        ["model.embed_tokens", "model.norm", "model.rotary_emb"], "cpu"
+    )
+    fast = mixpass.load(folder, weights=weights, device_map=places, offload_folder=tmp_path / "offload", **ON_KERNELS)
+    assert fast.model.layers[1].mlp.experts.down_proj_packed.is_meta
+    assert_agrees(fast, whole)
+    with pytest.warns(UserWarning, match="offloaded"):
+        fast.save_pretrained(tmp_path / "saved")
+    torch.testing.assert_close(load_model(tmp_path / "saved").state_dict(), whole.state_dict(), atol=0, rtol=0)
+
+
+ADAPTERS = {
+    "attention": {"target_modules": ["q_b_proj", "kv_b_proj", "o_proj", "lm_head"]},
+    "dora": {"target_modules": ["kv_b_proj", "o_proj"], "use_dora": True},
+    "experts": {"target_modules": ["o_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
+}
+
+
+@pytest.mark.parametrize("kind", ADAPTERS)
+def test_lora_on_a_packed_base(tmp_path, kind):
+    peft = pytest.importorskip("peft")
+    folder, twin = write(tmp_path, "fp8")
+
+    def adapted(model):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(task_type="CAUSAL_LM", r=4, init_lora_weights=False, **ADAPTERS[kind])
+        return peft.get_peft_model(model, config).eval()
+
+    base = assert_agrees(loaded := mixpass.load(folder, **ON_KERNELS), twin)
+    model, twin = adapted(loaded), adapted(twin)
+    fast = mixpass.compile(model, **ON_KERNELS)
+    with Widenings() as widened:
+        assert (assert_agrees(fast, twin) - base).abs().max() > 0.1
+        for each in fast, twin:
+            each(input_ids=PROMPTS, labels=PROMPTS).loss.backward()
+    assert all(len(shape) == 2 for shape in widened.shapes)
+    gradients = [{name: p.grad for name, p in each.named_parameters() if p.requires_grad} for each in (fast, twin)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+    with pytest.raises(mixpass.MixpassError, match="frozen"):
+        fast.merge_and_unload()
