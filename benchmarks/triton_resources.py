@@ -22,10 +22,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
-from mixpass.kernels.gpu import backend, settings
+from mixpass.kernels.gpu import backend, linear, settings
 from mixpass.kernels.gpu.launch import card_of
 from mixpass.kernels.interface import PagedKeys, Rows, WorkspaceKeys
 from mixpass.kernels.layout import FP8, CacheLayout, CompactLayout, Layout
+from mixpass.kernels.weights import Packed, WeightFormat
 
 CARDS = {card.capability: card for card in (settings.A100, settings.RTX_4090, settings.H100, settings.B200)}
 SIZES = {  # heads, rank, rope, nope, value
@@ -46,7 +47,20 @@ SIZES = {  # heads, rank, rope, nope, value
 }
 TAILS = {"v4-flash": 64, "v4-pro": 64, "tiny-v4": 8}  # of the sizes whose fp8 cache is compact
 ATTENTION = ["decode", "decode-top-k", "prefill", "prefill-top-k", "prefill-expanded"]
-OPERATIONS = ["write", "read", *ATTENTION, "experts", "experts-fp8", "index"]
+WEIGHTS = {"v2-lite": (64, 2048, 1408), "v3": (256, 4096, 7168), "tiny": (3, 280, 200)}  # experts, outputs, inputs
+FORMATS = {
+    "fp8": WeightFormat("e4m3", (128, 128), torch.float32, parts=2),
+    "fp8-e8m0": WeightFormat("e4m3", (128, 128), torch.float8_e8m0fnu),
+    "fp8-odd": WeightFormat("e4m3", (28, 20), torch.float32),
+    "fp4": WeightFormat("e2m1", (1, 32), torch.float8_e8m0fnu),
+    "int4": WeightFormat("uint4b8", (1, 32), torch.bfloat16),
+    "int4-128": WeightFormat("uint4b8", (1, 128), torch.float16),
+    "int8": WeightFormat("uint8b128", (1, 32), torch.bfloat16),
+    "int8-row": WeightFormat("int8", (1, 2**20), torch.float32),
+}
+ON_WEIGHTS = [f"{kernel}-{name}" for kernel, name in product(("dense", "experts", "dequantize"), FORMATS)]
+ON_WEIGHTS += ["experts", "checksum"]
+OPERATIONS = ["write", "read", *ATTENTION, "index", *ON_WEIGHTS]
 TYPES = {  # of the activations and of the cache
     "bf16/fp8": (torch.bfloat16, FP8),
     "fp16/fp8": (torch.float16, FP8),
@@ -59,7 +73,7 @@ TYPES = {  # of the activations and of the cache
 STEPS = [(2, 1, 4096, 0), (1, 1, 1, 1), (3, 2, 1001, 3), (16, 16, 32768, 16), (257, 1, 17, 5)]
 HEADINGS = "sm", "size", "types", "operation", "kernel", "registers", "spilled", "shared", "dots", "async", "loop"
 HEADINGS += ("a key",)
-ROW = "{:4}{:13}{:9}{:17}{:14}{:>9}{:>8}{:>8} {:12}{:6}{:>4}{:>7}"
+ROW = "{:4}{:13}{:9}{:21}{:14}{:>9}{:>8}{:>8} {:12}{:6}{:>4}{:>7}"
 
 
 @contextmanager
@@ -86,6 +100,7 @@ def compiling_for(card: settings.Card) -> Iterator[list[CompiledKernel]]:
     )
     triton.runtime.driver.set_active(driver)
     card_of.cache_clear()
+    linear.compiled.clear()
     with (
         patch.object(triton.JITFunction, "run", compile_only),
         patch.object(torch.cuda, "get_device_properties", lambda device: properties),
@@ -94,6 +109,8 @@ def compiling_for(card: settings.Card) -> Iterator[list[CompiledKernel]]:
 
 
 def applies(operation: str, size: str) -> bool:
+    if operation in ON_WEIGHTS:
+        return size in WEIGHTS
     if size.startswith("indexer"):
         return operation in ("write", "index")
     return operation != "index" and not (size in TAILS and operation == "prefill-expanded")
@@ -132,17 +149,33 @@ def call(operation: str, size: str, types: str, requests: int, queries: int, len
             keys, values = tail(length, some, nope + value, dtype=dtype).split([nope, value], dim=2)
             held = WorkspaceKeys(keys, rope_key, values, tail(requests))
             backend.prefill(query_nope[:, :some], query_rope[:, :some], held, rows, 1)
-        case "experts":
-            weight = torch.empty(2 * heads, 3 * rank, 4 * rank, dtype=dtype, device="meta")
-            for matrix in weight, weight.mT:
-                backend.routed_linear(
-                    tail(tokens, matrix.shape[2], dtype=dtype), matrix, tail(tokens, dtype=torch.long)
-                )
-        case "experts-fp8":
-            weight = torch.empty(2 * heads, 4 * rank, 4 * rank, dtype=FP8, device="meta")
-            scales = torch.empty(2 * heads, 2 * -(-rank // 64), -(-rank // 32), device="meta")
-            x, experts = tail(tokens, 4 * rank, dtype=dtype), tail(tokens, dtype=torch.long)
-            backend.routed_fp8_linear(x, weight, experts, scales, (128, 128), 2)
+
+
+def call_on_weights(
+    operation: str, size: str, types: str, requests: int, queries: int, length: int, skipped: int
+) -> None:
+    (kernel, _, name), (count, outputs, inputs), (dtype, _) = operation.partition("-"), WEIGHTS[size], TYPES[types]
+    rows = (requests * queries) ** 2  # enough for the large tile of any weight
+
+    def empty(*shape: int, dtype: torch.dtype = dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    x, experts = empty(skipped + rows, inputs)[skipped:], empty(skipped + rows, dtype=torch.long)[skipped:]
+    if kernel == "checksum":
+        backend.checksum(empty(outputs * inputs, dtype=torch.int32))
+    elif not name:
+        for matrix in empty(count, outputs, inputs), empty(count, inputs, outputs).mT:
+            backend.routed_linear(x, matrix, experts)
+    else:
+        form = FORMATS[name]
+        codes = empty(count, outputs, inputs // form.per_byte, dtype=torch.uint8)
+        weight = Packed(codes, empty(count, *form.scale_shape(outputs, inputs), dtype=form.scale_dtype), form)
+        if kernel == "dense":
+            backend.linear(x, weight.expert(0), empty(outputs))
+        elif kernel == "experts":
+            backend.routed_linear(x, weight, experts)
+        else:
+            backend.dequantize(weight, dtype)
 
 
 @dataclass(frozen=True)
@@ -204,7 +237,7 @@ def main() -> None:
             continue
         with compiling_for(CARDS[capability]) as kernels:
             for step in STEPS:
-                call(operation, size, types, *step)
+                (call_on_weights if operation in ON_WEIGHTS else call)(operation, size, types, *step)
         for used in map(resources, kernels):
             row = {"card": capability, "size": size, "types": types, "operation": operation, **asdict(used)}
             print(json.dumps(row) if options.json else ROW.format(*map(str, row.values())), flush=True)

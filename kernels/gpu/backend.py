@@ -1,18 +1,24 @@
-"""The Triton kernels as an `interface.Backend`. Dense linear layers are torch's, and so cuBLAS's."""
+"""The Triton kernels as an `interface.Backend`. Dense layers with plain weights are torch's, and so cuBLAS's."""
 
+from mixpass.kernels.gpu.checksum import checksum
 from mixpass.kernels.gpu.decode import decode
+from mixpass.kernels.gpu.dequantize import dequantize
 from mixpass.kernels.gpu.index_scores import index_scores
+from mixpass.kernels.gpu.linear import linear, linears
 from mixpass.kernels.gpu.prefill import prefill
 from mixpass.kernels.gpu.read_cache import read_cache
 from mixpass.kernels.gpu.routed_linear import routed_fp8_linear, routed_linear
 from mixpass.kernels.gpu.write_cache import write_cache
-from mixpass.kernels.reference import head_linear, linear
+from mixpass.kernels.reference import head_linear
 
 __all__ = [
+    "checksum",
     "decode",
+    "dequantize",
     "head_linear",
     "index_scores",
     "linear",
+    "linears",
     "prefill",
     "read_cache",
     "routed_fp8_linear",

@@ -16,8 +16,9 @@ def triton_dtype(dtype: torch.dtype) -> tl.dtype:
 
 
 @triton.jit
-def widen(x: tl.tensor) -> tl.tensor:
-    if INTERPRETED and x.dtype == tl.bfloat16:
+def widen(x: tl.tensor, paired: tl.constexpr = False) -> tl.tensor:
+    """To fp32. For bf16 that are `paired` in registers, a shift takes fewer instructions than the conversion."""
+    if (INTERPRETED or paired) and x.dtype == tl.bfloat16:
         x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     return x.to(tl.float32)
 
@@ -37,6 +38,11 @@ def cast(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 @triton.jit
 def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return cast(widen(a) * widen(b), a.dtype) if INTERPRETED else a * b
+
+
+@triton.jit
+def multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    return cast(widen(a) * widen(b) + widen(c), a.dtype) if INTERPRETED else tl.fma(a, b, c)
 
 
 # `from_e4m3` for the four codes in $2, in four instructions a pair. From the plain form the compiler makes eight.

@@ -1,8 +1,10 @@
 """Launch settings, as pure functions of the card and the model's sizes.
 
-No tile depends on a length or a batch, so neither can cause a compilation.
+No length or batch can cause a compilation. A linear layer has two tiles and compiles both at once, and no other tile
+depends on either.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -10,8 +12,11 @@ from functools import cache, lru_cache
 import torch
 
 from mixpass.kernels.layout import FP8, CompactLayout, Layout
+from mixpass.kernels.weights import WeightFormat
 
 MAX_INDEXER_ROWS = 64
+FEW_ROWS = 32  # With more rows for each expert, on average, a linear layer takes its large tile.
+MAX_INPUT_SPLITS = 16
 MAX_SPLITS = 128
 SPLIT_KEYS = 128  # the fewest keys worth a program; also what a program's start and merge are taken to cost
 LONG_SHARE = 4096  # keys; with more, one long request among short ones would keep the card waiting for its program
@@ -185,7 +190,43 @@ def indexer_rows(card: Card, rows: int, blocks: int) -> int:
     return max(1, min(MAX_INDEXER_ROWS, rows * blocks // (4 * card.processors)))
 
 
-def for_experts(dtype: torch.dtype, quantized: bool = False) -> Settings:
-    if dtype == torch.float32:
-        return Settings(rows=32, columns=64, step=16, stages=2)
-    return Settings(rows=64, columns=128, step=64, warps=8 if quantized else 4, stages=3)
+@dataclass(frozen=True)
+class WeightShape:
+    experts: int  # 1 for a dense weight
+    outputs: int
+    inputs: int
+    strides: tuple[int, ...]  # of the stored tensor [experts, outputs, inputs / format.per_byte]
+    format: WeightFormat
+
+    @property
+    def group(self) -> int:
+        """The greatest power of two such that aligned groups of so many inputs cross no edge of a block."""
+        common = math.gcd(min(self.format.block[1], self.inputs), self.inputs)
+        return common & -common
+
+
+@cache
+def for_linear(card: Card, shape: WeightShape, dtype: torch.dtype) -> tuple[Settings, Settings]:
+    """The tiles for few rows and for many."""
+    packed = shape.format.codes is not None
+    # No tensor core computes in fp32, and a scale for every few weights would fill a larger tile's registers.
+    if dtype == torch.float32 or (packed and shape.group < 32):
+        small = Settings(rows=32, columns=64, step=32, warps=8, stages=2)
+        return small, small
+    # Two warps keep to mma, whose threads read whole words of codes. For wgmma they read a byte or two at a time.
+    resident = min(4, card.shared_bytes // (40 * 1024))
+    few = Settings(rows=16, columns=64, step=128 if packed else 64, warps=2, stages=4, resident=resident)
+    # Two programs share an SM, so that one widens while the other multiplies.
+    step, stages = (64, 3) if _warpgroups(card, 128) else (32, 4)
+    return few, Settings(rows=128, columns=128, step=step, warps=4, stages=stages, resident=2)
+
+
+def input_splits(card: Card, tile: Settings, programs: int, inputs: int) -> int:
+    """Among how many programs to share a tile's inputs: as many as the card has room for, of two turns or more."""
+    room = card.processors * tile.resident // max(1, programs)
+    return max(1, min(room, inputs // (2 * tile.step), MAX_INPUT_SPLITS))
+
+
+SUM_PARTS = Settings(rows=1, columns=256, step=MAX_INPUT_SPLITS)
+DEQUANTIZE = Settings(rows=1, columns=16, step=256)
+CHECKSUM = Settings(rows=1, columns=8192, warps=8)

@@ -11,6 +11,12 @@ padded = triton.constexpr_function(settings.padded)
 
 
 @triton.jit
+def within(places: tl.tensor, count: tl.constexpr) -> tl.tensor:
+    """`places < count` for one tile of a row. It compiles to nothing if the tiles divide the row."""
+    return (places < count) | (count // places.shape[0] * places.shape[0] == count)
+
+
+@triton.jit
 def row_starts(tensor: Strided, rows: tl.tensor, heads: tl.tensor) -> tl.tensor:
     return tensor.data + (rows.to(tl.int64) * tensor.row_stride + tl.cast(heads, tl.int64) * tensor.head_stride)
 

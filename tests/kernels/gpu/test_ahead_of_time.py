@@ -22,8 +22,12 @@ KERNELS = {
     "prefill-top-k": ["prefill"],
     "prefill-expanded": ["prefill"],
     "index": ["index_scores"],
-    "experts": ["routed_linear"] * 2,  # for a weight and for its transpose
-    "experts-fp8": ["routed_linear"],
+    "experts": ["linear", "sum_parts", "linear", "linear", "linear"],  # two tiles, for a weight and for its transpose
+    "experts-fp8": ["linear", "sum_parts", "linear"],
+    "experts-fp4": ["linear", "sum_parts", "linear"],
+    "dense-int4": ["linear", "sum_parts", "linear"],
+    "dequantize-fp4": ["dequantize"],
+    "checksum": ["checksum"],
 }
 
 
@@ -37,14 +41,16 @@ KERNELS = {
             ["write", "read", "decode-top-k", "prefill-top-k", "experts", "experts-fp8"],
             "wgmma",
         ),
-        (settings.H100, "v2-lite", "bf16/fp8", ["decode"], "mma.sync"),
+        (settings.H100, "v2-lite", "bf16/fp8", ["decode", "dequantize-fp4", "checksum"], "mma.sync"),
         (settings.H100, "indexer", "fp32/fp8", ["index"], "wgmma"),
-        (settings.B200, "minicpm", "bf16/fp8", ["decode", "prefill-expanded", "experts-fp8"], "tcgen05.mma"),
+        (settings.B200, "minicpm", "bf16/fp8", ["decode", "prefill-expanded"], "tcgen05.mma"),
+        (settings.B200, "v3", "bf16", ["experts-fp4"], "tcgen05.mma"),
         (settings.A100, "v4-flash", "bf16/fp8", ["write", "decode-top-k"], "mma.sync"),
+        (settings.A100, "v2-lite", "bf16", ["dense-int4"], "mma.sync"),
         (settings.RTX_4090, "glm-lite", "fp16/fp8", ["decode", "prefill-expanded"], "mma.sync"),
         (settings.H100, "no-rope", "fp32", ["decode", "prefill"], "none"),  # so no tf32
     ],
-    ids=["sm_90", "few-heads", "indexer", "sm_100", "sm_80", "sm_89", "fp32"],
+    ids=["sm_90", "few-heads", "indexer", "sm_100", "sm_100-fp4", "sm_80", "sm_80-int4", "sm_89", "fp32"],
 )
 def test_kernels_compile_once_and_fit_the_card(card, size, types, operations, dots):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
@@ -56,5 +62,7 @@ def test_kernels_compile_once_and_fit_the_card(card, size, types, operations, do
     for kernel in kernels:
         assert kernel["spilled"] == 0, kernel
         assert kernel["shared"] <= card.shared_bytes, kernel
-        if kernel["kernel"] in ("decode", "prefill", "index_scores", "routed_linear"):
+        if kernel["kernel"] in ("decode", "prefill", "index_scores"):
             assert (kernel["tensor_core"], kernel["async_loads"]) == (dots, types != "fp32"), kernel
+    linears = [(kernel["tensor_core"], kernel["async_loads"]) for kernel in kernels if kernel["kernel"] == "linear"]
+    assert linears == [("mma.sync", True), (dots, True)] * (len(linears) // 2)  # the tiles for few rows and for many

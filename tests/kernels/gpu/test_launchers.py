@@ -3,12 +3,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from mixpass.fp8_weights import dequantize_experts
 from mixpass.kernels import reference
+from mixpass.kernels.gpu import settings
 from mixpass.kernels.layout import FP8, CacheLayout
-from tests.kernels.cases import BF16, F32, SIZES, decode_case, ints, moved, prefill_case
+from mixpass.kernels.weights import CODES, SCALE_DTYPES, Packed, WeightFormat
+from tests.kernels.cases import BF16, F16, F32, SIZES, decode_case, embedded, ints, moved, prefill_case
 
 TINY = SIZES["tiny"]
+E8M0 = torch.float8_e8m0fnu
+INT4 = WeightFormat("uint4b8", (1, 32), BF16)
 
 
 def test_slots_past_two_gigabytes(backend, device):
@@ -48,27 +51,6 @@ def test_top_k_in_the_expanded_form_is_refused(backend, device):
         prefill_case(TINY, [(1, 5)], expanded=True, top_k=4).run(backend, device)
 
 
-def test_an_expert_that_does_not_exist_gives_nan(backend, device):
-    x, weight = torch.ones(4, 8, device=device), torch.ones(2, 3, 8, device=device)
-    out = backend.routed_linear(x, weight, torch.tensor([1, 2, -1, 0], device=device))
-    assert out[[1, 2]].isnan().all() and (out[[0, 3]] == 8).all()
-
-
-@pytest.mark.parametrize(("dtype", "block", "parts"), [(BF16, (128, 128), 2), (BF16, (32, 24), 1), (F32, (16, 32), 2)])
-def test_fp8_experts_are_dequantised_as_the_twin_does(backend, device, dtype, block, parts):
-    """The last blocks of each part are cut short, and every code occurs."""
-    codes = torch.randint(256, (3, 2 * 140, 200), dtype=torch.uint8)
-    codes[codes & 127 == 127] = 0
-    codes[2, 7, 9] = 127  # NaN
-    scales = torch.rand(3, parts * -(280 // parts // -block[0]), -(200 // -block[1])) / 1000
-    x, experts, weight = torch.randn(5, 200).to(dtype), torch.tensor([2, 0, 0, 1, 2]), codes.view(FP8)
-    exact = torch.einsum(
-        "ti,toi->to", x.double(), dequantize_experts(weight, scales, block, parts, dtype).double()[experts]
-    )
-    out = backend.routed_fp8_linear(*(part.to(device) for part in (x, weight, experts, scales)), block, parts)
-    torch.testing.assert_close(out.cpu().double(), exact, atol=1e-5, rtol=torch.finfo(dtype).eps, equal_nan=True)
-
-
 def test_a_slot_of_minus_one_is_not_written(backend, device):
     layout, tokens = CacheLayout(32, 8, F32), torch.rand(3, 40, device=device) + 1
     memory = torch.zeros(5, 40, device=device)
@@ -76,29 +58,118 @@ def test_a_slot_of_minus_one_is_not_written(backend, device):
     assert torch.equal(memory[3], tokens[1]) and memory.count_nonzero() == 40
 
 
-def test_the_assembly_that_widens_e4m3_does_so(backend):
-    """The interpreter cannot run PTX, so this does, for each code in each byte of a word."""
-    from mixpass.kernels.gpu.numerics import FROM_E4M3
+def packed(form, *shape):
+    """Its scales are raw bits, as a model holds them. No code is NaN, and no weight is above 1."""
+    codes = torch.randint(256, (*shape[:-1], shape[-1] // form.per_byte), dtype=torch.uint8)
+    if form.codes == "e4m3":
+        codes[codes & 127 == 127] = 0
+    peak = torch.tensor(CODES[form.codes].values).nan_to_num().abs().max()
+    scales = (torch.rand(*shape[:-2], *form.scale_shape(*shape[-2:])) + 0.1) / (2 * peak)
+    raw = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[form.scale_dtype.itemsize]
+    return Packed(codes, scales.to(form.scale_dtype).view(raw), form)
 
-    def halves(words):
-        return words.int().view(BF16)
 
-    def permute(a, b, selectors):
-        picked = [(a | b << 32) >> 8 * (selectors >> 4 * at & 7) & 0xFF for at in range(4)]
-        signs = [selectors >> 4 * at & 8 for at in range(4)]
-        return sum(((byte >> 7) * 0xFF if signs[at] else byte) << 8 * at for at, byte in enumerate(picked))
+def on(device, weight):
+    return Packed(weight.codes.to(device), weight.scales.to(device), weight.format)
 
-    instructions = {
-        "mov.b32": lambda a: torch.tensor([a]),
-        "prmt.b32": permute,
-        "shl.b32": lambda a, b: a << b,
-        "and.b32": lambda a, b: a & b,
-        "fma.rn.bf16x2": lambda a, b, c: halves(a).view(-1, 2) * halves(b) + halves(c),
-    }
-    codes = torch.stack([torch.randperm(256) for _ in range(4)], dim=1).to(torch.uint8)
-    registers = {"$2": codes.view(torch.int32)[:, 0].long() & 0xFFFFFFFF}
-    for line in FROM_E4M3.value.splitlines()[2:-1]:
-        name, target, *sources = line.rstrip(";").replace(",", "").split()
-        registers[target] = instructions[name](*(registers[s] if s in registers else int(s, 0) for s in sources))
-    values, expected = torch.cat([registers["$0"], registers["$1"]], dim=1), codes.view(FP8).to(BF16)
-    assert torch.equal(values.view(torch.int16)[~expected.isnan()], expected.view(torch.int16)[~expected.isnan()])
+
+def assert_product(out, x, weight, experts=None, bias=0):
+    """Within one rounding of the exact product with the twin's weights."""
+    plain = reference.dequantize(weight, x.dtype).double()
+    exact = x.double() @ plain.mT + bias
+    exact = exact if experts is None else exact[experts, torch.arange(len(x))]
+    assert out.dtype == x.dtype
+    torch.testing.assert_close(out.cpu().double(), exact, atol=3e-5, rtol=torch.finfo(x.dtype).eps, equal_nan=True)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("codes", CODES)
+@pytest.mark.parametrize(("scale_dtype", "dtype"), [*zip(SCALE_DTYPES, (F32, BF16, F16, BF16), strict=True)])
+def test_every_code_meets_extreme_scales(backend, device, codes, scale_dtype, dtype):
+    """Zero, subnormal and NaN scales, and products that overflow."""
+    limits = torch.finfo(scale_dtype)
+    scales = torch.tensor([0, limits.tiny / 4, limits.tiny, 0.3, -1.7, limits.max, torch.inf, torch.nan])
+    every = torch.arange(256, dtype=torch.uint8).repeat(len(scales), 1)
+    weight = Packed(every, scales[:, None].to(scale_dtype), WeightFormat(codes, (1, 1000), scale_dtype))
+    out, expected = backend.dequantize(on(device, weight), dtype), reference.dequantize(weight, dtype)
+    torch.testing.assert_close(out.cpu(), expected, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("form", "dtype", "rows", "outputs", "inputs"),
+    [
+        (INT4, BF16, 1, 70, 800),  # three splits, of seven turns
+        (INT4, BF16, 130, 140, 288),  # the large tile, split
+        (WeightFormat("e2m1", (1, 32), E8M0), BF16, 20, 70, 160),
+        (WeightFormat("e4m3", (128, 128), F32, parts=2), F16, 40, 2 * 70, 192),
+        (WeightFormat("uint8b128", (1, 96), F16), F16, 3, 5, 320),  # blocks that straddle the turns
+        (WeightFormat("int8", (1000, 1000)), BF16, 3, 5, 37),
+        (WeightFormat("uint4b8", (3, 7)), F32, 290, 70, 30),  # a byte in two blocks, and two bands of tiles
+    ],
+    ids=str,
+)
+def test_packed_tiles_and_splits(backend, device, form, dtype, rows, outputs, inputs):
+    x, weight, bias = torch.randn(rows, inputs).to(dtype), packed(form, outputs, inputs), torch.randn(outputs).to(dtype)
+    out = backend.linear(moved(embedded(x), device), on(device, weight), bias.to(device))
+    assert_product(out, x, weight, bias=bias)
+
+
+@pytest.mark.parametrize(("rows", "inputs"), [(7, 64), (7, 512), (200, 64)], ids=["few", "split", "many"])
+def test_an_expert_that_does_not_exist_gives_nan(backend, device, rows, inputs):
+    x, weight = torch.randn(rows, inputs).to(BF16), packed(INT4, 3, 20, inputs)
+    experts = torch.tensor([0, 3, -1, 0] + [2] * (rows - 4))
+    exists = (experts >= 0) & (experts < 3)
+    for held in on(device, weight), reference.dequantize(weight, BF16).to(device):
+        out = backend.routed_linear(x.to(device), held, experts.to(device)).cpu()
+        assert out[~exists].isnan().all()
+        assert_product(out[exists], x[exists], weight, experts[exists])
+
+
+def test_the_padding_of_a_tile_does_not_overflow(backend, device):
+    """It has code 0, which stands for -128, and fp16 cannot hold that times this scale."""
+    form = WeightFormat("uint8b128", (1, 128))
+    weight = Packed(torch.full((1, 32), 129, dtype=torch.uint8), torch.tensor([[1000.0]]), form)
+    assert backend.linear(torch.ones(1, 32, dtype=F16, device=device), on(device, weight), None).item() == 32000
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_fp8_experts_by_their_own_entry_point(backend, device):
+    weight = packed(WeightFormat("e4m3", (28, 20), parts=2), 3, 2 * 30, 50)
+    weight.codes[2, 7, 9] = 127  # NaN
+    x, experts = torch.randn(5, 50).to(BF16), torch.tensor([2, 0, 0, 1, 2])
+    operands = (part.to(device) for part in (x, weight.codes.view(FP8), experts, weight.scales.view(F32)))
+    assert_product(backend.routed_fp8_linear(*operands, (28, 20), 2), x, weight, experts)
+
+
+def test_a_weights_first_launch_compiles_for_every_batch(backend, device, monkeypatch):
+    launched = []
+    monkeypatch.setattr("mixpass.kernels.gpu.linear.compiled", set())
+    monkeypatch.setattr("mixpass.kernels.gpu.linear.launch", lambda _, grid, tile, *__: launched.append((tile, grid)))
+    weight = on(device, packed(INT4, 64, 1024))
+    backend.linear(torch.empty(10**5, 1024, dtype=BF16, device=device), weight, None)
+    first = {tile for tile, _ in launched}
+    launched.clear()
+    for rows in 1, 100:
+        backend.linear(torch.empty(rows, 1024, dtype=BF16, device=device), weight, None)
+    assert {tile for tile, _ in launched} == first and settings.SUM_PARTS in first and len(first) == 3
+    assert all(grid[0] for _, grid in launched)
+
+
+def test_operands_that_do_not_fit_a_packed_weight_are_refused(backend, device):
+    x, weight = torch.ones(2, 64, device=device), on(device, packed(INT4, 3, 8, 64))
+    one = weight.expert(0)
+    for words, call in [
+        ("needs bytes and scales", lambda: backend.linear(x, one._replace(scales=one.scales[:, :1]), None)),
+        ("call for", lambda: backend.linear(x[:, :32], one, None)),
+        ("call for", lambda: backend.routed_linear(x, weight, torch.tensor([0], device=device))),
+        ("bias", lambda: backend.linear(x, one, x[0])),
+        ("rank", lambda: backend.linear(x, weight, None)),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            call()
+
+
+@pytest.mark.parametrize("count", [0, 1, 2 * settings.CHECKSUM.columns + 5])
+def test_checksums_programs_add_up_to_the_twins(backend, device, count):
+    words = torch.randint(-(2**31), 2**31, (count,), dtype=torch.int32)
+    assert torch.equal(backend.checksum(words.to(device)).cpu(), reference.checksum(words))

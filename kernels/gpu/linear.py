@@ -1,0 +1,144 @@
+"""The matmul kernel, for packed dense weights and for all experts. Weights are widened in registers."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mixpass.kernels.gpu import settings
+from mixpass.kernels.gpu.dequantize import load_weights, stored
+from mixpass.kernels.gpu.launch import Strided, card_of, launch, strided
+from mixpass.kernels.gpu.numerics import cast, dot, widen
+from mixpass.kernels.gpu.tiles import padded, row_starts, within
+from mixpass.kernels.weights import Packed, Weight
+
+BAND = tl.constexpr(8)  # So many tiles of rows run side by side, and share the weights in the L2 cache.
+
+compiled: set[Hashable] = set()  # the kinds of launch whose kernels are all compiled
+
+
+class Routes(NamedTuple):
+    """Expert `e` has rows `order[bounds[e]:bounds[e + 1]]`."""
+
+    order: Any
+    bounds: Any
+
+
+@triton.jit
+def _routed_rows(routes: Routes, number: tl.tensor, experts: tl.constexpr, tile: tl.constexpr) -> tl.tuple:
+    """A tile's expert, its first place in `routes.order`, and the end of its expert's places.
+
+    Tiles are numbered expert after expert. Past the last one, all three are 0.
+    """
+    every = tl.arange(0, padded(experts))
+    firsts = tl.load(routes.bounds + every, every < experts, other=0)
+    ends = tl.load(routes.bounds + every + 1, every < experts, other=0)
+    tiles = tl.cdiv(ends - firsts, tile.rows)
+    own = number - (tl.cumsum(tiles, axis=0) - tiles)
+    found = (own >= 0) & (own < tiles)
+    top = tl.sum(tl.where(found, firsts + own * tile.rows, 0))
+    return tl.sum(tl.where(found, every, 0)).to(tl.int64), top, tl.sum(tl.where(found, ends, 0))
+
+
+@triton.jit(do_not_specialize=["bias", "count"])
+def linear_kernel(
+    out: tl.tensor,
+    parts: tl.tensor,
+    x: Strided,
+    count: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    routes: Routes,
+    shape: tl.constexpr,
+    tile: tl.constexpr,
+) -> None:
+    """The grid is (tiles of the output, splits of the inputs). Several splits write parts [T, splits, out] in fp32."""
+    across: tl.constexpr = (shape.outputs + tile.columns - 1) // tile.columns
+    first, place = tl.program_id(0) // (BAND * across) * BAND, tl.program_id(0) % (BAND * across)
+    band = tl.minimum(BAND, tl.num_programs(0) // across - first)
+    number, columns = first + place % band, place // band * tile.columns + tl.arange(0, tile.columns)
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    if routes is None:
+        expert, top, end = tl.cast(0, tl.int64), number * tile.rows, count
+    else:
+        expert, top, end = _routed_rows(routes, number, shape.experts, tile)
+    if top >= end:
+        return
+    rows = top + tl.arange(0, tile.rows)
+    valid = rows < end
+    rows = rows.to(tl.int64) if routes is None else tl.load(routes.order + rows, valid, other=0)
+    x_starts = row_starts(x, rows, 0)[:, None]
+    # The weights are the left operand, since wgmma takes only that one from registers.
+    total = tl.full((tile.columns, tile.rows), 0, tl.float32)
+    for turn in range(split, tl.cdiv(shape.inputs, tile.step), splits):
+        inner = turn * tile.step + tl.arange(0, tile.step)
+        inputs = tl.load(x_starts + inner[None, :], valid[:, None] & within(inner, shape.inputs)[None, :], other=0.0)
+        weights = load_weights(weight, scales, expert, columns, turn, inputs.dtype, shape, tile.step)
+        total = dot(weights, inputs.T, total)
+    in_width = within(columns, shape.outputs)
+    if bias is not None:
+        total += widen(tl.load(bias + columns, in_width & (split == 0), other=0.0))[:, None]
+    places = (rows * splits + split)[None, :] * shape.outputs + columns[:, None]
+    wanted = in_width[:, None] & valid[None, :]
+    if splits == 1:
+        tl.store(out + places, cast(total, out.dtype.element_ty), wanted)
+    else:
+        tl.store(parts + places, total, wanted)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def sum_parts_kernel(
+    out: tl.tensor, parts: tl.tensor, splits: tl.tensor, outputs: tl.constexpr, tile: tl.constexpr
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * tile.columns + tl.arange(0, tile.columns)
+    every = tl.arange(0, tile.step)[:, None]
+    some = tl.load(parts + (row * splits + every) * outputs + columns, (every < splits) & (columns < outputs), other=0)
+    tl.store(out + row * outputs + columns, cast(tl.sum(some, axis=0), out.dtype.element_ty), columns < outputs)
+
+
+def matmul(x: Tensor, weight: Weight, bias: Tensor | None, routes: Routes | None) -> Tensor:
+    """`linear`, or with `routes` `routed_linear`. A row that no expert has gives NaN."""
+    (data, scales, shape), card = stored(weight), card_of(x.device)
+    if len(weight.shape) != (3 if routes else 2):
+        raise ValueError(f"a weight {list(weight.shape)} has the wrong rank for this kernel")
+    if bias is not None and bias.shape != (shape.outputs,):
+        raise ValueError(f"a bias {list(bias.shape)} does not fit a weight {list(weight.shape)}")
+    x_rows = strided(x, len(routes.order if routes else x), shape.inputs)
+    bias = None if bias is None else bias.contiguous()
+
+    def run(count: int, tile: settings.Settings) -> Tensor:
+        # Each expert in use may end in a partial tile.
+        tiles = count // tile.rows + min(shape.experts, count) if routes else triton.cdiv(count, tile.rows)
+        programs = tiles * triton.cdiv(shape.outputs, tile.columns)
+        splits = settings.input_splits(card, tile, programs, shape.inputs)
+        summed = splits > 1 or not count  # A call on no rows is for compiling.
+        out = x.new_empty(count, shape.outputs)
+        parts = x.new_empty((count, splits, shape.outputs) if summed else 1, dtype=torch.float32)
+        if routes:
+            (parts if summed else out).fill_(torch.nan)
+        launch(linear_kernel, (programs, splits), tile, out, parts, x_rows, count, data, scales, bias, routes, shape)
+        if summed:
+            grid = count, triton.cdiv(shape.outputs, settings.SUM_PARTS.columns)
+            launch(sum_parts_kernel, grid, settings.SUM_PARTS, out, parts, splits, shape.outputs)
+        return out
+
+    few, many = settings.for_linear(card, shape, x.dtype)
+    # Triton compiles a kernel at its first launch, and no later batch may have to wait for that.
+    if (kind := (card, x.device, x.dtype, shape, bias is None, routes is None)) not in compiled:
+        run(0, few)
+        run(0, many)
+        compiled.add(kind)
+    return run(len(x), few if len(x) <= settings.FEW_ROWS * shape.experts else many)
+
+
+def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    return matmul(x, weight, bias, None) if isinstance(weight, Packed) else F.linear(x, weight, bias)
+
+
+def linears(x: Tensor, weights: Sequence[Weight], biases: Sequence[Tensor | None]) -> list[Tensor]:
+    return [linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
