@@ -98,7 +98,7 @@ def placement_of(model: nn.Module) -> Placement:
 
 
 def stored_weights(model: nn.Module, skipped: Container[str] = ()) -> Iterator[Tensor]:
-    """Every parameter and buffer that this process holds, but for those paths. Offloaded ones are read one at a time."""
+    """The parameters and buffers that this process holds, less those paths. Offloaded ones are read one at a time."""
     offloaded = offloaded_weights(dict(model.named_modules()))
     for path, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
         if path not in skipped:

@@ -79,6 +79,17 @@ def test_check_exits_by_the_threshold(folder, capsys, cache, status):
     assert (rows["prefill"] == rows["decode"] == rows["unmodified"]) is (cache == "auto")
 
 
+def test_check_shows_what_the_weights_cost(folder, capsys):
+    costs = {}
+    for weights in "int8", "int4":
+        flags = ["--tokens", "40", "--weights", weights, "--kv-cache-dtype", "auto", "--max-kl", "0.002"]
+        assert main(["check", folder, *flags, *QUICK]) == (weights == "int4")
+        rows = {line.split()[0]: line.split()[1:] for line in capsys.readouterr().out.splitlines()}
+        assert rows[weights] == rows["prefill"] == rows["decode"] != rows["unmodified"]
+        costs[weights] = float(rows[weights][0])
+    assert costs["int4"] > 10 * costs["int8"] > 0
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Sequence
 
 from mixpass.cli.arguments import parse
-from mixpass.cli.tokenizer import pass_over_tokenizer
 from mixpass.errors import MixpassError
 
 INTERRUPTED = 130
@@ -14,8 +13,6 @@ INTERRUPTED = 130
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(argv)
     try:
-        if arguments.command == "explain":
-            pass_over_tokenizer(arguments, "explain reads no text")
         return int(importlib.import_module(f"mixpass.cli.{arguments.command}").run(arguments))
     except (MixpassError, OSError) as error:
         print(f"mixpass: {error}", file=sys.stderr)

@@ -11,6 +11,8 @@ from mixpass.cli import bench_flags, serve_flags
 from mixpass.cli.flags import add_model, add_options, count, keep_abbreviations
 from mixpass.config import Options
 
+MAX_KL = {None: 0.02, "int8": 0.02, "int4": 0.25}  # of `check`, by --weights
+
 
 def compile_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Those that were given, checked before any model is loaded."""
@@ -46,12 +48,16 @@ def _make_parser() -> argparse.ArgumentParser:
     explain = commands.add_parser("explain", help="show what matches in each layer; exit 1 if the model is refused")
     add_model(explain)
 
-    check = commands.add_parser("check", help="measure what the fp8 cache costs; exit 1 past the threshold")
+    check = commands.add_parser(
+        "check", help="measure what the fp8 cache and --weights cost; exit 1 past the threshold"
+    )
     add_model(check)
     check.add_argument("--text", type=Path, help="a UTF-8 file; default: prose from Python's own documentation")
     tokens = check.add_argument("--tokens", type=count, default=768, metavar="N", help="of the text; default: 768")
     keep_abbreviations(check, tokens, "--to", "--tok", "--toke", "--token")
-    check.add_argument("--max-kl", type=float, default=0.02, help="mean nats a token; default: %(default)s")
+    check.add_argument(
+        "--max-kl", type=float, help=f"mean nats a token; default: {MAX_KL[None]}, or {MAX_KL['int4']} in int4"
+    )
     add_options(check)
 
     bench_flags.add(commands.add_parser("bench", help="replay timed arrivals, and report throughput and latency"))

@@ -5,9 +5,11 @@ import argparse
 import mixpass
 from mixpass.cli.loading import load_model
 from mixpass.cli.progress import waiting
+from mixpass.cli.tokenizer import pass_over_tokenizer
 
 
 def run(arguments: argparse.Namespace) -> int:
+    pass_over_tokenizer(arguments, "explain reads no text")
     model = load_model(arguments)
     with waiting("Tracing"):
         report = mixpass.explain(model)

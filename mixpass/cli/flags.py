@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from mixpass.config import CHOICES, OPTIONAL_SIZES, SIZES, SWITCHES
+from mixpass.config import CHOICES, OPTIONAL_SIZES, SIZES, SWITCHES, WEIGHTS
 
 
 def count(text: str) -> int:
@@ -61,7 +61,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype", choices=["auto", "float32", "bfloat16", "float16"], default="auto", help="of the weights"
     )
-    parser.add_argument("--weights", choices=["int8", "int4"], help="pack a plain checkpoint's weights while it loads")
+    parser.add_argument("--weights", choices=WEIGHTS, help="pack a plain checkpoint's weights while it loads")
     parser.add_argument("--tokenizer", metavar="NAME_OR_FOLDER", help="default: MODEL's own")
     parser.add_argument("--chat-template", type=Path, metavar="FILE", help="Jinja, in place of the tokenizer's")
     parser.add_argument(

@@ -29,6 +29,10 @@ def _routed(build: Builder, match: ExpertsMatch, backend: str) -> Node:
     return build(ops.routed_matmul, x, *_stored(weight), experts, None, backend)
 
 
+def _has_kernel(match: LinearMatch, backend: str) -> bool:
+    return value(match.x).dtype in KERNEL_DTYPES and (backend == "cpu" or match.weight.target is ops.dequantize)
+
+
 def _dense(build: Builder, match: LinearMatch, backend: str, result: Any) -> Node:
     weight, scales, form = _stored(match.weight)
     results = build(ops.dense_matmul, match.x, [weight], [scales], form, [match.bias], backend, example=[result])
@@ -45,9 +49,8 @@ def route_linears(graph: Graph, backend: str, report: Report | None = None) -> N
         with build.before(node):
             if experts := match_experts(node):
                 replace(node, build.reshape(_routed(build, experts, backend), *shape(node)))
-            elif (linear := match_linear(node)) and value(node).dtype in KERNEL_DTYPES:
-                if backend == "cpu" or linear.weight.target is ops.dequantize:
-                    replace(node, _dense(build, linear, backend, value(node)))
+            elif (linear := match_linear(node)) and _has_kernel(linear, backend):
+                replace(node, _dense(build, linear, backend, value(node)))
     prune(graph)
     for node in graph.find_nodes(op="call_function", target=ops.dequantize):
         if value(node).ndim > 2:

@@ -118,7 +118,7 @@ def format_of(weight: StoredWeight, outputs: int, inputs: int, declared: list[tu
                 f"{data.key} has shape {list(data.shape)}, where the config calls for {[outputs, inputs]}"
             )
         return PLAIN
-    by_width = {
+    by_width: dict[str, dict[float, str]] = {
         "F8_E4M3": {inputs: "e4m3"},
         "I32": {-(inputs // -8): "uint4b8", -(inputs // -4): "uint8b128"},
         "I8": {inputs / 2: "e2m1", inputs: "int8"},

@@ -101,8 +101,8 @@ def _loaded(read: Reader, conversion: Conversion, parameters: list[Tensor], kern
             (each.codes, _with_blocks(each.scales, *blocks)) if type(each) is Packed else (each,) for each in parts
         ]
         for result, shard, own in zip(results, shards, zip(*pieces, strict=True), strict=True):
-            whole = torch.cat(own) if len(own) > 1 else own[0]  # type: ignore[arg-type]
-            (result[place] if result.ndim == 3 else result).copy_(whole[shard[-2:]])  # type: ignore[call-overload]
+            whole = torch.cat(own) if len(own) > 1 else own[0]
+            (result[place] if result.ndim == 3 else result).copy_(whole[shard[-2:]])
     return results
 
 

@@ -8,9 +8,12 @@ import psutil
 import torch
 
 from mixpass.errors import ConfigError
-from mixpass.hf.packed_modules import CODES
 
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+class TooLarge(ConfigError):
+    shortfall: str
 
 
 def free_bytes(device: torch.device) -> float:
@@ -32,14 +35,13 @@ def check_fits(model: Any, device_map: Any, weights: str | None) -> None:
             needed[torch.device(place)] += weight.nbytes
     for device, size in needed.items():
         if device.type in ("cpu", "cuda") and size > (free := free_bytes(device)):
-            packed = any(path.endswith(CODES) for path, _ in model.named_parameters())
+            shortfall = f"its weights need {size / 1e9:,.3g} GB on {device}, where {free / 1e9:,.3g} GB are free"
             fewer_bits = (
-                "--weights int4 is the smallest format"
-                if weights == "int4"
-                else '--weights int4 (weights="int4") packs '
-                + ("8-bit weights into about half of that" if packed else "16-bit weights into under a third of that")
+                "is the smallest format" if weights == "int4" else '(weights="int4") takes under 5 bits a weight'
             )
-            raise ConfigError(
-                f"its weights need {size / 1e9:,.3g} GB on {device}, where {free / 1e9:,.3g} GB are free. {fewer_bits}, "
-                "and --device-map auto with --offload-folder leaves what does not fit on disk"
+            error = TooLarge(
+                f"cannot load {model.name_or_path}: {shortfall}. --weights int4 {fewer_bits}, and --device-map auto "
+                "with --offload-folder leaves what does not fit on disk"
             )
+            error.shortfall = shortfall
+            raise error

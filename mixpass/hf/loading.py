@@ -10,6 +10,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTr
 from mixpass.config import WEIGHTS
 from mixpass.errors import ConfigError
 from mixpass.hf.checkpoint import declared_blocks
+from mixpass.hf.footprint import TooLarge
 from mixpass.hf.quantizer import PackingConfig
 
 HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -21,7 +22,7 @@ SHOWN_KEYS = 3
 def _class_and_config(name: str | os.PathLike[str], keywords: dict[str, Any]) -> tuple[Any, Any]:
     """It takes the config's own fields out of `keywords`."""
     hub = {key: keywords[key] for key in HUB_KEYWORDS if key in keywords}
-    config = keywords.pop("config", None) or name
+    config: Any = keywords.pop("config", None) or name
     given = isinstance(config, PreTrainedConfig)
     fields = config.to_dict() if given else PreTrainedConfig.get_config_dict(config, **hub)[0]
     if not fields:
@@ -71,6 +72,8 @@ def load_model(name: str | os.PathLike[str], weights: str | None = None, backend
         loader, config = _class_and_config(name, keywords)
         _use_packing(config, weights, backend, keywords)
         model, loaded = loader.from_pretrained(name, config=config, output_loading_info=True, **keywords)
+    except TooLarge:
+        raise
     except (OSError, ValueError, TypeError, RuntimeError, ImportError, SafetensorError) as error:
         raise ConfigError(f"cannot load {name}: {error}") from error
     if missing := sorted(loaded["missing_keys"]):

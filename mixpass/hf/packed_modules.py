@@ -93,7 +93,7 @@ def make_packed(module: Any, name: str, form: WeightFormat, backend: str) -> Non
     """Replaces the parameter of a module that is yet to be loaded with empty codes and scales."""
     plain = module._parameters.pop(name)
     if not isinstance(module, PackedModule):
-        module.__class__ = _packed_class(type(module))
+        module.__class__ = _packed_class(module.__class__)
         module.weight_formats, module.weight_dtype, module.weight_backend = {}, plain.dtype, backend
     module.weight_formats[name], module._buffers[name] = str(form), None
     *stack, outputs, inputs = plain.shape

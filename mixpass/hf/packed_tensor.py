@@ -74,7 +74,7 @@ class PackedTensor(Tensor):
         return function(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return cls.__torch_function__(function, types, args, kwargs)
 
 
@@ -104,7 +104,7 @@ class _Product(torch.autograd.Function):
             return ops.routed_matmul(exact, codes, scales, form, experts, None, kernels).to(x.dtype)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         weight, experts, backend = ctx.saved
         if experts is None:
             return gradient @ _widened(weight, gradient.dtype, backend), None, None, None

@@ -1,11 +1,11 @@
 """mixpass's quantizer for `from_pretrained`. It plans each weight's format from the files, before any is read."""
 
 import copy
+import fnmatch
 import functools
 import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -75,7 +75,7 @@ def _for_shards(form: WeightFormat, model: Any, path: str, shape: torch.Size) ->
     if sharding is None or (sharding.tp_size or 1) == 1:
         return form
     plan = model.tp_plan | (sharding.tp_plan if isinstance(sharding.tp_plan, dict) else {})
-    style = next((style for name, style in plan.items() if fnmatchcase(path, f"{name}.weight")), "")
+    style = next((style for name, style in plan.items() if fnmatch.fnmatchcase(path, f"{name}.weight")), "")
     height, width = (
         math.gcd(block, size, -(size // -sharding.tp_size)) if axis in style else block
         for axis, block, size in zip(("colwise", "rowwise"), form.block, shape[-2:], strict=True)
@@ -83,11 +83,20 @@ def _for_shards(form: WeightFormat, model: Any, path: str, shape: torch.Size) ->
     return replace(form, block=(height, width))
 
 
+def _extend_parallel_plans(model: Any) -> None:
+    """A rule that names a parameter, as those for experts do, now goes for its codes and scales."""
+    paths = [path for path, _ in model.named_parameters()]
+    for plan in filter(None, (model._tp_plan, getattr(model, "_ep_plan", None))):
+        for rule in [rule for rule in plan if fnmatch.filter(paths, rule + CODES)]:
+            style = plan[rule] if fnmatch.filter(paths, rule) else plan.pop(rule)
+            plan |= {rule + CODES: style, rule + SCALES: style}
+
+
 def _compressed_tensors_config(model: Any, formats: dict[str, WeightFormat]) -> dict[str, Any]:
     """transformers gives all routed experts the scheme of the group that targets every Linear."""
     modules = {path: model.get_submodule(path.rpartition(".")[0]) for path in formats}
     of_experts = {form for path, form in formats.items() if holds_experts(modules[path])}
-    groups = {}
+    groups: dict[str, Any] = {}
     for form in sorted(dict(Counter(formats.values()).most_common()), key=lambda form: form not in of_experts):
         own = sorted({path.rpartition(".")[0] for path in formats if formats[path] == form})
         scheme = {"type": "int", "num_bits": 8 // form.per_byte, "symmetric": True, "dynamic": False}
@@ -122,7 +131,7 @@ class PackingQuantizer(HfQuantizer):
 
     def update_weight_conversions(self, transforms: list[Any], *_: Any) -> list[Any]:
         """transformers calls this on the empty model, before it shards and places it."""
-        model, config = vars(self).pop("_model"), self.quantization_config
+        model, config, self._model = self._model, self.quantization_config, None
         files = [file for file in self._files if file.endswith(".safetensors")]
         if not files and (config.weights or config.stored):
             raise ConfigError("packed weights are read from safetensors files, and this checkpoint has none")
@@ -131,11 +140,9 @@ class PackingQuantizer(HfQuantizer):
         if config.weights and not self._formats:
             raise ConfigError(f'weights="{config.weights}" can pack no weight of this model: no width fits a group')
         for path in self._formats:
-            owner, _, name = path.rpartition(".")
+            owner, name = path.rsplit(".", 1)
             make_packed(model.get_submodule(owner), name, conversions[path].held, config.backend)
-            for plan in filter(None, (model._tp_plan, getattr(model, "_ep_plan", None))):
-                for rule in [rule for rule in plan if fnmatchcase(path, rule) and rule.endswith(name)]:
-                    plan |= dict.fromkeys([rule + CODES, rule + SCALES], plan[rule])
+        _extend_parallel_plans(model)
         check_fits(model, self._device_map, config.weights)
         kernels = functools.partial(load_backend, "reference" if config.backend == "reference" else "cpu")
         return [Packer(conversions, kernels, as_stored=not config.weights), *transforms] if conversions else transforms

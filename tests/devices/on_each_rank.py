@@ -18,11 +18,12 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 import mixpass
 from mixpass import ops
 from mixpass.compiler import capture
+from mixpass.hf.loading import load_model
 from mixpass.kernels.layout import CacheLayout
 from mixpass.patterns.graph import arguments
 from mixpass.runtime import probe, runner
 from tests import oracle
-from tests.agreement import PROMPTS
+from tests.agreement import EXACT, PROMPTS
 
 FOLDER, QUESTIONS = Path(sys.argv[1]), sys.argv[2:]
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -180,6 +181,26 @@ def sparse_attention_in_fp8():
     assert_generates_as(fast, load("sparse"))
 
 
+def packed_weights():
+    """Shards of 48 columns cut the groups of 32, and every shard cuts a block of 28 by 20."""
+    for name, weights in ("moe", "int4"), ("ragged", None):
+        sharding = DistributedConfig(tp_plan="auto", ep_size=2)
+        fast = mixpass.load(FOLDER / name, weights, distributed_config=sharding, **EXACT | {"backend": "cpu"})
+        (dense, sparse, _), whole = fast.model.layers, load_model(FOLDER / name, weights)
+        for each in (
+            dense.mlp.up_proj.weight_packed,
+            dense.mlp.down_proj.weight_packed,
+            sparse.mlp.experts.down_proj_packed,
+        ):
+            assert each.to_local().numel() * 2 == each.numel()
+        assert skips_the_other_ranks_experts(fast)
+        assert_generates_as(fast, whole)
+        fast.save_pretrained(FOLDER / f"{name}-saved")
+        torch.testing.assert_close(
+            load_model(FOLDER / f"{name}-saved").state_dict(), whole.state_dict(), atol=0, rtol=0
+        )
+
+
 def main():
     with mock.patch.object(sys, "exit") as leave:
         own = example("data_parallel", FOLDER / "prompts.jsonl", "--model", FOLDER / "moe")
@@ -200,6 +221,7 @@ def main():
     refuses_on_every_rank(fast)
     fails_on_every_rank(fast, whole)
     sparse_attention_in_fp8()
+    packed_weights()
     dist.destroy_process_group()
 
 

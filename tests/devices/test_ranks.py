@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers.distributed import DistributedConfig
 
 from tests import oracle, test_checkpoints
+from tests.hf import released
 from tests.test_cli import byte_tokenizer
 
 ROOT = Path(__file__).parents[2]
@@ -49,6 +50,7 @@ def test_two_ranks(tmp_path, monkeypatch):
         tokenizer.save_pretrained(tmp_path / name)
     monkeypatch.setattr(test_checkpoints, "BLOCK", BLOCK)
     save_in_fp8(tmp_path / "sparse", tmp_path / "fp8")
+    released.release(models["moe"], tmp_path / "ragged", *released.RELEASES["fp8"][1:])
     lines = map(json.dumps, [*QUESTIONS, NOT_TEXT])
     (tmp_path / "prompts.jsonl").write_text("\r\n\r\n".join(lines), encoding="utf-8-sig", newline="")
 

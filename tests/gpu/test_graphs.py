@@ -8,9 +8,11 @@ import pytest
 import torch
 
 import mixpass
+from mixpass.hf.loading import load_model
 from mixpass.runtime import graphs
 from tests import oracle, zoo
 from tests.hardware import DEVICE, model_on_device
+from tests.hf import released
 
 
 class PythonRecorder:
@@ -57,6 +59,20 @@ def test_padded_replays_give_the_models_logits(captures, name, page_size):
     expected = [oracle.greedy(model, *case) for case in zip(batch, new, strict=True)]
     oracle.assert_same(together(engine, batch, new), expected)
     assert 3 <= len(captures) <= engine.stats.steps / 3
+
+
+def test_packed_weights(captures, tmp_path):
+    """The graphs go on reading the up-projection, which is widened once, in a second call."""
+    twin = released.release(oracle.shared_model("deepseek_v3"), tmp_path / "fp8", *released.RELEASES["fp8"][1:])
+    engine, batch, new = (
+        with_graphs(load_model(tmp_path / "fp8", device_map=DEVICE)).engine,
+        oracle.prompts(2, 3),
+        (4, 4),
+    )
+    expected = [oracle.greedy(twin.to(DEVICE), *case) for case in zip(batch, new, strict=True)]
+    for _ in range(2):
+        oracle.assert_same(together(engine, batch, new), expected)
+    assert len(captures) == 1
 
 
 def test_padding_on_the_triton_kernels_and_the_fp8_cache(captures):

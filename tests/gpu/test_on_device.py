@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import mixpass
+from mixpass.hf.loading import load_model
 from tests import oracle, zoo
 from tests.hardware import DEVICE, model_on_device
 from tests.test_checkpoints import as_on_a_gpu, experts_layer
@@ -49,6 +50,14 @@ def test_fp8_weights():
     fast = oracle.exact(as_on_a_gpu(plain).to(DEVICE), backend="triton")
     expected = [oracle.greedy(plain.to(DEVICE), prompt, 4) for prompt in batch]
     oracle.assert_same(oracle.staggered(fast.engine, batch, 4), expected)
+
+
+@pytest.mark.parametrize("weights", ["int4", "int8"])
+def test_packed_weights_with_inductor_and_graphs(tmp_path, weights):
+    zoo.build("deepseek_v3").save_pretrained(tmp_path)
+    fast = mixpass.load(tmp_path, weights, device_map=DEVICE, kv_cache_dtype="auto", cuda_graphs=True)
+    twin, batch = load_model(tmp_path, weights, "reference", device_map=DEVICE), oracle.prompts(9, 4)
+    oracle.assert_same(oracle.staggered(fast.engine, batch, 4), [oracle.greedy(twin, prompt, 4) for prompt in batch])
 
 
 def test_a_seed_gives_the_same_tokens_beside_any_neighbours():

@@ -1,0 +1,39 @@
+import warnings
+
+import pytest
+import torch
+
+import mixpass
+from tests import oracle
+
+
+class Experts(torch.nn.Module):
+    def __init__(self, between):
+        super().__init__()
+        self.weight, self.between = torch.nn.Parameter(torch.randn(4, 64, 64) / 8), between
+
+    def forward(self, x, chosen, shares):
+        weights = self.between(self.weight[chosen[:, 0]])
+        return torch.bmm(weights, x[..., None].to(weights.dtype))[..., 0].to(x.dtype) * shares[:, :1]
+
+
+def with_experts(between):
+    model = oracle.one_layer(first_k_dense_replace=0)
+    torch.manual_seed(0)
+    model.model.layers[0].mlp.experts = Experts(between)
+    return model
+
+
+def test_experts_that_match_say_nothing():
+    model = with_experts(lambda weights: weights)
+    assert "slow" not in str(mixpass.explain(model))
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        oracle.assert_generates_alike(model)
+
+
+def test_experts_that_do_not_match_are_shown_and_still_right():
+    model = with_experts(lambda weights: weights.double())
+    report = mixpass.explain(model)
+    assert report.supported and "layers.0.mlp.experts: slow: its experts do not match the routed op" in str(report)
+    with pytest.warns(UserWarning, match=r"layers\.0\.mlp\.experts will be slow.*_to_copy.*0\.0164 MB"):
+        oracle.assert_generates_alike(model)
