@@ -17,10 +17,17 @@ from mixpass.kernels.gpu.prefill import prefill_shape
 from mixpass.kernels.gpu.settings import AttentionShape
 from mixpass.kernels.interface import PagedKeys, Rows, WorkspaceKeys
 from mixpass.kernels.layout import FP8, CacheLayout, CompactLayout, Layout
+from mixpass.kernels.weights import Packed, WeightFormat
 
 PAGE, CHECKED_ROWS = 64, 4
 PEER_ROWS = 1024  # keeps the keys that a peer gathers below 2**31 elements
 LATENT, COMPACT, INDEX_KEYS = CacheLayout(512, 64, FP8), CompactLayout(512, 64, PAGE), CacheLayout(128, 0, FP8)
+FORMATS = {
+    "FP8": WeightFormat("e4m3", (128, 128), torch.float32),
+    "FP4": WeightFormat("e2m1", (1, 32), torch.float8_e8m0fnu),
+    "INT4": WeightFormat("uint4b8", (1, 32), torch.bfloat16),
+    "INT8": WeightFormat("uint8b128", (1, 32), torch.bfloat16),
+}
 
 Call = Callable[[], Tensor]
 Keys = Callable[[slice], Tensor]  # of some tokens, [tokens, keys, width] in bf16
@@ -222,6 +229,47 @@ def experts(rows: int, count: int, outputs: int, inputs: int) -> Case:
     )
 
 
+def _packed(form: WeightFormat, count: int, outputs: int, inputs: int) -> Packed:
+    codes = torch.randint(256, (count, outputs, inputs // form.per_byte), dtype=torch.uint8)
+    if form.codes == "e4m3":
+        codes &= 0xFE  # so that none is NaN
+    scales = (torch.rand(count, *form.scale_shape(outputs, inputs)) + 0.1) / 100
+    return Packed(codes, scales.to(form.scale_dtype), form)
+
+
+def packed_linear(form: WeightFormat, rows: int, count: int, outputs: int, inputs: int) -> Case:
+    """Of `count` experts, or with a count of 1 of a dense weight."""
+    x, weight, routes = _random(rows, inputs), _packed(form, count, outputs, inputs), torch.randperm(rows) % count
+    one = weight.expert(0)
+    return Case(
+        lambda: backend.linear(x, one, None) if count == 1 else backend.routed_linear(x, weight, routes),
+        lambda: reference.routed_linear(x[:CHECKED_ROWS], weight, routes[:CHECKED_ROWS]),
+        flops=2 * rows * outputs * inputs,
+        bytes=min(rows, count) * (one.codes.nbytes + one.scales.nbytes) + x.nbytes + 2 * rows * outputs,
+    )
+
+
+def dequantize(form: WeightFormat, outputs: int, inputs: int) -> Case:
+    weight = _packed(form, 1, outputs, inputs)
+    return Case(
+        lambda: backend.dequantize(weight, torch.bfloat16),
+        lambda: reference.dequantize(weight, torch.bfloat16),
+        flops=0,
+        bytes=weight.codes.nbytes + weight.scales.nbytes + 2 * outputs * inputs,
+    )
+
+
+def checksum(count: int) -> Case:
+    """The sum is compared byte by byte, since the whole of it would hide an error in its low bits."""
+    words = torch.randn(count).view(torch.int32)
+    return Case(
+        lambda: backend.checksum(words)[None].view(torch.uint8),
+        lambda: reference.checksum(words)[None].view(torch.uint8),
+        flops=0,
+        bytes=words.nbytes,
+    )
+
+
 class Entry(NamedTuple):
     name: str
     real: Callable[[], Case]
@@ -268,4 +316,24 @@ ENTRIES = [
     Entry("write the cache, 8k tokens", case(write_cache, 8192), case(write_cache, 2)),
     Entry("64 experts of V2-Lite, 768 rows", case(experts, 768, 64, 2816, 2048), case(experts, 4, 2, 16, 16)),
     Entry("64 experts of V2-Lite, 48k rows", case(experts, 49152, 64, 2816, 2048)),
+    Entry(
+        "dequantise FP8, 7k by 16k",
+        case(dequantize, FORMATS["FP8"], 7168, 16384),
+        case(dequantize, FORMATS["FP8"], 8, 32),
+    ),
+    Entry("checksum, 512 MB", case(checksum, 1 << 27), case(checksum, 100)),
+]
+# The real and the tiny sizes of `packed_linear`. The weights are V3's `o_proj`, and an eighth of its experts.
+PACKED = {
+    "dense 7k by 16k, 1 row": ((1, 1, 7168, 16384), (1, 1, 16, 32)),
+    "dense 7k by 16k, 16 rows": ((16, 1, 7168, 16384), None),
+    "dense 7k by 16k, 4k rows": ((4096, 1, 7168, 16384), None),
+    "32 experts of V3, 8 rows": ((8, 32, 4096, 7168), (2, 2, 16, 32)),
+    "32 experts of V3, 128 rows": ((128, 32, 4096, 7168), None),
+    "32 experts of V3, 8k rows": ((8192, 32, 4096, 7168), None),
+}
+ENTRIES += [
+    Entry(f"{name}, {load}", case(packed_linear, form, *real), tiny and case(packed_linear, form, *tiny))
+    for name, form in FORMATS.items()
+    for load, (real, tiny) in PACKED.items()
 ]
