@@ -1,6 +1,7 @@
 """Arithmetic that gives the same result compiled and interpreted.
 
-The interpreter cannot compute in bf16, and truncates where it should round. Only this file knows which is running.
+The interpreter cannot compute in bf16, and truncates where it should round. Only this file and `codes.py` know
+which is running.
 """
 
 import torch
