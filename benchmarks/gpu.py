@@ -26,7 +26,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(1, str(ROOT))
 
 STAGES = {  # the function, and its share of the time; what a stage leaves goes to the next
-    "kernels": ("gpu_kernels.rates", 6),
+    "kernels": ("gpu_kernels.rates", 10),
     "engine-tests": ("gpu_tests.engine", 9),
     "generate": ("gpu_engine.against_transformers", 11),
     "kernel-tests": ("gpu_tests.kernels", 9),

@@ -1,8 +1,9 @@
-"""Times llama.cpp on a dense DeepSeek model of a given shape, with random bf16 weights.
+"""Times llama.cpp on a DeepSeek model of a given shape, with random weights in BF16 or Q4_0.
 
 It needs the `gguf` package, and `llama-batched-bench` on PATH, built for this CPU (see docs/performance.md).
 """
 
+import functools
 import json
 import subprocess
 import tempfile
@@ -10,7 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import gguf
+import numpy as np
 import torch
+
+Type = gguf.GGMLQuantizationType
 
 
 class Seconds(NamedTuple):
@@ -18,52 +22,88 @@ class Seconds(NamedTuple):
     decode: float
 
 
-def write_gguf(config: Any, path: Path) -> None:
+@functools.cache
+def _random_blocks(kind: Type, deviation: float, *shape: int) -> np.ndarray:
+    """Only the time matters, so all but the embeddings repeat 256 rows."""
+    if kind is Type.Q6_K:  # The gguf package cannot write it. A block is random codes, then an fp16 scale.
+        blocks = np.random.randint(0, 256, (256, shape[-1] // 256, 210), dtype=np.uint8)
+        blocks[..., -2:] = np.array([1e-5], np.float16).view(np.uint8)
+        rows = blocks.reshape(256, -1)
+    else:
+        rows = gguf.quants.quantize(
+            deviation * torch.randn(256 if deviation < 1 else shape[0], shape[-1]).numpy(), kind
+        )
+    return np.resize(rows, (*shape[:-1], rows.shape[-1]))
+
+
+def _layer_shapes(config: Any, dense: bool) -> dict[str, list[int]]:
     heads, hidden, rank = config.num_attention_heads, config.hidden_size, config.kv_lora_rank
     nope, rope, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
-    layers, inner = config.num_hidden_layers, config.intermediate_size
+    shapes = {"attn_norm": [hidden], "attn_q": [heads * (nope + rope), hidden], "attn_kv_a_mqa": [rank + rope, hidden]}
+    shapes |= {"attn_kv_a_norm": [rank], "attn_k_b": [heads, rank, nope], "attn_v_b": [heads, value, rank]}
+    shapes |= {"attn_output": [hidden, heads * value], "ffn_norm": [hidden]}
+    mlps, inner = {"": [config.intermediate_size]}, config.moe_intermediate_size
+    if not dense:
+        shapes["ffn_gate_inp"] = [config.n_routed_experts, hidden]
+        mlps = {"_exps": [config.n_routed_experts, inner], "_shexp": [inner * config.n_shared_experts]}
+    for suffix, (*stack, width) in mlps.items():
+        shapes |= {f"ffn_{name}{suffix}": [*stack, width, hidden] for name in ("gate", "up")}
+        shapes[f"ffn_down{suffix}"] = [*stack, hidden, width]
+    return shapes
+
+
+def write_gguf(config: Any, path: Path, weights: str = "BF16") -> None:
+    """As llama.cpp's own quantiser does, Q4_0 keeps the head in Q6_K and the routers in fp32."""
+    heads, hidden, rank = config.num_attention_heads, config.hidden_size, config.kv_lora_rank
+    nope, rope, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
+    layers, inner, dense = config.num_hidden_layers, config.intermediate_size, config.first_k_dense_replace
     writer = gguf.GGUFWriter(path, "deepseek2")
     writer.add_tokenizer_model("none")
     sizes = {"vocab_size": config.vocab_size, "context_length": config.max_position_embeddings}
     sizes |= {"embedding_length": hidden, "feed_forward_length": inner, "layer_norm_rms_eps": 1e-6}
-    sizes |= {"block_count": layers, "leading_dense_block_count": layers, "head_count": heads, "head_count_kv": 1}
+    sizes |= {"block_count": layers, "leading_dense_block_count": dense, "head_count": heads, "head_count_kv": 1}
     sizes |= {"q_lora_rank": 0, "kv_lora_rank": rank, "key_length": rank + rope, "value_length": rank}
     sizes |= {"key_length_mla": nope + rope, "value_length_mla": value, "rope_dimension_count": rope}
-    # The format demands experts, though no layer has any.
-    sizes |= {"expert_count": 2, "expert_used_count": 1, "expert_shared_count": 1, "expert_feed_forward_length": 64}
+    sizes |= {"expert_count": config.n_routed_experts, "expert_used_count": config.num_experts_per_tok}
+    sizes |= {"expert_shared_count": config.n_shared_experts, "expert_weights_scale": 1.0}
+    sizes |= {"expert_feed_forward_length": config.moe_intermediate_size}
     for key, size in sizes.items():
         getattr(writer, f"add_{key}")(size)
 
-    layer = {"attn_norm": [hidden], "attn_q": [heads * (nope + rope), hidden], "attn_kv_a_mqa": [rank + rope, hidden]}
-    layer |= {"attn_kv_a_norm": [rank], "attn_k_b": [heads, rank, nope], "attn_v_b": [heads, value, rank]}
-    layer |= {"attn_output": [hidden, heads * value], "ffn_norm": [hidden]}
-    layer |= {"ffn_gate": [inner, hidden], "ffn_up": [inner, hidden], "ffn_down": [hidden, inner]}
     shapes = {"token_embd": [config.vocab_size, hidden], "output": [config.vocab_size, hidden], "output_norm": [hidden]}
-    shapes |= {f"blk.{number}.{name}": shape for number in range(layers) for name, shape in layer.items()}
+    for number in range(layers):
+        shapes |= {f"blk.{number}.{name}": shape for name, shape in _layer_shapes(config, number < dense).items()}
     for name, shape in shapes.items():
-        if len(shape) == 1:
-            writer.add_tensor(f"{name}.weight", torch.ones(shape).numpy())
+        if len(shape) == 1 or name.endswith("gate_inp"):
+            writer.add_tensor(
+                f"{name}.weight", (torch.ones(shape) if len(shape) == 1 else 0.02 * torch.randn(shape)).numpy()
+            )
         else:
-            data = (0.02 * torch.randn(shape)).bfloat16().view(torch.uint8).numpy()
-            writer.add_tensor(f"{name}.weight", data, raw_dtype=gguf.GGMLQuantizationType.BF16)
+            kind = Type.Q6_K if (name, weights) == ("output", "Q4_0") else Type[weights]
+            deviation = 4.0 if name == "token_embd" else 0.02  # Large embeddings spread the routing evenly.
+            writer.add_tensor(f"{name}.weight", _random_blocks(kind, deviation, *shape), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+    _random_blocks.cache_clear()
 
 
-def seconds(config: Any, requests: int, prompt_tokens: int, new_tokens: int) -> dict[str, Seconds]:
+def seconds_on(path: Path, requests: int, prompt_tokens: int, new_tokens: int) -> dict[str, Seconds]:
     """With flash attention "on", and "off"."""
     sizes = {"-t": torch.get_num_threads(), "-c": requests * (prompt_tokens + new_tokens + 256)}
     sizes |= {"-npl": requests, "-npp": prompt_tokens, "-ntg": new_tokens}
     flags = [str(word) for pair in sizes.items() for word in pair]
     runs = {}
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "model.gguf"
-        write_gguf(config, path)
-        for flash in "on", "off":
-            command = ["llama-batched-bench", "-m", str(path), "-fa", flash, "--output-format", "jsonl", *flags]
-            output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-            row = next(json.loads(line) for line in output.splitlines() if line.startswith("{"))
-            runs[flash] = Seconds(row["t_pp"], row["t_tg"])
+    for flash in "on", "off":
+        command = ["llama-batched-bench", "-m", str(path), "-fa", flash, "--output-format", "jsonl", *flags]
+        output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        row = next(json.loads(line) for line in output.splitlines() if line.startswith("{"))
+        runs[flash] = Seconds(row["t_pp"], row["t_tg"])
     return runs
+
+
+def seconds(config: Any, requests: int, prompt_tokens: int, new_tokens: int) -> dict[str, Seconds]:
+    with tempfile.TemporaryDirectory() as folder:
+        write_gguf(config, path := Path(folder) / "model.gguf")
+        return seconds_on(path, requests, prompt_tokens, new_tokens)

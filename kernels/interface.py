@@ -115,3 +115,12 @@ class Backend(Protocol):
 
         A hash is one to one and depends on the word's place, so one changed word always changes the sum.
         """
+
+
+def dense_shapes(x: Tensor, weights: Sequence[Tensor], *_: object) -> list[Tensor]:
+    """Empty results of `linears`, for a trace. A packed weight is given by its codes."""
+    return [x.new_empty(x.shape[0], weight.shape[0]) for weight in weights]
+
+
+def routed_shape(x: Tensor, weight: Tensor, *_: object) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[1])

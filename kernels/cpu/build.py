@@ -18,6 +18,8 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
+from mixpass.kernels.interface import dense_shapes, routed_shape
+
 SOURCES = Path(__file__).parent
 FLAGS = ("-O3", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden", "-Wno-psabi")
 AVX512 = ("-DVECTOR_LANES=16", "-DBYTE_PRODUCTS", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma")
@@ -80,6 +82,9 @@ def load(instruction_set: str | None = None) -> Ops:
     with _loading:
         if not hasattr(namespace, "linear"):
             _load_library(instruction_set)
+            # Inductor's graphs call these two directly.
+            torch.library.register_fake(namespace.linears.default, dense_shapes)
+            torch.library.register_fake(namespace.routed_linear.default, routed_shape)
     return Ops(*(getattr(namespace, name).default for name in Ops._fields))
 
 

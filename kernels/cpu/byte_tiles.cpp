@@ -25,7 +25,7 @@ template <class Kind, int ROWS>
 INLINE Quad dot_row(ByteRows x, const char* codes, const char* last, const float* scales) {
   Floats sums[ROWS] = {};
   for (Index step = 0; step < x.steps; ++step, codes += STEP_BYTES) {
-    UNROLL for (int line = 0; line < STEP_BYTES; line += 64) __builtin_prefetch(codes + STREAM_LEAD + line);
+    UNROLL for (int line = 0; line < STEP_BYTES; line += 64) prefetch_stream(codes + line);
     Words bytes[8];
     unpack<Kind>(step + 1 < x.steps ? codes : last, GROUP_BYTES, bytes);
     UNROLL for (int i = 0; i < ROWS; ++i) {
@@ -70,11 +70,14 @@ void lay_out(const PackedMatrix& weights, Index row, Index rows, Index first, In
 // Adds to `c`, which stays in the first-level cache: the integer sums take all the registers.
 template <int ROWS>
 __attribute__((noinline)) void outer_tile(ByteRows x, Index first, const PanelGroup* panel, Index groups, Matrix c) {
-  const Index x_stride = x.steps * sizeof(ByteStep);
   for (size_t g = first; g < size_t(first + groups); ++g, ++panel) {
-    const char* lane = reinterpret_cast<const char*>(x.data + g / LANES) + g % LANES * 4;
+    const char* lanes[ROWS];
+    UNROLL for (int i = 0; i < ROWS; ++i) {
+      lanes[i] = reinterpret_cast<const char*>(x[i] + g / LANES) + g % LANES * 4;
+      asm("" : "+r"(lanes[i]));  // Otherwise GCC keeps an offset for each load, on the stack.
+    }
     const auto broadcast = [&](int row, size_t offset) __attribute__((always_inline)) {
-      return Words{} + load<uint32_t>(lane + row * x_stride + offset);
+      return Words{} + load<uint32_t>(lanes[row] + offset);
     };
     ByteSums sums[ROWS][VECTORS];
     UNROLL for (int i = 0; i < ROWS; ++i) {
@@ -133,8 +136,7 @@ void byte_dot(ByteRows x, const PackedMatrix& weights, Index first, Matrix c, In
     for (Index j = 0; j < columns; ++j) {
       const char *codes = weights.codes(first + j), *last = codes + before_last;
       if (weights.end() - last < STEP_BYTES) last = static_cast<char*>(std::memcpy(padded, last, depth / 2 - before_last));
-      weights.prefetch_scales(first + j);
-      weights.read_scales(first + j, 0, depth / GROUP, scales);
+      weights.stream_scales(first + j, j > 0, scales);
       for (Index i = 0, height; i < rows; i += height) {
         height = even_piece(rows - i, BYTE_DOT_ROWS);
         with_constant<BYTE_DOT_ROWS>(height, [&](auto tile_rows) {

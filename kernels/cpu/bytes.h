@@ -39,9 +39,6 @@ INLINE Words load_quads(const char* from, int64_t stride) {
 }
 INLINE Words zip_low(Words a, Words b) { return Words(_mm512_unpacklo_epi32(__m512i(a), __m512i(b))); }
 INLINE Words zip_high(Words a, Words b) { return Words(_mm512_unpackhi_epi32(__m512i(a), __m512i(b))); }
-INLINE Shorts half_of(HalfInts ints, int half) {
-  return Shorts(half ? _mm512_extracti64x4_epi64(__m512i(ints), 1) : _mm512_castsi512_si256(__m512i(ints)));
-}
 #elif defined(__AVX2__) && VECTOR_LANES == 8
 INLINE Ints load_signed(const char* from) { return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(from))); }
 INLINE Ints load_unsigned(const char* from) { return Ints(_mm256_cvtepu8_epi32(_mm_loadu_si64(from))); }
@@ -56,9 +53,6 @@ INLINE Words load_quads(const char* from, int64_t stride) {
 }
 INLINE Words zip_low(Words a, Words b) { return Words(_mm256_unpacklo_epi32(__m256i(a), __m256i(b))); }
 INLINE Words zip_high(Words a, Words b) { return Words(_mm256_unpackhi_epi32(__m256i(a), __m256i(b))); }
-INLINE Shorts half_of(HalfInts ints, int half) {
-  return Shorts(half ? _mm256_extracti128_si256(__m256i(ints), 1) : _mm256_castsi256_si128(__m256i(ints)));
-}
 #else
 // A vector whose element `i` is `element(i)`.
 template <class V, class Element>
@@ -94,7 +88,6 @@ INLINE Words zip_low(Words a, Words b) {
 INLINE Words zip_high(Words a, Words b) {
   return vector_of<Words>([&](int i) { return (i % 2 ? b : a)[i / 4 * 4 + i % 4 / 2 + 2]; });
 }
-INLINE Shorts half_of(HalfInts ints, int half) { return load<Shorts>(reinterpret_cast<char*>(&ints) + 2 * LANES * half); }
 #endif
 
 // Lane `i` of `words[j]` is word `j` of the 16 bytes at `from + i * stride`.

@@ -14,7 +14,7 @@ __attribute__((noinline)) Quad dot_row(Matrix x, const char* codes, const float*
   Floats sums[ROWS] = {};
   const float* inputs = x.data;
   _Pragma("GCC unroll 2") for (Index g = 0; g < groups; ++g, codes += BYTES, inputs += GROUP) {
-    __builtin_prefetch(codes + STREAM_LEAD);
+    prefetch_stream(codes);
     Floats values[GROUP_VECTORS];
     Kind::widen(codes, values);
     UNROLL for (int i = 0; i < ROWS; ++i) {
@@ -119,8 +119,7 @@ void packed_dot(Matrix x, const PackedMatrix& weights, Index first, Matrix c, In
   with_code(weights.code(), [&](auto kind) {
     with_constant<PACKED_DOT_ROWS>(rows, [&](auto tile_rows) {
       for (Index j = 0; j < columns; ++j) {
-        weights.prefetch_scales(first + j);
-        weights.read_scales(first + j, 0, groups, scales);
+        weights.stream_scales(first + j, j > 0, scales);
         const Quad sums = dot_row<decltype(kind), decltype(tile_rows)::value>(x, weights.codes(first + j), scales, groups);
         for (int i = 0; i < tile_rows; ++i) c[i][j] = sums[i];
       }

@@ -60,11 +60,13 @@ struct E4m3 {
   // Moved up by 7 bits, a code is the fp16 of its value over 256, subnormals too. That leaves a copy of the sign in
   // the exponent's top bit. The XOR clears it, or sets it for the NaN code, which alone carries into it.
   static INLINE void widen(const char* codes, Floats (&values)[GROUP_VECTORS]) {
-    UNROLL for (int i = 0; i < GROUP_VECTORS; i += 2) {
-      const HalfWords moved = HalfWords(load_half_ints(codes + i * LANES)) << 7;
-      const HalfInts halves = HalfInts(moved ^ ((moved + 128) & 0x4000));
-      values[i] = from_half(half_of(halves, 0)), values[i + 1] = from_half(half_of(halves, 1));
+    Float16 halves[GROUP];
+    UNROLL for (int i = 0; i < GROUP; i += 2 * LANES) {
+      const HalfWords moved = HalfWords(load_half_ints(codes + i)) << 7;
+      store(halves + i, moved ^ ((moved + 128) & 0x4000));
     }
+    asm("" : "+m"(halves));  // Converting from memory is twice as fast as from half a register.
+    UNROLL for (int i = 0; i < GROUP_VECTORS; ++i) values[i] = load_floats(halves + i * LANES);
   }
 };
 
@@ -85,7 +87,8 @@ INLINE float from_ue8m0(uint8_t exponent) {
   return load<float>(&bits);
 }
 
-constexpr Index STREAM_LEAD = 2048;  // in bytes
+// For weights that are read once, and so should not push the program and its data out of the caches.
+INLINE void prefetch_stream(const char* at, Index lead = 2048) { __builtin_prefetch(at + lead, 0, 0); }
 
 // Spreads the prefetching of a range of codes and one of scales over some turns of a loop that computes.
 struct Prefetcher {
@@ -118,10 +121,12 @@ class PackedMatrix {
   // For the codes and scales of `rows` rows from `row` on, which may lie past the end.
   Prefetcher prefetcher(Index row, Index rows, Index turns) const;
 
-  // For a kernel that streams through `row` and prefetches its codes STREAM_LEAD ahead.
-  void prefetch_scales(Index row) const {
-    if (packing_.height > 1) return;
-    for (Index i = 0; i < packing_.stride; i += 64) __builtin_prefetch(scales(row) + STREAM_LEAD / 4 + i);
+  // A whole row's scales, for a kernel that streams through the rows. If it `follows` a row, `to` holds that one's.
+  void stream_scales(Index row, bool follows, float* to) const {
+    const char* own = scales(row);
+    if (follows && packing_.height > 1 && own == scales(row - 1)) return;
+    for (Index i = 0; i < packing_.stride; i += 64) prefetch_stream(own + i, 512);
+    read_scales(row, 0, weights_.in / GROUP, to);
   }
 
  private:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
+from mixpass.compiler.native_calls import call_natively
 from mixpass.compiler.partition import Operand, Piece
 from mixpass.errors import ConfigError
 
@@ -37,7 +38,7 @@ def compile_piece(piece: Piece, most_tokens: int) -> Callable[..., Any]:
         examples = [_example(operand, length) for operand in piece.operands]
     try:
         with torch.no_grad():
-            compiled = torch._inductor.compile(copy.deepcopy(piece.module), examples, INDUCTOR_OPTIONS)  # type: ignore[arg-type]
+            compiled = torch._inductor.compile(call_natively(copy.deepcopy(piece.module)), examples, INDUCTOR_OPTIONS)  # type: ignore[arg-type]
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise ConfigError(f'Inductor failed ({cause}); compiler="eager" runs the rewritten graph without it') from error

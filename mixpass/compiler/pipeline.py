@@ -133,7 +133,7 @@ def rewrite(model: Any, backend: str) -> tuple[Report, Program | None]:
         skip_idle_rows(graph)
     fuse_linears(graph)
     takes_embeddings = admit_embeddings(graph, input_ids)
-    trim_logits(graph, captured.length)
+    trim_logits(graph, captured.length, runs_between_pieces)
     caches = place(graph, placement, captured.weights, list(paging.caches.values()))
     parts = partition(graph, positions)
     return report, Program(

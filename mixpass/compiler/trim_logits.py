@@ -1,4 +1,6 @@
-"""Opens the two ends of the graph: given embeddings may enter, and only the rows that need logits reach the head."""
+"""Opens the two ends of the graph: given embeddings may enter, and only the rows that are asked for leave."""
+
+from collections.abc import Callable
 
 from torch import Tensor
 from torch.fx import Graph, Node
@@ -14,7 +16,8 @@ def with_embeddings(looked_up: Tensor, given: tuple[Tensor, Tensor] | None) -> T
 
 
 def keep_rows(x: Tensor, dim: int, rows: Tensor) -> Tensor:
-    return x.index_select(dim, rows)
+    """`rows` ascend, so if there are as many as x has, they are all of them."""
+    return x if len(rows) == x.shape[dim] else x.index_select(dim, rows)
 
 
 def _marked(graph: Graph, name: str) -> list[Node]:
@@ -33,27 +36,41 @@ def admit_embeddings(graph: Graph, input_ids: Node) -> bool:
     return possible
 
 
-def trim_logits(graph: Graph, length: Size) -> None:
-    """The graph then returns those logits, and every row's hidden state. It must be token-wise."""
-    build = Builder(graph)
-    output = graph.output_node()
-    (logits,) = output.all_input_nodes
-    heads = _marked(graph, "hidden_states")
-    hidden_states = operand(heads[-1]) if heads else logits
-    cut = heads[-1].next if heads else output
-    for node in heads:
-        replace(node, operand(node))
+def _drop_rows(graph: Graph, length: Size, cuts: list[Node], name: str) -> None:
+    """From the first of `cuts` that only plain rows of tokens cross, the graph computes the step's rows `name` alone."""
 
     def crossing(cut: Node) -> list[Node]:
         sources = (source for node in graph.nodes if node >= cut for source in node.all_input_nodes if source < cut)
         return [source for source in dict.fromkeys(sources) if varies(source) and not is_size(source)]
 
-    if not all(isinstance(value(source), Tensor) and length in shape(source) for source in crossing(cut)):
-        cut = output
-    rows = add_input(graph, "logit_rows", ("step", "logit_rows"))
+    def plain(source: Node) -> bool:
+        return isinstance(value(source), Tensor) and length in shape(source)
+
+    cut = next(cut for cut in [*cuts, graph.output_node()] if all(map(plain, crossing(cut))))
+    build, rows = Builder(graph), add_input(graph, name, ("step", name))
     for source in crossing(cut):
         with build.before(cut):
             kept = build(keep_rows, source, dynamic_dims(source)[0], rows, example=value(source))
         source.replace_all_uses_with(kept, delete_user_cb=lambda user: user >= cut)
-    output.args = ((*output.all_input_nodes, hidden_states),)
+
+
+def trim_logits(graph: Graph, length: Size, sees_the_step: Callable[[Node], bool] = lambda _: False) -> None:
+    """The graph then returns the logits of `logit_rows`, and the hidden states of `hidden_rows`, which they index.
+
+    It must be token-wise but for the ops that see the whole step. After the last of those, a prompt's earlier tokens
+    have done their part, so the last layer's MLP is spared them too.
+    """
+    output = graph.output_node()
+    (logits,) = output.all_input_nodes
+    marks = _marked(graph, "hidden_states")
+    at_the_head = [marks[-1].next] if marks else []
+    output.args = ((logits, operand(marks[-1]) if marks else logits),)
+    for node in marks:
+        replace(node, operand(node))
+    after_attention = [node.next for node in graph.nodes if sees_the_step(node)][-1:]
+    _drop_rows(graph, length, after_attention + at_the_head, "hidden_rows")
+    logits, hidden_states = operand(output)
+    output.args = ((logits,),)
+    _drop_rows(graph, length, [cut for cut in at_the_head if cut > hidden_states], "logit_rows")
+    output.args = ((*operand(output), hidden_states),)
     prune(graph)

@@ -1,12 +1,12 @@
 """Products with weights in any format. A weight is its stored tensor, its scales if any, and `str(WeightFormat)`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from mixpass.backends import load_backend
+from mixpass.kernels.interface import dense_shapes, routed_shape
 from mixpass.kernels.weights import PLAIN, Packed, Weight, WeightFormat
 from mixpass.ops.library import define, rows_dense
 
@@ -15,19 +15,11 @@ def _weight(stored: Tensor, scales: Tensor | None, form: str) -> Weight:
     return stored if scales is None else Packed(stored, scales, WeightFormat.parse(form))
 
 
-def _dense_fake(x: Tensor, weights: Sequence[Tensor], *_: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape[0], weight.shape[0]) for weight in weights]
-
-
-def _routed_fake(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
-    return x.new_empty(x.shape[0], weight.shape[1])
-
-
 def _dequantize_fake(codes: Tensor, scales: Tensor, form: str, dtype: torch.dtype, backend: str) -> Tensor:
     return codes.new_empty(_weight(codes, scales, form).shape, dtype=dtype)
 
 
-@define(_dense_fake)
+@define(dense_shapes)
 def dense_matmul(
     x: Tensor,
     weights: Sequence[Tensor],
@@ -41,7 +33,7 @@ def dense_matmul(
     return load_backend(backend).linears(rows_dense(x), described, biases)
 
 
-@define(_routed_fake)
+@define(routed_shape)
 def routed_matmul(
     x: Tensor, weight: Tensor, scales: Tensor | None, form: str, experts: Tensor, idle: Tensor | None, backend: str
 ) -> Tensor:
@@ -64,17 +56,17 @@ def dequantize(codes: Tensor, scales: Tensor, form: str, dtype: torch.dtype, bac
 # The ops below are the two above, for callers who have plain or block-wise FP8 weights.
 
 
-@define(lambda x, weight, *_: _dense_fake(x, [weight])[0])
+@define(lambda x, weight, *_: dense_shapes(x, [weight])[0])
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -> Tensor:
     return dense_matmul(x, [weight], [None], str(PLAIN), [bias], backend)[0]
 
 
-@define(_dense_fake)
+@define(dense_shapes)
 def linears(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
     return dense_matmul(x, weights, [None] * len(weights), ",".join([str(PLAIN)] * len(weights)), biases, "cpu")
 
 
-@define(_routed_fake)
+@define(routed_shape)
 def routed_linear(x: Tensor, weight: Tensor, experts: Tensor, backend: str) -> Tensor:
     return routed_matmul(x, weight, None, str(PLAIN), experts, None, backend)
 
@@ -84,7 +76,7 @@ def fp8_operands(weight: Tensor, scales: Tensor, block: Sequence[int], parts: in
     return weight.contiguous(), scales.contiguous(), str(form)
 
 
-@define(lambda x, idle, experts, weight, *_: _routed_fake(x, weight))
+@define(lambda x, idle, experts, weight, *_: routed_shape(x, weight))
 def routed_linear_unless(
     x: Tensor,
     idle: Tensor,

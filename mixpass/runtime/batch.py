@@ -18,6 +18,11 @@ class Chunk:
     logit_rows: int  # how many of the last tokens need logits
     embeddings: Tensor | None = None  # [n, hidden], standing in for the first n tokens
     shift: int = 0  # added to the positions that the model sees
+    all_hidden_states: bool = False  # whether the tokens that need no logits must still go through the last layer
+
+    @property
+    def hidden_rows(self) -> int:
+        return len(self.tokens) if self.all_hidden_states else self.logit_rows
 
 
 @dataclass(slots=True)

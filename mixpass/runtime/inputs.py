@@ -61,14 +61,19 @@ def lay_out(batch: Batch, options: Options, memory: Memory) -> StepLayout:
     return StepLayout(tokens, recent, decodes, *tokens.last_items(queries))
 
 
+def _last_rows(counts: Ints, sizes: Ints) -> Ints:
+    """The last `counts` rows of each run of `sizes` rows. If that is none, row 0: a kernel cannot run on no rows."""
+    rows = np.arange(counts.sum()) + np.repeat(np.cumsum(sizes - counts), counts)
+    return rows if len(rows) else np.array([0])
+
+
 def host_inputs(chunks: Sequence[Chunk], layout: StepLayout, kinds: Sequence[Kind]) -> HostInputs:
-    logit_counts, shifts = np.array([(chunk.logit_rows, chunk.shift) for chunk in chunks]).T
-    positions, row_ends = layout.positions + shifts[layout.owners], np.cumsum(layout.tokens.queries)
-    logit_rows = np.flatnonzero(np.arange(len(positions)) >= (row_ends - logit_counts)[layout.owners])
+    logits, hidden, shifts = np.array([(chunk.logit_rows, chunk.hidden_rows, chunk.shift) for chunk in chunks]).T
     named = {
         "input_ids": np.fromiter(itertools.chain.from_iterable(chunk.tokens for chunk in chunks), np.int64)[None],
-        "positions": positions,
-        "logit_rows": logit_rows if len(logit_rows) else np.array([0]),  # a kernel cannot run on no rows
+        "positions": layout.positions + shifts[layout.owners],
+        "hidden_rows": _last_rows(hidden, layout.tokens.queries),
+        "logit_rows": _last_rows(logits, hidden),
     }
     ratios = sorted({kind.ratio for kind in kinds if isinstance(kind, GroupKind)})
     named |= {group_numbers_name(ratio): completed_groups(layout, ratio)[1].clip(0) for ratio in ratios}

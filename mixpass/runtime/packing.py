@@ -16,6 +16,7 @@ def pack(plan: Plan[Request]) -> dict[Request, Chunk]:
         embedded = None if request.embeddings is None or start >= prompt_length else request.embeddings[start:end]
         tokens = request.ids[start:end]
         chunks[request] = Chunk(tokens, start, request.pages, request.seat, prompt_length, logit_rows, embedded)
+        chunks[request].all_hidden_states = bool(request.drafter and request.drafter.reads_hidden_states)
     for request in plan.decodes:
         tokens = request.ids[-1:]
         if request.drafts:
@@ -60,8 +61,8 @@ def show_hidden_states(chunks: dict[Request, Chunk], hidden_states: torch.Tensor
         first = 0
         for request, chunk in chunks.items():
             if (drafter := request.drafter) and drafter.reads_hidden_states:
-                drafter.observe(chunk.start, hidden_states[first : first + len(chunk.tokens)])
-            first += len(chunk.tokens)
+                drafter.observe(chunk.start, hidden_states[first : first + chunk.hidden_rows])
+            first += chunk.hidden_rows
 
 
 def _lengths(chunk: Chunk) -> range:

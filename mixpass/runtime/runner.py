@@ -32,7 +32,15 @@ CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 512, 8192
 def _contents(chunk: Chunk) -> tuple[Any, ...]:
     """All of a chunk that decides its logits. Which pages hold it is each rank's own matter."""
     embeddings = None if chunk.embeddings is None else chunk.embeddings.double().sum(1).tolist()
-    return list(chunk.tokens), chunk.start, chunk.prompt_length, chunk.logit_rows, chunk.shift, embeddings
+    return (
+        list(chunk.tokens),
+        chunk.start,
+        chunk.prompt_length,
+        chunk.logit_rows,
+        chunk.hidden_rows,
+        chunk.shift,
+        embeddings,
+    )
 
 
 class Runner:
@@ -40,7 +48,7 @@ class Runner:
         self.model, self.options = model, options
         self.ranks = ranks_of(model)
         self.compilations = 0
-        self.hidden_states = torch.empty(0)  # of the last step's rows, as the output head reads them
+        self.hidden_states = torch.empty(0)  # of the last step's `hidden_rows`, as the output head reads them
         self._structure: Hashable = None
         self._widened = Widened()
         self.refresh()

@@ -38,6 +38,8 @@ split_attention
 piece 3
 piece 2
 split_attention
+keep_rows
+keep_rows
 piece 4
 piece 5
 keep_rows
@@ -74,14 +76,14 @@ def test_layers_that_pass_a_value_on_the_side():
         oracle.assert_generates_alike(model)
 
 
-def test_only_the_rows_that_need_logits_reach_the_head():
+def test_only_the_rows_that_need_logits_go_on_after_the_last_attention():
     engine = oracle.exact(oracle.shared_model("deepseek_v3"), backend="cpu").engine
     for prompt in oracle.prompts(30, 20):
         engine.submit(prompt, max_new_tokens=1)
     with torch.profiler.profile(record_shapes=True) as profile:
         engine.step()
-    linears = [event.input_shapes[:2] for event in profile.events() if event.name.startswith("mixpass::linear")]
-    assert linears[0][0] == [50, 64] and linears[-1] == [[2, 64], [256, 64]]
+    rows = [event.input_shapes[0][0] for event in profile.events() if event.name == "mixpass::dense_matmul"]
+    assert rows == [50] * 7 + [2] * 4  # The last four are the last layer's output and shared expert, and the head.
 
 
 def test_linears_that_share_an_input_are_one_call():

@@ -15,6 +15,7 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from mixpass import warm_up
 from mixpass.compiler import programs
+from mixpass.kernels.gpu import linear
 from mixpass.kernels.gpu.settings import H100
 from mixpass.runtime import runner, transfer
 
@@ -36,7 +37,7 @@ class FakeCuda(FakeTensorMode):
         self.kernels = set()  # each that Triton would compile
         monkeypatch.setattr(FakeTensor, "data_ptr", lambda tensor: tensor.storage_offset() * tensor.itemsize)
         monkeypatch.setattr(torch.cuda, "device_of", lambda tensor: nullcontext())
-        for name in "decode", "prefill", "index_scores":
+        for name in "decode", "prefill", "index_scores", "linear":
             monkeypatch.setattr(f"mixpass.kernels.gpu.{name}.card_of", lambda device: H100)
         for kind in triton.JITFunction, InterpretedFunction:
             monkeypatch.setattr(kind, "run", lambda kernel, *arguments, **_: self._launch(kernel, arguments))
@@ -51,6 +52,7 @@ class FakeCuda(FakeTensorMode):
         )
         warm_up.attention.cache_clear()
         warm_up.indexer.cache_clear()
+        linear.compiled.clear()
 
     def moved(self, model):
         tensors = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
