@@ -16,7 +16,7 @@ from typing import Any
 
 import llama_cpp_peer
 import torch
-from generate import greedy, machine, timed
+from generate import machine, timed
 
 import mixpass
 
@@ -31,7 +31,7 @@ def prompt(fast: Any, length: int) -> list[int]:
 
 
 def one_request(fast: Any, length: int = PROMPT, steps: int = NEW_TOKENS) -> Times:
-    request = fast.engine.submit(prompt(fast, length), greedy(1 + steps))
+    request = fast.engine.submit(prompt(fast, length), max_new_tokens=1 + steps)
     fast.engine.run_until(lambda: request.finish_reason)
     decode = (request.token_times[-1] - request.token_times[0]) / steps
     return {"prefill, s": request.time_to_first_token, "decode, ms a token": 1e3 * decode}
@@ -43,7 +43,7 @@ def first_token(fast: Any) -> Times:
 
 def batch(fast: Any) -> Times:
     prompts = torch.tensor([prompt(fast, BATCH_PROMPT) for _ in range(REQUESTS)])
-    return {"16 requests, s": timed(lambda: fast.generate(prompts, generation_config=greedy(NEW_TOKENS)))}
+    return {"16 requests, s": timed(lambda: fast.generate(prompts, max_new_tokens=NEW_TOKENS))}
 
 
 def llama_cpp_request(path: Path) -> Times:

@@ -1,5 +1,6 @@
 """What each of a program's caches holds, and how it is stored."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -27,8 +28,13 @@ class CacheSpec:
 
 def layout_of(cache: Tensor, rank: int, rope: int, tail: int = 0) -> Layout:
     """The layout with which `cache` was allocated."""
-    if cache.dtype != torch.uint8:
-        return CacheLayout(rank, rope, cache.dtype)
+    return _layout(cache.dtype, cache.shape[1], rank, rope, tail)
+
+
+@functools.cache
+def _layout(dtype: torch.dtype, width: int, rank: int, rope: int, tail: int) -> Layout:
+    if dtype != torch.uint8:
+        return CacheLayout(rank, rope, dtype)
     if not tail:
         return CacheLayout(rank, rope, FP8)
-    return CompactLayout(rank, tail, cache.shape[1] // CompactLayout(rank, tail, 1).bytes_per_token)
+    return CompactLayout(rank, tail, width // CompactLayout(rank, tail, 1).bytes_per_token)

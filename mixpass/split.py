@@ -24,7 +24,7 @@ def _joined(parts: list[Tensor], dim: int = 0) -> Tensor:
     return torch.cat(parts, dim) if len(parts) > 1 else parts[0]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Keys:
     """A cache, and which of its items each row of the step reads.
 
@@ -87,7 +87,7 @@ def _one_softmax(partials: Sequence[Partial], sinks: Tensor | None) -> Tensor:
     return total.to(outputs[0].dtype)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class SplitAttention:
     """One layer's attention. Without `key_up` and `value_up`, queries and outputs are in the latent's own space."""
 
@@ -103,8 +103,8 @@ class SplitAttention:
         parts = []
         if first := self.sources[0].plan.expanded.rows:
             parts.append(self._expanded(query[:first]))
-        if first < len(query):
-            parts.append(self._absorbed(query[first:]))
+        if first < query.shape[0]:
+            parts.append(self._absorbed(query[first:] if first else query))
         return _joined(parts).contiguous()
 
     def _warm_up(self, query: Tensor) -> None:

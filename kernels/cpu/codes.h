@@ -125,7 +125,7 @@ class PackedMatrix {
   void stream_scales(Index row, bool follows, float* to) const {
     const char* own = scales(row);
     if (follows && packing_.height > 1 && own == scales(row - 1)) return;
-    for (Index i = 0; i < packing_.stride; i += 64) prefetch_stream(own + i, 512);
+    for (Index i = 0; i < packing_.stride; i += 64) prefetch_stream(own + i, 1024);
     read_scales(row, 0, weights_.in / GROUP, to);
   }
 

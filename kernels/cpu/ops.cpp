@@ -343,21 +343,25 @@ Tensor checksum_op(const Tensor& words) {
 #define NAMED_LIBRARY(name, library) TORCH_LIBRARY(name, library)
 
 NAMED_LIBRARY(OP_NAMESPACE, library) {
-  const auto on_cpu = [](auto op) { return torch::dispatch(c10::DispatchKey::CPU, std::move(op)); };
-  library.def("write_cache(Tensor(a!) cache, int[] sizes, ScalarType dtype, Tensor latent, Tensor rope, Tensor slots) "
-              "-> ()",
-              on_cpu(write_cache_op));
-  library.def("read_cache", on_cpu(read_cache_op));
-  library.def("decode", on_cpu(decode_op));
-  library.def("prefill", on_cpu(prefill_op));
-  library.def("index_scores", on_cpu(index_scores_op));
-  library.def("linear", on_cpu(linear_op));
-  library.def("linears", on_cpu(linears_op));
-  library.def("head_linear", on_cpu(head_linear_op));
-  library.def("routed_linear", on_cpu(routed_linear_op));
-  library.def("dequantize", on_cpu(dequantize_op));
-  library.def("quantize", on_cpu(quantize_op));
-  library.def("checksum", on_cpu(checksum_op));
+  const auto define = [&](const std::string& schema, auto op) {
+    library.def(schema.c_str(), torch::dispatch(c10::DispatchKey::CPU, std::move(op)));
+    // The ops have no gradients. Left to torch, each call would be boxed once more to find that out.
+    library.impl(schema.substr(0, schema.find('(')).c_str(), c10::DispatchKey::Autograd,
+                 torch::CppFunction::makeFallthrough());
+  };
+  define("write_cache(Tensor(a!) cache, int[] sizes, ScalarType dtype, Tensor latent, Tensor rope, Tensor slots) -> ()",
+         write_cache_op);
+  define("read_cache", read_cache_op);
+  define("decode", decode_op);
+  define("prefill", prefill_op);
+  define("index_scores", index_scores_op);
+  define("linear", linear_op);
+  define("linears", linears_op);
+  define("head_linear", head_linear_op);
+  define("routed_linear", routed_linear_op);
+  define("dequantize", dequantize_op);
+  define("quantize", quantize_op);
+  define("checksum", checksum_op);
 }
 
 }  // namespace

@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch import config as functorch_config
 from torch._subclasses import FakeTensorMode
+from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
 from mixpass.compiler.native_calls import call_natively
@@ -24,6 +26,27 @@ def _example(operand: Operand, length: Any) -> Tensor:
     return torch.empty_strided(extents, operand.stride, dtype=operand.dtype, device=operand.device)
 
 
+def _inductor(module: GraphModule, examples: list[Tensor]) -> Callable[..., Any]:
+    """On a CPU, Inductor's own code without AOTAutograd's wrappers, which cost a tenth of a millisecond a call.
+
+    They handle gradients, writes to inputs and sizes that are passed as numbers. A piece has none of these.
+    """
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner  # slow to import
+
+    if any(not example.is_cpu for example in examples):
+        return torch._inductor.compile(module, examples, INDUCTOR_OPTIONS)  # type: ignore[arg-type]
+    inner: list[Any] = []
+
+    def keep(*args: Any, **kwargs: Any) -> Any:
+        inner.append(compile_fx_inner(*args, **kwargs))
+        return inner[0]
+
+    with functorch_config.patch(enable_autograd_cache=False):  # A hit there would skip `keep`.
+        wrapped: Any = compile_fx(module, examples, keep, INDUCTOR_OPTIONS)
+    call = getattr(inner[0], "current_callable", None) if inner else None
+    return (lambda *operands: call(list(operands))) if call else wrapped
+
+
 @functools.cache
 def compile_piece(piece: Piece, most_tokens: int) -> Callable[..., Any]:
     """The result checks no guard.
@@ -38,7 +61,7 @@ def compile_piece(piece: Piece, most_tokens: int) -> Callable[..., Any]:
         examples = [_example(operand, length) for operand in piece.operands]
     try:
         with torch.no_grad():
-            compiled = torch._inductor.compile(call_natively(copy.deepcopy(piece.module)), examples, INDUCTOR_OPTIONS)  # type: ignore[arg-type]
+            compiled = _inductor(call_natively(copy.deepcopy(piece.module)), examples)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise ConfigError(f'Inductor failed ({cause}); compiler="eager" runs the rewritten graph without it') from error

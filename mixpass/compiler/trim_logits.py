@@ -17,7 +17,7 @@ def with_embeddings(looked_up: Tensor, given: tuple[Tensor, Tensor] | None) -> T
 
 def keep_rows(x: Tensor, dim: int, rows: Tensor) -> Tensor:
     """`rows` ascend, so if there are as many as x has, they are all of them."""
-    return x if len(rows) == x.shape[dim] else x.index_select(dim, rows)
+    return x if rows.shape[0] == x.shape[dim] else x.index_select(dim, rows)
 
 
 def _marked(graph: Graph, name: str) -> list[Node]:

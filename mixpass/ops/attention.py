@@ -75,7 +75,7 @@ def split_attention(
             layout_of(cache, latent.shape[1], rope.shape[1], tail),
             CachePlan.unpack(plan_tensors, plan_counts, number),
         )
-        if len(plan.slots):
+        if plan.slots.shape[0]:
             kernels.write_cache(cache, layout, rows_dense(latent), rows_dense(rope), plan.slots)
         return Keys(kernels, cache, layout, plan, scale, *reading)
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import operator
 from collections.abc import Hashable
 from typing import Any
 
@@ -27,6 +28,8 @@ from mixpass.runtime.probe import embeddings_stand_for_ids, probe
 from mixpass.runtime.widened import Widened
 
 CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 512, 8192
+
+_version_of = operator.attrgetter("_version")
 
 
 def _contents(chunk: Chunk) -> tuple[Any, ...]:
@@ -108,7 +111,7 @@ class Runner:
 
     def weight_writes(self) -> int:
         """Grows with each in-place write that torch counts. Unlike a checksum, it is cheap enough for every step."""
-        return sum(self.ranks.gather("the start of a step", sum(weight._version for weight in self._versioned)))
+        return sum(self.ranks.gather("the start of a step", sum(map(_version_of, self._versioned))))
 
     def _size_memory(self) -> None:
         self.graphs: DecodeGraphs | None = None
