@@ -21,6 +21,7 @@ SWITCHES = (
     "enable_prefix_caching",
     "assume_frozen_weights",
     "cuda_graphs",
+    "cpu_graphs",
 )
 SIZES = ("max_running_requests", "page_size")
 OPTIONAL_SIZES = ("batch_max_tokens", "prefill_interval", "max_cache_tokens")
@@ -54,6 +55,7 @@ class Options:
     enable_prefix_caching: bool = True
     assume_frozen_weights: bool = False
     cuda_graphs: bool = False
+    cpu_graphs: bool = True
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():

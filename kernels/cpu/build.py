@@ -54,6 +54,9 @@ class Ops(NamedTuple):
     dequantize: Callable[..., Tensor]
     quantize: Callable[..., tuple[Tensor, Tensor]]
     checksum: Callable[..., Tensor]
+    new_launches: Callable[..., Tensor]
+    keep_launches: Callable[..., None]
+    replay: Callable[..., None]
 
 
 def native_instruction_set() -> str:

@@ -1,6 +1,7 @@
 // The torch ops: they check their arguments, allocate the results and call the kernels.
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/from_blob.h>
 #include <torch/library.h>
 
 #include "kernels.h"
@@ -198,6 +199,35 @@ Rows rows_of(Index count, const Tensor& query_starts, const Tensor& lengths, Ind
 
 Tensor empty(Shape shape, at::ScalarType dtype) { return at::detail::empty_cpu(shape, dtype); }
 
+// Calls of kernels, each with its arguments, to be run again. A tensor owns the list, so that Python can hold it.
+using Launches = std::vector<std::function<void()>>;
+
+thread_local Launches* kept_launches = nullptr;
+
+template <class Call>
+void launch(Call call) {
+  call();
+  if (kept_launches) kept_launches->emplace_back(std::move(call));
+}
+
+void delete_launches(void* launches) { delete static_cast<Launches*>(launches); }
+
+Launches& launches_of(const Tensor& owner) {
+  TORCH_CHECK_VALUE(owner.storage().data_ptr().get_deleter() == delete_launches, "it must come from new_launches");
+  return *static_cast<Launches*>(owner.storage().data_ptr().get_context());
+}
+
+Tensor new_launches_op() {
+  Launches* launches = new Launches;
+  return at::for_blob(launches, {0}).context(launches, delete_launches).options(at::kByte).make_tensor();
+}
+
+void keep_launches_op(const Tensor& owner, bool keep) { kept_launches = keep ? &launches_of(owner) : nullptr; }
+
+void replay_op(const Tensor& owner) {
+  for (const auto& call : launches_of(owner)) call();
+}
+
 // Allocates attention's results, and has `kernel` fill them.
 template <class Kernel>
 std::tuple<Tensor, Tensor> attend(const Tensor& query, const Tensor& query_rope, const Rows& rows, double scale,
@@ -206,7 +236,8 @@ std::tuple<Tensor, Tensor> attend(const Tensor& query, const Tensor& query_rope,
   const Array ropes = array_of("query_rope", query_rope, {queries.rows, queries.heads, rope_width});
   Tensor out = empty({queries.rows, queries.heads, value_width}, query.scalar_type());
   Tensor lse = empty({queries.rows, queries.heads}, at::kFloat);
-  kernel(Attention{queries, ropes, array_of("out", out, out.sizes()), lse.data_ptr<float>(), rows, float(scale)});
+  const Attention work{queries, ropes, array_of("out", out, out.sizes()), lse.data_ptr<float>(), rows, float(scale)};
+  launch([=] { kernel(work); });
   return {std::move(out), std::move(lse)};
 }
 
@@ -214,15 +245,15 @@ void write_cache_op(const Tensor& cache, Shape sizes, at::ScalarType dtype, cons
                     const Tensor& slots) {
   const Cache stored = cache_of(cache, sizes, dtype);
   const Array latents = array_of("latent", latent, {ANY, stored.rank});
-  write_cache(stored, latents, array_of("rope", rope, {latents.rows, stored.rope}),
-              indices_of("slots", slots, {latents.rows}));
+  const Array ropes = array_of("rope", rope, {latents.rows, stored.rope});
+  launch([=, listed = indices_of("slots", slots, {latents.rows})] { write_cache(stored, latents, ropes, listed); });
 }
 
 Tensor read_cache_op(const Tensor& cache, Shape sizes, at::ScalarType dtype, const Tensor& slots) {
   const Cache stored = cache_of(cache, sizes, dtype);
   const int32_t* listed = indices_of("slots", slots, {ANY});
   Tensor out = empty({slots.size(0), stored.rank + stored.rope}, stored.type == Type::BF16 ? at::kBFloat16 : dtype);
-  read_cache(stored, listed, array_of("out", out, out.sizes()));
+  launch([=, to = array_of("out", out, out.sizes())] { read_cache(stored, listed, to); });
   return out;
 }
 
@@ -234,7 +265,7 @@ std::tuple<Tensor, Tensor> decode_op(const Tensor& query, const Tensor& query_ro
   const Rows rows = rows_of(query.size(0), query_starts, lengths, window, indices);
   const PagedKeys keys = paged_keys_of(cache_of(cache, sizes, dtype), page_table, rows.requests, page_size);
   return attend(query, query_rope, rows, scale, keys.cache.rank, keys.cache.rope, keys.cache.rank,
-                [&](const Attention& work) { decode(work, keys); });
+                [=](const Attention& work) { decode(work, keys); });
 }
 
 std::tuple<Tensor, Tensor> prefill_op(const Tensor& query, const Tensor& query_rope, const Tensor& keys,
@@ -249,7 +280,7 @@ std::tuple<Tensor, Tensor> prefill_op(const Tensor& query, const Tensor& query_r
                           indices_of("starts", starts, {rows.requests})};
   if (values) workspace.values = array_of("values", *values, {key_rows.rows, key_rows.heads, ANY});
   return attend(query, query_rope, rows, scale, key_rows.width, workspace.rope.width,
-                workspace.values.value_or(key_rows).width, [&](const Attention& work) { prefill(work, workspace); });
+                workspace.values.value_or(key_rows).width, [=](const Attention& work) { prefill(work, workspace); });
 }
 
 Tensor index_scores_op(const Tensor& query, const Tensor& weights, const Tensor& cache, Shape sizes,
@@ -265,9 +296,9 @@ Tensor index_scores_op(const Tensor& query, const Tensor& weights, const Tensor&
                       row, " has ", listed[row]);
   }
   Tensor out = empty({queries.rows, width}, at::kFloat);
-  index_scores({queries, array_of("weights", weights, {queries.rows, queries.heads}), array_of("out", out, out.sizes()),
-                indices_of("requests", requests, {queries.rows}), listed},
-               keys);
+  const Indexer indexer{queries, array_of("weights", weights, {queries.rows, queries.heads}),
+                        array_of("out", out, out.sizes()), indices_of("requests", requests, {queries.rows}), listed};
+  launch([=] { index_scores(indexer, keys); });
   return out;
 }
 
@@ -291,7 +322,7 @@ std::vector<Tensor> linears_op(const Tensor& x, at::TensorList matrices, const c
     projections.push_back(
         {weights, bias ? data_of("bias", *bias, {weights.out}) : nullptr, array_of("out", out, out.sizes())});
   }
-  head_linear(rows, std::move(projections));
+  launch([rows, projections = std::move(projections)] { head_linear(rows, projections); });
   return outs;
 }
 
@@ -303,7 +334,7 @@ Tensor head_linear_op(const Tensor& x, const Tensor& weight) {
   const Array rows = array_of("x", x, {ANY, ANY, ANY});
   const Weights weights = weights_of(weight, x, {rows.heads, ANY, rows.width});
   Tensor out = empty({rows.rows, rows.heads, weights.out}, x.scalar_type());
-  head_linear(rows, {{weights, nullptr, array_of("out", out, out.sizes())}});
+  launch([=, to = array_of("out", out, out.sizes())] { head_linear(rows, {{weights, nullptr, to}}); });
   return out;
 }
 
@@ -312,14 +343,15 @@ Tensor routed_linear_op(const Tensor& x, const Tensor& weight, const MaybeTensor
   const Array rows = array_of("x", x, {ANY, ANY});
   const Weights weights = weights_of(weight, scales, format, x, 3);
   Tensor out = empty({rows.rows, weights.out}, x.scalar_type());
-  routed_linear(rows, weights, indices_of<int64_t>("experts", experts, {rows.rows}), array_of("out", out, out.sizes()));
+  const int64_t* listed = indices_of<int64_t>("experts", experts, {rows.rows});
+  launch([=, to = array_of("out", out, out.sizes())] { routed_linear(rows, weights, listed, to); });
   return out;
 }
 
 Tensor dequantize_op(const Tensor& codes, const Tensor& scales, Shape format, Index inputs, at::ScalarType dtype) {
   const Weights weights = packed_weights_of(codes, scales, format, Type::F32, 3, inputs);
   Tensor out = empty({weights.count * weights.out, inputs}, dtype);
-  dequantize(weights, array_of("out", out, out.sizes()));
+  launch([=, to = array_of("out", out, out.sizes())] { dequantize(weights, to); });
   return out;
 }
 
@@ -362,6 +394,9 @@ NAMED_LIBRARY(OP_NAMESPACE, library) {
   define("dequantize", dequantize_op);
   define("quantize", quantize_op);
   define("checksum", checksum_op);
+  define("keep_launches", keep_launches_op);
+  define("replay", replay_op);
+  library.def("new_launches", new_launches_op);
 }
 
 }  // namespace

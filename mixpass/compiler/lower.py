@@ -3,6 +3,8 @@
 import copy
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ from mixpass.compiler.native_calls import call_natively
 from mixpass.compiler.partition import Operand, Piece
 from mixpass.errors import ConfigError
 
-INDUCTOR_OPTIONS = {"cpp.dynamic_threads": True}
+INDUCTOR_OPTIONS = {"cpp.dynamic_threads": True, "cpu_backend": "cpp", "cpp_wrapper": False}
 
 
 def _example(operand: Operand, length: Any) -> Tensor:
@@ -26,11 +28,30 @@ def _example(operand: Operand, length: Any) -> Tensor:
     return torch.empty_strided(extents, operand.stride, dtype=operand.dtype, device=operand.device)
 
 
-def _inductor(module: GraphModule, examples: list[Tensor]) -> Callable[..., Any]:
-    """On a CPU, Inductor's own code without AOTAutograd's wrappers, which cost a tenth of a millisecond a call.
+@dataclass(frozen=True)
+class CpuPiece:
+    """Inductor's own code, without AOTAutograd's wrappers.
 
-    They handle gradients, writes to inputs and sizes that are passed as numbers. A piece has none of these.
+    Those handle gradients, writes to inputs and sizes that are passed as numbers. A piece has none of these.
     """
+
+    call: Any
+
+    def __call__(self, *operands: Tensor) -> Any:
+        return self.call(list(operands))
+
+    def launching_through(self, launch: Callable[..., None]) -> "CpuPiece":
+        """A copy that calls `launch(kernel, *arguments)` in place of each of its C++ kernels."""
+        code = getattr(self.call, "__func__", self.call)
+        names = {
+            name: functools.partial(launch, item) if name.startswith("cpp_") else item
+            for name, item in code.__globals__.items()
+        }
+        copied = FunctionType(code.__code__, names)
+        return CpuPiece(copied if code is self.call else MethodType(copied, self.call.__self__))
+
+
+def _inductor(module: GraphModule, examples: list[Tensor]) -> Callable[..., Any]:
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner  # slow to import
 
     if any(not example.is_cpu for example in examples):
@@ -42,9 +63,9 @@ def _inductor(module: GraphModule, examples: list[Tensor]) -> Callable[..., Any]
         return inner[0]
 
     with functorch_config.patch(enable_autograd_cache=False):  # A hit there would skip `keep`.
-        wrapped: Any = compile_fx(module, examples, keep, INDUCTOR_OPTIONS)
-    call = getattr(inner[0], "current_callable", None) if inner else None
-    return (lambda *operands: call(list(operands))) if call else wrapped
+        compile_fx(module, examples, keep, INDUCTOR_OPTIONS)
+    # Inductor compiles nothing for a piece that only returns its inputs.
+    return CpuPiece(inner[0].current_callable) if inner and hasattr(inner[0], "current_callable") else module.forward
 
 
 @functools.cache

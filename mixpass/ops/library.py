@@ -8,6 +8,7 @@ from torch import Tensor
 
 _library = torch.library.Library("mixpass", "FRAGMENT")
 FAKES: dict[Any, Callable[..., Any]] = {}  # for the compiler, which has no example of a cache or a plan
+IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 
 
 def define(fake: Callable[..., Any], mutates: Sequence[str] = ()) -> Callable[[Callable[..., Any]], Any]:
@@ -19,7 +20,7 @@ def define(fake: Callable[..., Any], mutates: Sequence[str] = ()) -> Callable[[C
         _library.impl(name, function, "CompositeExplicitAutograd")
         torch.library.register_fake(f"mixpass::{name}", fake, lib=_library)
         overload = getattr(torch.ops.mixpass, name).default
-        FAKES[overload] = fake
+        FAKES[overload], IMPLEMENTATIONS[overload] = fake, function
         return overload
 
     return register

@@ -5,6 +5,7 @@ the shapes and host bounds of that bucket's largest step. Only the contents of o
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -30,7 +31,7 @@ from mixpass.scheduling import windows
 LEAST_CONTEXT = 512
 PADDING = Chunk(tokens=[0], start=-1, pages=(), seat=-1, prompt_length=0, logit_rows=1, shift=1)
 
-Forward = Callable[[dict[str, Any]], Sequence[Tensor]]  # from a step's inputs to results [1, rows, ...]
+Forward = Callable[..., Sequence[Tensor]]  # from a step's inputs to results [1, rows, ...]
 
 
 def rows_bucket(rows: int) -> int:
@@ -76,28 +77,24 @@ class _Graph:
     shapes: list[tuple[int, ...]]
 
 
-class DecodeGraphs:
-    """A bucket's graph is captured by the first step that falls in it."""
+class StepGraphs(ABC):
+    """Decode steps that are recorded once and then replayed, on weights and caches at fixed addresses."""
 
     def __init__(
         self, program: Program, options: Options, memory: Memory, device: torch.device, most_tokens: int
     ) -> None:
-        if program.calls:
-            recurrent = any(isinstance(call, RecurrentCall) for call in program.calls)
-            part = "recurrent layers" if recurrent else "rope, which depends on length,"
-            raise ConfigError(f"cuda_graphs cannot hold for this model: its {part} must run in Python at each step")
-        check_device(options, device)
         self._program, self._options, self._memory, self._device = program, options, memory, device
         self._most_rows = min(options.max_running_requests, most_tokens)
         self._addresses: list[int] = []
         self._derived: Any = None
         self.clear()
 
+    @abstractmethod
     def clear(self) -> None:
         """Call it when the caches are freed."""
-        self._graphs: dict[tuple[int, int], _Graph] = {}
-        self._results: list[Tensor] = []
-        self._recorder = Recorder(self._device)
+
+    @abstractmethod
+    def run(self, batch: Batch, forward: Forward) -> Sequence[Tensor]: ...
 
     def rebind(self, weights: Sequence[Tensor], derived: Any) -> Any:
         """Returns what is `derived` from the weights, at the addresses where the graphs read it."""
@@ -115,6 +112,38 @@ class DecodeGraphs:
         return batch.decodes == len(batch.chunks) <= self._most_rows and all(
             len(chunk.tokens) == chunk.logit_rows == 1 and chunk.embeddings is None for chunk in batch.chunks
         )
+
+    def _largest_step(self, rows: int, context: int) -> HostInputs:
+        ones = np.ones(rows, np.int64)
+
+        def requests(length: int, page_size: int) -> Requests:
+            return Requests(ones, ones, length * ones, np.zeros((rows, -(-length // page_size)), np.int64), page_size)
+
+        # At such a length, every row completes a group of each size.
+        multiple = math.lcm(*(kind.ratio or 1 for kind in self._program.kinds))
+        tokens = requests(-(-context // multiple) * multiple, self._options.page_size)
+        recent = {window: requests(window + windows.PAGE_SIZE, windows.PAGE_SIZE) for window in self._memory.windows}
+        layout = StepLayout(tokens, recent, rows, *tokens.last_items(ones))
+        return host_inputs([PADDING] * rows, layout, self._program.kinds)
+
+
+class DecodeGraphs(StepGraphs):
+    """A bucket's graph is captured by the first step that falls in it."""
+
+    def __init__(
+        self, program: Program, options: Options, memory: Memory, device: torch.device, most_tokens: int
+    ) -> None:
+        if program.calls:
+            recurrent = any(isinstance(call, RecurrentCall) for call in program.calls)
+            part = "recurrent layers" if recurrent else "rope, which depends on length,"
+            raise ConfigError(f"cuda_graphs cannot hold for this model: its {part} must run in Python at each step")
+        check_device(options, device)
+        super().__init__(program, options, memory, device, most_tokens)
+
+    def clear(self) -> None:
+        self._graphs: dict[tuple[int, int], _Graph] = {}
+        self._results: list[Tensor] = []
+        self._recorder = Recorder(self._device)
 
     def run(self, batch: Batch, forward: Forward) -> list[Tensor]:
         count, layout = len(batch.chunks), lay_out(batch, self._options, self._memory)
@@ -144,19 +173,6 @@ class DecodeGraphs:
                 place[:, :rows] = result
 
         return _Graph(self._recorder.record(step), buffer, shapes)
-
-    def _largest_step(self, rows: int, context: int) -> HostInputs:
-        ones = np.ones(rows, np.int64)
-
-        def requests(length: int, page_size: int) -> Requests:
-            return Requests(ones, ones, length * ones, np.zeros((rows, -(-length // page_size)), np.int64), page_size)
-
-        # At such a length, every row completes a group of each size.
-        multiple = math.lcm(*(kind.ratio or 1 for kind in self._program.kinds))
-        tokens = requests(-(-context // multiple) * multiple, self._options.page_size)
-        recent = {window: requests(window + windows.PAGE_SIZE, windows.PAGE_SIZE) for window in self._memory.windows}
-        layout = StepLayout(tokens, recent, rows, *tokens.last_items(ones))
-        return host_inputs([PADDING] * rows, layout, self._program.kinds)
 
 
 def _padded(inputs: HostInputs, shapes: list[tuple[int, ...]]) -> list[Ints]:

@@ -24,6 +24,9 @@ class HostInputs:
     named: dict[str, Ints]
     plans: list[HostPlan]
 
+    def given(self) -> list[Ints]:
+        return [*self.named.values(), *(array for plan in self.plans for array in plan.arrays)]
+
     def arrays(self) -> list[Ints]:
         indices = (np.ascontiguousarray(array, np.int32) for plan in self.plans for array in plan.arrays)
         return [*self.named.values(), *indices]
@@ -80,6 +83,13 @@ def host_inputs(chunks: Sequence[Chunk], layout: StepLayout, kinds: Sequence[Kin
     return HostInputs(named, [kind.plan(layout) for kind in kinds])
 
 
+def host_values(chunks: Sequence[Chunk], layout: StepLayout, inputs: HostInputs, memory: Memory) -> dict[str, Any]:
+    """For the modules that run outside the graph."""
+    prompt_lengths = np.array([chunk.prompt_length for chunk in chunks])
+    rope_lengths = np.maximum(prompt_lengths[layout.owners], inputs.named["positions"] + 1)
+    return {"rope_lengths": rope_lengths, "chunks": chunks, "states": memory.states}
+
+
 def step_inputs(
     batch: Batch, kinds: Sequence[Kind], options: Options, memory: Memory, device: torch.device
 ) -> tuple[dict[str, Any], int]:
@@ -92,7 +102,5 @@ def step_inputs(
         inputs.named["embedded_rows"] = np.concatenate([at + np.arange(len(part)) for at, part in given])
     step = inputs.by_name(in_one_copy(inputs.arrays(), device))
     step["embeddings"] = (step["embedded_rows"], torch.cat([part.to(device) for _, part in given])) if given else None
-    prompt_lengths = np.array([chunk.prompt_length for chunk in chunks])
-    step["rope_lengths"] = np.maximum(prompt_lengths[layout.owners], inputs.named["positions"] + 1)
-    step.update(chunks=chunks, states=memory.states)
+    step |= host_values(chunks, layout, inputs, memory)
     return step, max(plan.workspace_tokens for plan in inputs.plans)

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from mixpass.errors import UnsupportedModelError
+from mixpass.errors import ConfigError, UnsupportedModelError
 from mixpass.model import borrowed, embedding_shape
 from mixpass.recurrent import cache_argument
 from mixpass.rope import depends_on_length, private_copy
 from mixpass.runtime.batch import Batch, Chunk
+from mixpass.runtime.cpu_graphs import CpuGraphs
 
 if TYPE_CHECKING:
     from mixpass.runtime.runner import Runner
@@ -86,6 +87,20 @@ def _check(error: float, tolerance: float, offloaded: bool) -> None:
         )
 
 
+def _check_replay(runner: "Runner", ids: list[int]) -> None:
+    """A tape that missed a kernel would repeat the recorded step's values. Of three steps, the last is replayed."""
+    logits = []
+    for steps_before_recording in 0, len(ids):
+        small = runner.unquantized(1, len(ids))
+        if not isinstance(small.graphs, CpuGraphs):
+            return
+        small.graphs.steps_before_recording = steps_before_recording
+        batches = (Batch([Chunk([token], at, [0], 0, 1, 1)], decodes=min(at, 1)) for at, token in enumerate(ids))
+        logits.append([small.run(batch)[0] for batch in batches][-1])
+    if not _error(*logits) <= TOLERANCE[4]:
+        raise ConfigError("on a probe, a replayed decode step differs from one that is run: pass cpu_graphs=False")
+
+
 def probe(runner: "Runner") -> None:
     prompts = _prompts(runner)
     expected = _model_logits(runner.model, *prompts)
@@ -94,3 +109,4 @@ def probe(runner: "Runner") -> None:
     with runner.ranks.together("the probe"):
         for error in map(_error, actual, expected):
             _check(error, tolerance, bool(runner.program.partition.most_loaded))
+    _check_replay(runner, prompts[1][0].tolist())

@@ -21,10 +21,12 @@ from mixpass.placement import local_part, placement_of
 from mixpass.ranks import ranks_of
 from mixpass.rope import regime
 from mixpass.runtime.batch import Batch, Chunk
-from mixpass.runtime.graphs import DecodeGraphs
+from mixpass.runtime.cpu_graphs import CpuGraphs
+from mixpass.runtime.graphs import DecodeGraphs, StepGraphs
 from mixpass.runtime.inputs import step_inputs
 from mixpass.runtime.memory import Memory
 from mixpass.runtime.probe import embeddings_stand_for_ids, probe
+from mixpass.runtime.tape import Tape
 from mixpass.runtime.widened import Widened
 
 CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 512, 8192
@@ -82,6 +84,8 @@ class Runner:
         if self.options.cuda_graphs and (self.ranks or not placement.in_one_place):
             raise ConfigError("cuda_graphs needs a model on one device, neither offloaded nor sharded over ranks")
         backend = self.backend = choose_backend(self.options.backend, self.device)
+        native = (backend, self.options.compiler) == ("cpu", "inductor") and placement.in_one_place and not self.ranks
+        self._replays_on_cpu = native and self.options.cpu_graphs
         self.program = program_for(self.model, current, backend)
         if strange := {cache.dtype for cache in self.program.caches} - KERNEL_DTYPES:
             raise UnsupportedModelError(f"mixpass computes in float32, bfloat16 or float16, not {strange.pop()}")
@@ -114,13 +118,14 @@ class Runner:
         return sum(self.ranks.gather("the start of a step", sum(map(_version_of, self._versioned))))
 
     def _size_memory(self) -> None:
-        self.graphs: DecodeGraphs | None = None
+        self.graphs: StepGraphs | None = None
         vars(self).pop("memory", None)  # the old cache must not count against the new one
         sizes = context_length(self.model), self._most_tokens, self.program.partition.most_loaded
         self.memory = Memory(self.program.caches, self.options, self.device, *sizes, self.ranks)
         self.num_pages, self.cache_bytes_per_token = self.memory.num_pages, self.memory.bytes_per_token
-        if self.options.cuda_graphs:
-            self.graphs = DecodeGraphs(self.program, self.options, self.memory, self.device, self._most_tokens)
+        if self.options.cuda_graphs or self._replays_on_cpu:
+            kind = DecodeGraphs if self.options.cuda_graphs else CpuGraphs
+            self.graphs = kind(self.program, self.options, self.memory, self.device, self._most_tokens)
 
     def unquantized(self, requests: int, length: int) -> "Runner":
         """A runner on the same program, with room for so many requests in a cache that is never quantised."""
@@ -153,17 +158,18 @@ class Runner:
         """The logits [rows that asked for them, vocabulary], and the number of tokens dequantised."""
         if self.ranks:
             self.ranks.require_same("the requests of a step", (batch.decodes, list(map(_contents, batch.chunks))))
-        if self.graphs and self.graphs.covers(batch):
-            (logits, hidden_states), dequantized = self.graphs.run(batch, self._forward), 0
-        else:
-            step, dequantized = step_inputs(batch, self.program.kinds, self.options, self.memory, self.device)
-            logits, hidden_states = self._forward(step)
+        with torch.autocast(self.device.type, enabled=False):
+            if self.graphs and self.graphs.covers(batch):
+                (logits, hidden_states), dequantized = self.graphs.run(batch, self._forward), 0
+            else:
+                step, dequantized = step_inputs(batch, self.program.kinds, self.options, self.memory, self.device)
+                logits, hidden_states = self._forward(step)
         self.hidden_states = hidden_states[0]
         return logits[0, : sum(chunk.logit_rows for chunk in batch.chunks)], dequantized
 
-    def _forward(self, step: dict[str, Any]) -> Any:
-        program = self.program
-        with torch.autocast(self.device.type, enabled=False):
-            return program.partition.main.forward(
-                step, self._weights, self._derived, self.memory.caches, self._pieces, program.calls, self._modules
-            )
+    def _forward(self, step: dict[str, Any], tape: Tape | None = None) -> Any:
+        pieces, calls = self._pieces, self.program.calls
+        if tape:
+            pieces, calls = list(map(tape.following, pieces)), list(map(tape.repeating, calls))  # type: ignore[arg-type]
+        held = self._weights, self._derived, self.memory.caches
+        return self.program.partition.main.forward(step, *held, pieces, calls, self._modules)

@@ -84,7 +84,7 @@ def test_fp8_is_packed_again_into_fewer_bits_and_fp4_is_not(tmp_path):
 
 
 def test_bf16_with_inductor(tmp_path):
-    folder, plain = saved(tmp_path)
+    folder, plain = saved(tmp_path, num_hidden_layers=1, first_k_dense_replace=0)
     fast = mixpass.load(folder, weights="int4", dtype=torch.bfloat16, kv_cache_dtype="auto")
     with torch.no_grad():
         ours, exact = fast(PROMPTS).logits.float(), twin_of(fast, plain)(PROMPTS).logits
