@@ -6,6 +6,7 @@ python benchmarks/cpu_kernels.py [--only TEXT] [--no-twin]
 import argparse
 import functools
 import itertools
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,14 +14,22 @@ from typing import Any
 
 import torch
 
+from mixpass.hf.conversion import on_huge_pages
 from mixpass.kernels import reference
 from mixpass.kernels.cpu import backend, build
 from mixpass.kernels.interface import PagedKeys, Rows, WorkspaceKeys
 from mixpass.kernels.layout import FP8, CacheLayout, CompactLayout, Layout
+from mixpass.kernels.weights import Packed, WeightFormat
 
-WEIGHT_BYTES = 128 << 20  # more than a CPU's cache, so that weights come from memory as they do in a model
+WEIGHT_BYTES = 512 << 20  # more than a CPU's cache, so that weights come from memory as they do in a model
 PAGE_SIZE = 16
 V3, V4 = CacheLayout(512, 64, FP8), CompactLayout(512, 64, 64)
+FORMATS = {
+    "int4": WeightFormat("uint4b8", scale_dtype=torch.bfloat16),
+    "fp4": WeightFormat("e2m1", scale_dtype=torch.float8_e8m0fnu),
+    "int8": WeightFormat("uint8b128", scale_dtype=torch.bfloat16),
+    "fp8": WeightFormat("e4m3", (128, 128)),
+}
 
 
 @dataclass(frozen=True)
@@ -41,7 +50,12 @@ def ints(values: Any) -> torch.Tensor:
 
 @functools.cache
 def weight_pool() -> torch.Tensor:
-    return random(1 << 20).repeat(WEIGHT_BYTES >> 21)
+    values = random(1 << 20)
+    return (
+        on_huge_pages(torch.empty(WEIGHT_BYTES >> 21, 1 << 20, dtype=torch.bfloat16, device="meta"))
+        .copy_(values)
+        .view(-1)
+    )
 
 
 def weights(*shape: int) -> list[torch.Tensor]:
@@ -52,6 +66,13 @@ def weights(*shape: int) -> list[torch.Tensor]:
 def linear(rows: int, inputs: int, outputs: int) -> Case:
     x, size = random(rows, inputs), inputs * outputs
     return Case("linear", [(x, weight, None) for weight in weights(outputs, inputs)], 2 * rows * size, 2 * size)
+
+
+def packed_linear(form: WeightFormat, rows: int, inputs: int, outputs: int) -> Case:
+    x, stack = random(rows, inputs), weights(outputs, inputs // form.per_byte // 2)
+    scales = torch.ones(len(stack), *form.scale_shape(outputs, inputs)).to(form.scale_dtype)
+    calls = [(x, Packed(codes.view(torch.uint8), own, form), None) for codes, own in zip(stack, scales, strict=True)]
+    return Case("linear", calls, 2 * rows * inputs * outputs, stack[0].nbytes + scales[0].nbytes)
 
 
 def head_linear(rows: int, heads: int, inputs: int, outputs: int, transposed: bool) -> Case:
@@ -107,6 +128,8 @@ def cases() -> Iterator[tuple[str, Callable[[], Case]]]:
     case = functools.partial
     for (inputs, outputs), rows in itertools.product([(576, 1536), (2048, 2816)], [1, 4, 8, 16, 64, 512]):
         yield f"linear {inputs} to {outputs}, {rows} rows", case(linear, rows, inputs, outputs)
+    for (name, form), rows in itertools.product(FORMATS.items(), [1, 4, 16, 512]):
+        yield f"{name} linear 2048 to 5632, {rows} rows", case(packed_linear, form, rows, 2048, 5632)
     for heads, rows in (16, 1), (16, 16), (128, 1):
         yield f"head_linear {heads} x 128 to 512, {rows} rows", case(head_linear, rows, heads, 128, 512, True)
         yield f"head_linear {heads} x 512 to 128, {rows} rows", case(head_linear, rows, heads, 512, 128, False)
@@ -144,6 +167,20 @@ def matmul_rate(size: int = 1024) -> float:
     return 2 * size**3 / least_seconds(torch.mm, [(torch.randn(size, size), torch.randn(size, size))], budget=1)
 
 
+def read_share(case: Case, turns: int = 25) -> tuple[float, float]:
+    """Median bytes a second of torch's sum, and the kernel's share of that. They take turns, as the rate drifts."""
+    kernel, words, rates, shares = getattr(backend, case.kernel), weight_pool().view(torch.float32), [], []
+    for _ in range(turns):
+        start = time.perf_counter()
+        words.sum()
+        middle = time.perf_counter()
+        for arguments in case.calls:
+            kernel(*arguments)
+        rates.append(words.nbytes / (middle - start))
+        shares.append(case.bytes_read * len(case.calls) / (time.perf_counter() - middle) / rates[-1])
+    return statistics.median(rates), statistics.median(shares)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", metavar="TEXT", help="run the cases whose name contains this")
@@ -162,6 +199,9 @@ def main() -> None:
         traffic = f"{case.bytes_read / seconds / 1e9:.1f}" if case.bytes_read else ""
         gain = "" if options.no_twin else f"{least_seconds(getattr(reference, case.kernel), case.calls) / seconds:.1f}x"
         print(f"{name:44}{seconds * 1e3:9.3f}{share:>11}{traffic:>7}{gain:>11}", flush=True)
+        if case.kernel == "linear" and len(case.calls[0][0]) == 1:
+            rate, share_of_rate = read_share(case)
+            print(f"  {share_of_rate:.0%} of the read rate, {rate / 1e9:.1f} GB/s")
 
 
 if __name__ == "__main__":

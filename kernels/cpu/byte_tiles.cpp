@@ -58,7 +58,8 @@ void lay_out(const PackedMatrix& weights, Index row, Index rows, Index first, In
   }
   for (Index n = 0; n < rows; ++n) weights.read_scales(row + n, first, groups, scales[n]);
   for (int v = 0; v < VECTORS; ++v) {
-    for (Index g = 0; g < groups; ++g) unpack<Kind>(codes + v * LANES * stride + g * GROUP_BYTES, stride, panel[g].bytes[v]);
+    for (Index g = 0; g < groups; ++g)
+      unpack<Kind>(codes + v * LANES * stride + g * GROUP_BYTES, stride, panel[g].bytes[v]);
     for (Index g = 0; g < groups; g += 4) {
       Words four[4];
       load_across(reinterpret_cast<const char*>(scales[v * LANES] + g), sizeof scales[0], four);
@@ -76,9 +77,8 @@ __attribute__((noinline)) void outer_tile(ByteRows x, Index first, const PanelGr
       lanes[i] = reinterpret_cast<const char*>(x[i] + g / LANES) + g % LANES * 4;
       asm("" : "+r"(lanes[i]));  // Otherwise GCC keeps an offset for each load, on the stack.
     }
-    const auto broadcast = [&](int row, size_t offset) __attribute__((always_inline)) {
-      return Words{} + load<uint32_t>(lanes[row] + offset);
-    };
+    const auto broadcast = [&](int row, size_t offset)
+                               __attribute__((always_inline)) { return Words{} + load<uint32_t>(lanes[row] + offset); };
     ByteSums sums[ROWS][VECTORS];
     UNROLL for (int i = 0; i < ROWS; ++i) {
       UNROLL for (int v = 0; v < VECTORS; ++v) sums[i][v] = ByteSums(broadcast(i, offsetof(ByteStep, offset)));
@@ -135,7 +135,8 @@ void byte_dot(ByteRows x, const PackedMatrix& weights, Index first, Matrix c, In
   with_nibbles(weights.code(), [&](auto kind) {
     for (Index j = 0; j < columns; ++j) {
       const char *codes = weights.codes(first + j), *last = codes + before_last;
-      if (weights.end() - last < STEP_BYTES) last = static_cast<char*>(std::memcpy(padded, last, depth / 2 - before_last));
+      if (weights.end() - last < STEP_BYTES)
+        last = static_cast<char*>(std::memcpy(padded, last, depth / 2 - before_last));
       weights.stream_scales(first + j, j > 0, scales);
       for (Index i = 0, height; i < rows; i += height) {
         height = even_piece(rows - i, BYTE_DOT_ROWS);
@@ -148,7 +149,8 @@ void byte_dot(ByteRows x, const PackedMatrix& weights, Index first, Matrix c, In
   });
 }
 
-void byte_outer(ByteRows x, const PackedMatrix& weights, Index first, Matrix c, Index rows, Index columns, Index depth) {
+void byte_outer(ByteRows x, const PackedMatrix& weights, Index first, Matrix c, Index rows, Index columns,
+                Index depth) {
   PanelGroup panel[PANEL_GROUPS];
   const Index all_groups = depth / GROUP, tiles = ceil_div(rows, OUTER_ROWS) * ceil_div(all_groups, PANEL_GROUPS);
   for (Index i = 0; i < rows; ++i) std::fill_n(c[i], round_up(columns, PANEL), 0.f);

@@ -120,7 +120,8 @@ void packed_dot(Matrix x, const PackedMatrix& weights, Index first, Matrix c, In
     with_constant<PACKED_DOT_ROWS>(rows, [&](auto tile_rows) {
       for (Index j = 0; j < columns; ++j) {
         weights.stream_scales(first + j, j > 0, scales);
-        const Quad sums = dot_row<decltype(kind), decltype(tile_rows)::value>(x, weights.codes(first + j), scales, groups);
+        const Quad sums =
+            dot_row<decltype(kind), decltype(tile_rows)::value>(x, weights.codes(first + j), scales, groups);
         for (int i = 0; i < tile_rows; ++i) c[i][j] = sums[i];
       }
     });

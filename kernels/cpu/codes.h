@@ -109,7 +109,9 @@ class PackedMatrix {
   Code code() const { return packing_.code; }
   Index stride() const { return weights_.stride; }
   const char* codes(Index row) const { return codes_ + row * weights_.stride; }
-  const char* scales(Index row) const { return scales_ + (packing_.height == 1 ? row : block_row(row)) * packing_.stride; }
+  const char* scales(Index row) const {
+    return scales_ + (packing_.height == 1 ? row : block_row(row)) * packing_.stride;
+  }
   const char* end() const { return weights_.data + weights_.count * weights_.out * weights_.stride; }  // of the stack
 
   // The scales of `count` GROUPs of a row, from group `first` on. The packing must be `grouped`.

@@ -90,8 +90,8 @@ struct Cache {
   Index row_slots = 1, scale_bytes = 0;          // a compact row has each slot's data, then each slot's scales
 
   Token at(Index slot) const;
-  void read(Index slot, float* to) const;        // `to` has room for a multiple of 32
-  void read_pairs(Index slot, float* to) const;  // if `type` is bf16
+  void read(Index slot, float* to) const;           // `to` has room for a multiple of 32
+  void read_pairs(Index slot, float* to) const;     // if `type` is bf16
   void write(Index slot, const float* from) const;  // `from` has room for whole vectors
   void prefetch(Index slot) const;
 };

@@ -14,7 +14,7 @@ constexpr Index L2_FLOATS = 80'000;  // how much of a block is multiplied before
 constexpr Index TRANSPOSED_DEPTH = 32;
 constexpr Index STREAMED_ROWS = 8, STREAMED_PAIRED_ROWS = 3;  // the most for which `combine` beats `outer`
 
-constexpr Index BYTE_STRIP = 128, FEW_BYTE_ROWS = 8;  // the most for which `byte_dot` beats `byte_outer`
+constexpr Index BYTE_STRIP = 128, FEW_BYTE_ROWS = 10;  // the most for which `byte_dot` beats `byte_outer`
 
 // Rows that meet the same matrix: `first` onwards, or those listed in `order` from there.
 struct Block {
@@ -110,11 +110,11 @@ class FloatWorker {
     x_.stride = staged_.stride = padded_stride(inputs_);
     by_output_.stride = padded_stride(rows);
     by_row_.stride = padded_stride(strip);
-    scratch(
-        {{&x_.data, rows * x_.stride},
-         {&staged_.data, std::max(std::max(OUTER_ROWS + 1, SQUARE) * staged_.stride, TRANSPOSED_DEPTH * by_row_.stride)},
-         {&by_output_.data, STRIP * by_output_.stride},
-         {&by_row_.data, rows * by_row_.stride}});
+    scratch({{&x_.data, rows * x_.stride},
+             {&staged_.data,
+              std::max(std::max(OUTER_ROWS + 1, SQUARE) * staged_.stride, TRANSPOSED_DEPTH * by_row_.stride)},
+             {&by_output_.data, STRIP * by_output_.stride},
+             {&by_row_.data, rows * by_row_.stride}});
   }
 
   void run(const Block& block, const Strip& strip) {
@@ -292,7 +292,8 @@ void multiply(const Product& product) {
   }
   parallel(blocks * strips.size(), workers, [&](Tasks& tasks) {
     const auto work = [&](auto worker) {
-      for (Index task; tasks.take(task);) worker.run(product.blocks[task / strips.size()], strips[task % strips.size()]);
+      for (Index task; tasks.take(task);)
+        worker.run(product.blocks[task / strips.size()], strips[task % strips.size()]);
     };
     meets_bytes(first_weights) ? work(ByteWorker(product, width)) : work(FloatWorker(product, width));
   });
@@ -316,7 +317,8 @@ void head_linear(const Array& x, std::vector<Projection> projections) {
     Product product{x, together, nullptr};
     for (Index head = 0; head < x.heads; ++head) product.add(head, head, 0, x.rows);
     if (x.head_stride == 0) {
-      std::stable_sort(product.blocks.begin(), product.blocks.end(), [](auto& a, auto& b) { return a.first < b.first; });
+      std::stable_sort(product.blocks.begin(), product.blocks.end(),
+                       [](auto& a, auto& b) { return a.first < b.first; });
     }
     multiply(product);
   }

@@ -93,7 +93,8 @@ Weights weights_of(const Tensor& weight, const Tensor& x, Shape shape) {
 }
 
 // `format` has the numbers of a Code and a ScaleType, a block's height and width, and the parts.
-Weights packed_weights_of(const Tensor& codes, const Tensor& scales, Shape format, Type type, Index dims, Index inputs) {
+Weights packed_weights_of(const Tensor& codes, const Tensor& scales, Shape format, Type type, Index dims,
+                          Index inputs) {
   TORCH_CHECK_VALUE(format.size() == 5 && 0 <= format[0] && format[0] <= Index(Code::E4M3) && 0 <= format[1] &&
                         format[1] <= Index(ScaleType::E8M0) && format[2] > 0 && format[3] > 0 && format[4] > 0,
                     "there is no weight format ", format);
@@ -111,9 +112,22 @@ Weights packed_weights_of(const Tensor& codes, const Tensor& scales, Shape forma
                     size_of(scale_type), " bytes, unlike ", scales.scalar_type());
   TORCH_CHECK_VALUE(codes.is_contiguous() && scales.is_contiguous(), "codes and scales must be contiguous");
   const Index stride = inputs / per_byte, scale_stride = shape[2] * size_of(scale_type);
-  const Packing packing{code, scale_type, std::min(height, outputs + 1), width, parts,
-                        static_cast<const char*>(scales.const_data_ptr()), shape[1] * scale_stride, scale_stride};
-  return {static_cast<const char*>(codes.const_data_ptr()), type, count, outputs, inputs, outputs * stride, stride, false,
+  const Packing packing{code,
+                        scale_type,
+                        std::min(height, outputs + 1),
+                        width,
+                        parts,
+                        static_cast<const char*>(scales.const_data_ptr()),
+                        shape[1] * scale_stride,
+                        scale_stride};
+  return {static_cast<const char*>(codes.const_data_ptr()),
+          type,
+          count,
+          outputs,
+          inputs,
+          outputs * stride,
+          stride,
+          false,
           packing};
 }
 
@@ -314,8 +328,10 @@ std::vector<Tensor> linears_op(const Tensor& x, at::TensorList matrices, const c
   std::vector<Projection> projections;
   for (size_t i = 0; i < matrices.size(); ++i) {
     const Weights weights = weights_of(matrices[i], scales[i], formats.slice(5 * i, 5), x, 2);
-    TORCH_CHECK_VALUE(!weights.transposed || matrices.size() == 1, "of several weights, each must have a last stride "
-                      "of 1, not strides ", matrices[i].strides());
+    TORCH_CHECK_VALUE(!weights.transposed || matrices.size() == 1,
+                      "of several weights, each must have a last stride "
+                      "of 1, not strides ",
+                      matrices[i].strides());
     const MaybeTensor bias = biases[i];
     if (bias) check_dtype("bias", *bias, x.scalar_type());
     const Tensor& out = outs.emplace_back(empty({rows.rows, weights.out}, x.scalar_type()));
@@ -327,7 +343,8 @@ std::vector<Tensor> linears_op(const Tensor& x, at::TensorList matrices, const c
 }
 
 Tensor linear_op(const Tensor& x, const Tensor& weight, const MaybeTensor& bias) {
-  return linears_op(x, weight, c10::List<MaybeTensor>({MaybeTensor()}), {0, 0, 0, 0, 0}, c10::List<MaybeTensor>({bias}))[0];
+  return linears_op(x, weight, c10::List<MaybeTensor>({MaybeTensor()}), {0, 0, 0, 0, 0},
+                    c10::List<MaybeTensor>({bias}))[0];
 }
 
 Tensor head_linear_op(const Tensor& x, const Tensor& weight) {
@@ -367,7 +384,8 @@ std::tuple<Tensor, Tensor> quantize_op(const Tensor& weight, Index bits, at::Sca
 
 Tensor checksum_op(const Tensor& words) {
   Tensor out = empty({}, at::kLong);
-  *out.data_ptr<int64_t>() = checksum(reinterpret_cast<const uint32_t*>(indices_of("words", words, {ANY})), words.size(0));
+  *out.data_ptr<int64_t>() =
+      checksum(reinterpret_cast<const uint32_t*>(indices_of("words", words, {ANY})), words.size(0));
   return out;
 }
 

@@ -73,9 +73,9 @@ void quantize(const Array& weight, Index bits, char* codes, const Array& scales)
       for (Index row = task * TASK_ROWS; row < std::min(weight.rows, (task + 1) * TASK_ROWS); ++row) {
         weight.read(row, 0, values);
         for (Index g = 0; g < groups; g += LANES) {
-          (bits == 4 ? quantize_groups<4> : quantize_groups<8>)(
-              values + g * GROUP, std::min<Index>(LANES, groups - g), codes + (row * groups + g) * GROUP * bits / 8,
-              scales.type, scales.at(row) + g * size_of(scales.type));
+          (bits == 4 ? quantize_groups<4> : quantize_groups<8>)(values + g * GROUP, std::min<Index>(LANES, groups - g),
+                                                                codes + (row * groups + g) * GROUP * bits / 8,
+                                                                scales.type, scales.at(row) + g * size_of(scales.type));
         }
       }
     }

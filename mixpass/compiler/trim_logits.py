@@ -37,7 +37,7 @@ def admit_embeddings(graph: Graph, input_ids: Node) -> bool:
 
 
 def _drop_rows(graph: Graph, length: Size, cuts: list[Node], name: str) -> None:
-    """From the first of `cuts` that only plain rows of tokens cross, the graph computes the step's rows `name` alone."""
+    """Keeps only the step's rows `name`, from the first of `cuts` that nothing but plain rows of tokens cross."""
 
     def crossing(cut: Node) -> list[Node]:
         sources = (source for node in graph.nodes if node >= cut for source in node.all_input_nodes if source < cut)

@@ -37,8 +37,8 @@ class Conversion:
         return self.shape[-2] // len(self.sources), self.shape[-1]
 
 
-def _empty(like: Tensor) -> Tensor:
-    """On huge pages where there are any: a decode step streams through the weights, and misses the TLB on each page."""
+def on_huge_pages(like: Tensor) -> Tensor:
+    """An empty tensor, where the system has such pages. A step that streams weights misses the TLB on each page."""
     if like.nbytes < HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
         return torch.empty_like(like, device="cpu")
     memory = mmap.mmap(-1, like.nbytes, flags=mmap.MAP_PRIVATE)
@@ -92,7 +92,7 @@ def _shard(parameter: Any) -> tuple[slice, ...]:
 
 def _loaded(read: Reader, conversion: Conversion, parameters: list[Tensor], kernels: Any) -> list[Tensor]:
     """This rank's values of the codes and the scales, or of the one plain parameter."""
-    results, shards = [_empty(local_part(each)) for each in parameters], list(map(_shard, parameters))
+    results, shards = [on_huge_pages(local_part(each)) for each in parameters], list(map(_shard, parameters))
     experts = shards[0][0] if len(conversion.shape) == 3 else slice(0, 1)
     for place, expert in enumerate(range(experts.start, experts.stop)):
         parts = [_matrix(read, conversion, part, expert, kernels) for part in range(len(conversion.sources))]

@@ -51,7 +51,7 @@ def threads(request, monkeypatch):
 
         return call
 
-    for name in build.Ops._fields:
+    for name in set(build.Ops._fields) & set(vars(backend)):
         monkeypatch.setattr(backend, name, threaded(getattr(backend, name)))
 
 
@@ -90,7 +90,7 @@ def test_products_are_exact(dtype):
 def test_packed_products_are_exact(codes):
     """With 127 in each group, activations are bytes already. Small scales that are powers of two keep sums exact."""
     rng = random.Random(codes)
-    for rows in [0, 1, 2, 3, 4, 5, 7, 8, 9, 13, 29, 50, 135]:
+    for rows in [0, 1, 2, 3, 4, 5, 7, 10, 11, 13, 29, 50, 135]:
         for inputs in rng.choice([0, 2, 32, 70, 96]), rng.choice([256, 544, 1056]):
             block = rng.choice([(1, 32), (1, 32), (1, 128), (1, 5000), (16, 64), (5, 20)])
             form = WeightFormat(codes, block, rng.choice(SCALE_DTYPES), rng.choice([1, 2]))
