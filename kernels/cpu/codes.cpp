@@ -13,10 +13,19 @@ __attribute__((noinline)) Quad dot_row(Matrix x, const char* codes, const float*
   constexpr int BYTES = GROUP * Kind::BITS / 8;
   Floats sums[ROWS] = {};
   const float* inputs = x.data;
+  // e4m3 goes through memory as fp16. Done some groups ahead, that is no part of the chain that the products wait for.
+  constexpr Index AHEAD = std::is_same_v<Kind, E4m3> ? 8 : 0;
+  alignas(64) Float16 halves[AHEAD + 1][GROUP];
+  for (Index g = 0; g < std::min(AHEAD, groups); ++g) E4m3::to_halves(codes + g * BYTES, halves[g]);
   _Pragma("GCC unroll 2") for (Index g = 0; g < groups; ++g, codes += BYTES, inputs += GROUP) {
     prefetch_stream(codes);
     Floats values[GROUP_VECTORS];
-    Kind::widen(codes, values);
+    if constexpr (AHEAD > 0) {
+      E4m3::from_halves(halves[g & (AHEAD - 1)], values);
+      if (g + AHEAD < groups) E4m3::to_halves(codes + AHEAD * BYTES, halves[g & (AHEAD - 1)]);
+    } else {
+      Kind::widen(codes, values);
+    }
     UNROLL for (int i = 0; i < ROWS; ++i) {
       Floats sum = values[0] * load_floats(inputs + i * x.stride);
       UNROLL for (int n = 1; n < GROUP_VECTORS; ++n) sum += values[n] * load_floats(inputs + i * x.stride + n * LANES);

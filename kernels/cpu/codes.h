@@ -59,14 +59,22 @@ struct E4m3 {
 
   // Moved up by 7 bits, a code is the fp16 of its value over 256, subnormals too. That leaves a copy of the sign in
   // the exponent's top bit. The XOR clears it, or sets it for the NaN code, which alone carries into it.
-  static INLINE void widen(const char* codes, Floats (&values)[GROUP_VECTORS]) {
-    Float16 halves[GROUP];
+  static INLINE void to_halves(const char* codes, Float16* halves) {
     UNROLL for (int i = 0; i < GROUP; i += 2 * LANES) {
       const HalfWords moved = HalfWords(load_half_ints(codes + i)) << 7;
       store(halves + i, moved ^ ((moved + 128) & 0x4000));
     }
-    asm("" : "+m"(halves));  // Converting from memory is twice as fast as from half a register.
+  }
+
+  static INLINE void from_halves(const Float16* halves, Floats (&values)[GROUP_VECTORS]) {
     UNROLL for (int i = 0; i < GROUP_VECTORS; ++i) values[i] = load_floats(halves + i * LANES);
+  }
+
+  static INLINE void widen(const char* codes, Floats (&values)[GROUP_VECTORS]) {
+    Float16 halves[GROUP];
+    to_halves(codes, halves);
+    asm("" : "+m"(halves));  // Converting from memory is twice as fast as from half a register.
+    from_halves(halves, values);
   }
 };
 
