@@ -1,7 +1,7 @@
 """The gains from prefix caching and prompt lookup, on the trained model in bf16: python benchmarks/reuse.py
 
 Each is mixpass against itself with the feature off. The times are those of whole `generate` calls, so they include
-the checksum of the weights that prefix caching takes.
+the checksum of the weights that a call takes before it reuses a page.
 """
 
 from functools import partial
