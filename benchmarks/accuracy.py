@@ -7,8 +7,8 @@ import torch
 from workloads import trained
 
 import mixpass
-from mixpass.accuracy import agreement, cached_logits
-from mixpass.demo_model import demo_model_folder
+from mixpass.hf.demo_model import demo_model_folder
+from mixpass.runtime.accuracy import agreement, cached_logits
 
 TOKENS = 768
 

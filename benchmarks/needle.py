@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, DynamicCache
 from workloads import trained
 
 import mixpass
-from mixpass.demo_model import demo_model_folder
+from mixpass.hf.demo_model import demo_model_folder
 
 FACT = "\n\nThe secret code of the vault is {}. Remember it.\n\n"
 QUESTION = "\n\nWhat is the secret code of the vault?"

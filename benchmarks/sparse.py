@@ -18,7 +18,7 @@ from workloads import random_prompts
 
 import mixpass
 from mixpass.cli.demo import fastest_dtype
-from mixpass.runtime.batch import Batch, Chunk
+from mixpass.runtime.execution.batch import Batch, Chunk
 
 CONTEXTS, PEER_CONTEXT, CHUNKS, STEPS = (4096, 8192, 16384, 32768), 8192, (64, 256), 8
 COMMON = {"vocab_size": 4096, "max_position_embeddings": 65536, "moe_intermediate_size": 64, "n_routed_experts": 4}

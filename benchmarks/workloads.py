@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DeepseekV3Config, DeepseekV3ForCausalLM
 
-from mixpass.accuracy import sample_prose
-from mixpass.demo_model import demo_model_folder
+from mixpass.hf.demo_model import demo_model_folder
+from mixpass.runtime.accuracy import sample_prose
 
 
 class Workload(NamedTuple):

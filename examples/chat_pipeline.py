@@ -3,7 +3,7 @@
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 import mixpass
-from mixpass.demo_model import demo_model_folder
+from mixpass.hf.demo_model import demo_model_folder
 
 folder = demo_model_folder()
 model = AutoModelForCausalLM.from_pretrained(folder)

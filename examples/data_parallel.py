@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import mixpass
 from mixpass.cli.prompts import read_prompts, token_ids
-from mixpass.demo_model import demo_model_folder
+from mixpass.hf.demo_model import demo_model_folder
 
 parser = argparse.ArgumentParser()
 parser.add_argument("file", type=Path)

@@ -7,7 +7,7 @@ from lm_eval.models.huggingface import HFLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import mixpass
-from mixpass.demo_model import demo_model_folder
+from mixpass.hf.demo_model import demo_model_folder
 
 CAPITALS = {"France": "Paris", "Japan": "Tokyo", "the United Kingdom": "London", "Italy": "Rome"}
 

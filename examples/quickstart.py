@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import mixpass
-from mixpass.demo_model import demo_model_folder
+from mixpass.hf.demo_model import demo_model_folder
 
 folder = demo_model_folder()
 tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")

@@ -5,7 +5,7 @@ from threading import Thread
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextIteratorStreamer
 
 import mixpass
-from mixpass.demo_model import demo_model_folder
+from mixpass.hf.demo_model import demo_model_folder
 
 folder = demo_model_folder()
 tokenizer = AutoTokenizer.from_pretrained(folder)

@@ -9,18 +9,18 @@ from typing import Any
 
 from transformers import GenerationMixin
 
-from mixpass import adapters
 from mixpass.compiler.programs import explain_model
 from mixpass.compiler.report import Finding, Report
 from mixpass.config import Options
 from mixpass.errors import ConfigError, UnsupportedModelError
-from mixpass.forward import forward
 from mixpass.generation.batch import generate_batch
+from mixpass.generation.forward import forward
 from mixpass.generation.generate import generate
-from mixpass.hf.other_quantizers import QuantizedElsewhere, naming_the_quantizer
-from mixpass.model import twin_of
+from mixpass.hf import adapters
+from mixpass.hf.model import twin_of
+from mixpass.hf.packed.other_quantizers import QuantizedElsewhere, naming_the_quantizer
 from mixpass.runtime.engine import Engine
-from mixpass.runtime.runner import Runner
+from mixpass.runtime.execution.runner import Runner
 from mixpass.runtime.sharded import ShardedEngine
 
 OPTION_NAMES = [option.name for option in dataclasses.fields(Options)]
@@ -133,7 +133,7 @@ def load(name_or_folder: str | os.PathLike[str], weights: str | None = None, **k
     `weights="int8"` or `"int4"` packs the others as they load. `keywords` are the options of `compile`, and the
     keywords of `from_pretrained`. `docs/weights.md` has the formats.
     """
-    from mixpass.hf.loading import load_model  # `compile` needs none of transformers' loading machinery
+    from mixpass.hf.loading.pretrained import load_model  # `compile` needs none of transformers' loading machinery
 
     options = _options({name: keywords.pop(name) for name in OPTION_NAMES if name in keywords})
     return _compiled(load_model(name_or_folder, weights, options.backend, **keywords), options)

@@ -15,9 +15,9 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
 from mixpass.compiler.builder import Builder
-from mixpass.compiler.fuse_attention import fuse_attention
+from mixpass.compiler.canonical.canonical_copy import Sketch
+from mixpass.compiler.passes.fuse_attention import fuse_attention
 from mixpass.compiler.report import Report
-from mixpass.compiler.sketch import Sketch
 from mixpass.errors import ConfigError, UnsupportedModelError
 from mixpass.patterns.attention import match_attention
 from mixpass.patterns.graph import Refusal, scope
@@ -40,8 +40,9 @@ class PatternPass(CustomGraphPass):
 
     def uuid(self) -> bytes:
         """Inductor's caches are keyed on it: the sources of the toolkit and of the subclass, and its settings."""
-        folders = (Path(__file__).parent / name for name in ("", "compiler", "patterns"))
-        files = [*sorted(file for folder in folders for file in folder.glob("*.py")), inspect.getfile(self.rewrite)]
+        folders = (Path(__file__).parent / name for name in ("compiler", "ops", "patterns"))
+        sources = sorted(file for folder in folders for file in folder.rglob("*.py"))
+        files = [__file__, *sources, inspect.getfile(self.rewrite)]
         return get_hash_for_files(tuple(map(str, files)), extra=repr((type(self).__qualname__, vars(self))))
 
 

@@ -23,7 +23,7 @@ NEED_NEWER_TRANSFORMERS = {
     "longcat_flash": "its older experts cannot be traced",
     "glm5_next": "its config has other layer types",
 }
-NEED_PACKAGES = {"serving": ("fastapi", "uvicorn", "openai"), "test_adapters.py": ("peft",)}
+NEED_PACKAGES = {"serving": ("fastapi", "uvicorn", "openai"), "hf/test_adapters.py": ("peft",)}
 collect_ignore = [path for path, packages in NEED_PACKAGES.items() if not all(map(find_spec, packages))]
 
 

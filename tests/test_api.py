@@ -91,7 +91,7 @@ def test_imports_point_one_way(package):
 
 def test_the_matchers_and_passes_name_no_model():
     names = "|".join([*(name.replace("_", "[-_]?") for name in zoo.CONFIGS), "llama", r"\w+ForCausalLM"])
-    sources = [*(ROOT / "patterns").glob("*.py"), *(ROOT / "mixpass" / "compiler").glob("*.py")]
+    sources = [*(ROOT / "patterns").glob("*.py"), *(ROOT / "mixpass" / "compiler").rglob("*.py")]
     assert sources and not [path for path in sources if re.search(names, path.read_text(), re.IGNORECASE)]
 
 

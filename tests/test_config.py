@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import mixpass
-from mixpass.backends import choose_backend
 from mixpass.config import SPLIT_VARIABLES, Options
+from mixpass.ops.backends import choose_backend
 
 OURS, SGLANG = SPLIT_VARIABLES
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mixpass.accuracy import agreement, cached_logits
+from mixpass.runtime.accuracy import agreement, cached_logits
 from tests import oracle, zoo
 
 # Longer than every top-k (12), window (10) and compression ratio (4, 16) in the zoo. 7 and 13 divide none of them.

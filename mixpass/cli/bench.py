@@ -69,7 +69,7 @@ def _machine(model: Any) -> str:
     import torch
     from torch.utils import collect_env
 
-    from mixpass.model import model_device
+    from mixpass.hf.model import model_device
 
     if (device := model_device(model)).type == "cuda":
         return str(torch.cuda.get_device_name(device))

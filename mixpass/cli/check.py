@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from mixpass.accuracy import agreement, cached_logits, sample_prose
 from mixpass.cli.arguments import MAX_KL, compile_options
 from mixpass.cli.loading import compile_model, load_model, load_tokenizer
 from mixpass.cli.progress import waiting
 from mixpass.cli.prompts import read_text
 from mixpass.errors import ConfigError, RequestError
-from mixpass.hf.footprint import TooLarge
-from mixpass.model import borrowed, embedding_shape, model_device
+from mixpass.hf.loading.footprint import TooLarge
+from mixpass.hf.model import borrowed, embedding_shape, model_device
+from mixpass.runtime.accuracy import agreement, cached_logits, sample_prose
 
 
 def _own_logits(model: Any, token_ids: list[int], description: str) -> torch.Tensor:

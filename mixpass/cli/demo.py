@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from mixpass.cli.arguments import compile_options
 from mixpass.cli.loading import compile_model
 from mixpass.cli.progress import waiting
-from mixpass.demo_model import SOURCE, demo_model_folder
+from mixpass.hf.demo_model import SOURCE, demo_model_folder
 
 QUESTIONS = (
     "What is the capital of France?",

@@ -8,7 +8,7 @@ import torch
 import mixpass
 from mixpass.cli.progress import waiting
 from mixpass.cli.tokenizer import load_tokenizer as load_tokenizer
-from mixpass.hf import loading
+from mixpass.hf.loading import pretrained
 
 COMPUTED_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 
@@ -35,7 +35,7 @@ def load_model(arguments: argparse.Namespace) -> Any:
         torch.empty(0, device=device)  # an absent device fails here, before any download
     except (RuntimeError, AssertionError) as error:
         raise mixpass.ConfigError(f"cannot load {arguments.model}: {error}") from error
-    return loading.load_model(
+    return pretrained.load_model(
         arguments.model,
         given.get("weights"),
         given.get("backend", "auto"),

@@ -5,10 +5,10 @@ from collections.abc import Hashable
 import sympy
 from torch.fx import Graph, Node
 
-from mixpass.cache import CacheSpec
 from mixpass.compiler.builder import Builder, add_input
+from mixpass.ops.cache import CacheSpec
+from mixpass.ops.plan import Kind
 from mixpass.patterns.trials import Trials
-from mixpass.plan import Kind
 
 
 def plan_names(number: int) -> tuple[str, str]:

@@ -8,35 +8,35 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from mixpass.cache import CacheSpec
 from mixpass.compiler import markers
 from mixpass.compiler.builder import add_input, prune
-from mixpass.compiler.capture import Capture, CaptureError, capture
-from mixpass.compiler.collectives import check_collectives
-from mixpass.compiler.fuse_attention import fuse_attention
-from mixpass.compiler.fuse_linears import fuse_linears
-from mixpass.compiler.host_calls import HostCall, bind_host_calls
-from mixpass.compiler.lower_complex import lower_complex
-from mixpass.compiler.normalize import normalize
-from mixpass.compiler.page_attention import page_attention
-from mixpass.compiler.page_groups import page_groups
+from mixpass.compiler.canonical.canonicalize_attention import respell_attention
+from mixpass.compiler.canonical.lower_complex import lower_complex
+from mixpass.compiler.canonical.normalize import normalize
+from mixpass.compiler.lowering.partition import Partition, partition, runs_between_pieces
+from mixpass.compiler.lowering.place import place
 from mixpass.compiler.paging import Paging
-from mixpass.compiler.partition import Partition, partition, runs_between_pieces
-from mixpass.compiler.place import place
-from mixpass.compiler.positions import feed_positions
+from mixpass.compiler.passes.fuse_attention import fuse_attention
+from mixpass.compiler.passes.fuse_linears import fuse_linears
+from mixpass.compiler.passes.page_attention import page_attention
+from mixpass.compiler.passes.page_groups import page_groups
+from mixpass.compiler.passes.positions import feed_positions
+from mixpass.compiler.passes.route_linears import route_linears
+from mixpass.compiler.passes.skip_idle_rows import skip_idle_rows
+from mixpass.compiler.passes.trim_logits import admit_embeddings, trim_logits
 from mixpass.compiler.report import Finding, Report
-from mixpass.compiler.respell_attention import respell_attention
-from mixpass.compiler.route_linears import route_linears
-from mixpass.compiler.skip_idle_rows import skip_idle_rows
-from mixpass.compiler.trim_logits import admit_embeddings, trim_logits
+from mixpass.compiler.trace.capture import Capture, CaptureError, capture
+from mixpass.compiler.trace.collectives import check_collectives
+from mixpass.compiler.trace.host_calls import HostCall, bind_host_calls
+from mixpass.hf.placement import placement_of
+from mixpass.hf.ranks import ranks_of
+from mixpass.hf.recurrent import RecurrentCall
+from mixpass.ops.cache import CacheSpec
+from mixpass.ops.plan import Kind
 from mixpass.patterns.attention import match_attention
 from mixpass.patterns.graph import Refusal, aten, dynamic_dims, operand, value
 from mixpass.patterns.guards import first_excluded_length
 from mixpass.patterns.tokenwise import prove_tokenwise
-from mixpass.placement import placement_of
-from mixpass.plan import Kind
-from mixpass.ranks import ranks_of
-from mixpass.recurrent import RecurrentCall
 
 
 @dataclass(frozen=True)

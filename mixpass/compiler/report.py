@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from mixpass.errors import UnsupportedModelError
-from mixpass.plan import AttentionKind
+from mixpass.ops.plan import AttentionKind
 
 SHOWN_REFUSALS = 3
 

@@ -13,12 +13,12 @@ import torch
 from transformers.generation import GenerateDecoderOnlyOutput, StoppingCriteriaList
 
 from mixpass.errors import MixpassError, RequestError
-from mixpass.forward import CACHE_NAMES, DeferredCache, refuse_meta
 from mixpass.generation.batch import generate_batch
 from mixpass.generation.decode import decode
+from mixpass.generation.forward import CACHE_NAMES, DeferredCache, refuse_meta
 from mixpass.generation.returned_cache import Replay, adds_nothing
 from mixpass.generation.rows import Call, start_rows
-from mixpass.model import eval_mode
+from mixpass.hf.model import eval_mode
 from mixpass.runtime.engine import Engine
 from mixpass.runtime.settings import unserved_reason
 from mixpass.runtime.sharded import agreed_criteria, common_random_numbers

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mixpass.forward import READING_A_CACHE, DeferredCache
+from mixpass.generation.forward import READING_A_CACHE, DeferredCache
 from mixpass.generation.rows import Call
-from mixpass.model import borrowed
-from mixpass.ranks import ranks_of
+from mixpass.hf.model import borrowed
+from mixpass.hf.ranks import ranks_of
 
 
 @dataclass(eq=False)

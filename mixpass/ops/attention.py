@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from mixpass.backends import load_backend
-from mixpass.cache import layout_of
+from mixpass.ops.backends import load_backend
+from mixpass.ops.cache import layout_of
 from mixpass.ops.library import define, rows_dense
-from mixpass.plan import CachePlan
-from mixpass.split import Keys, SplitAttention
-from mixpass.stateless import attend
+from mixpass.ops.plan import CachePlan
+from mixpass.ops.split import Keys, SplitAttention
+from mixpass.ops.stateless import attend
 
 
 def _attention_fake(query: Tensor, latent: Tensor, rope: Tensor, key_up: Any, value_up: Any, *_: Any) -> Tensor:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mixpass.backends import load_backend
 from mixpass.kernels.interface import dense_shapes, routed_shape
 from mixpass.kernels.weights import PLAIN, Packed, Weight, WeightFormat
+from mixpass.ops.backends import load_backend
 from mixpass.ops.library import define, rows_dense
 
 

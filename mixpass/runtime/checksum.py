@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mixpass.backends import choose_backend, load_backend
-from mixpass.hf.packed_modules import frozen_paths
-from mixpass.placement import stored_weights
-from mixpass.ranks import digest, ranks_of
+from mixpass.hf.packed.modules import frozen_paths
+from mixpass.hf.placement import stored_weights
+from mixpass.hf.ranks import digest, ranks_of
+from mixpass.ops.backends import choose_backend, load_backend
 
 
 def weights_checksum(model: torch.nn.Module, backend: str = "auto") -> list[int]:

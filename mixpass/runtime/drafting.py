@@ -12,7 +12,7 @@ import torch
 from transformers.generation import AssistedCandidateGenerator
 
 from mixpass.errors import RequestError
-from mixpass.model import model_device
+from mixpass.hf.model import model_device
 
 # transformers tells the user that a filter "may be ignored" unless greedy search has it at its default.
 GREEDY = {"do_sample": False, "temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": None, "typical_p": 1.0}

@@ -11,11 +11,11 @@ import torch
 
 from mixpass.config import Options
 from mixpass.errors import MixpassError, RequestError
-from mixpass.model import embedding_shape
-from mixpass.runtime.batch import Batch, Chunk
+from mixpass.hf.model import embedding_shape
 from mixpass.runtime.checksum import weights_checksum
-from mixpass.runtime.collector import collector_paused
 from mixpass.runtime.drafting import Drafter, Drafters
+from mixpass.runtime.execution.batch import Batch, Chunk
+from mixpass.runtime.execution.collector import collector_paused
 from mixpass.runtime.intake import make_request
 from mixpass.runtime.outcome import record
 from mixpass.runtime.packing import logits_to_hold, pack, rows_to_sample, show_hidden_states
@@ -24,7 +24,7 @@ from mixpass.runtime.sampler import sample
 from mixpass.scheduling.scheduler import Limits, Plan, Scheduler
 
 if TYPE_CHECKING:
-    from mixpass.runtime.runner import Runner
+    from mixpass.runtime.execution.runner import Runner
 
 PATIENCE = 0.002  # seconds between looks at a condition that another thread's steps may meet
 LARGE_BATCH = 128  # requests: so many make enough objects in a step to set off Python's collector

@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 
 from mixpass.errors import RequestError
-from mixpass.model import embedding_shape, model_device
+from mixpass.hf.model import embedding_shape, model_device
 from mixpass.runtime.request import Request, as_ids
 from mixpass.runtime.settings import (
     Settings,

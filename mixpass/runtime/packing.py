@@ -2,7 +2,7 @@
 
 import torch
 
-from mixpass.runtime.batch import Chunk
+from mixpass.runtime.execution.batch import Chunk
 from mixpass.runtime.request import Request
 from mixpass.runtime.sampler import Row
 from mixpass.scheduling.scheduler import Plan

@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from mixpass.runtime.execution.transfer import in_one_copy
 from mixpass.runtime.request import Request
 from mixpass.runtime.settings import Processor, Settings
 from mixpass.runtime.top_p import quicker
-from mixpass.runtime.transfer import in_one_copy
 
 
 class Row(NamedTuple):

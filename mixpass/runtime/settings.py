@@ -11,7 +11,7 @@ import transformers as hf
 from transformers.generation import GenerationMode
 
 from mixpass.errors import MixpassError, RequestError
-from mixpass.model import model_device
+from mixpass.hf.model import model_device
 
 Processor = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 Criterion = Callable[..., Any]

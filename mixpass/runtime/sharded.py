@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers as hf
 
-from mixpass.ranks import Ranks
+from mixpass.hf.ranks import Ranks
 from mixpass.runtime.engine import Engine
 from mixpass.runtime.request import Request
 from mixpass.runtime.settings import is_stock

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from mixpass.errors import RequestError
-from mixpass.model import context_length
+from mixpass.hf.model import context_length
 from mixpass.runtime.engine import Engine
 from mixpass.runtime.intake import make_request
 from mixpass.runtime.settings import check_ids

@@ -3,7 +3,7 @@ import torch
 
 import mixpass
 from mixpass import ops
-from mixpass.compiler import capture
+from mixpass.compiler.trace import capture
 from mixpass.patterns.graph import op_name
 from tests import oracle
 from tests.snapshots import assert_expected_inline

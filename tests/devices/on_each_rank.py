@@ -17,11 +17,11 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 
 import mixpass
 from mixpass import ops
-from mixpass.compiler import capture
-from mixpass.hf.loading import load_model
+from mixpass.compiler.trace import capture
+from mixpass.hf.loading.pretrained import load_model
 from mixpass.kernels.layout import CacheLayout
 from mixpass.patterns.graph import arguments
-from mixpass.runtime import probe, runner
+from mixpass.runtime.execution import probe, runner
 from tests import oracle
 from tests.agreement import EXACT, PROMPTS
 

@@ -9,13 +9,13 @@ import transformers as hf
 
 import mixpass
 from mixpass.cli import main
-from mixpass.compiler import capture
-from mixpass.placement import Offloaded
+from mixpass.compiler.trace import capture
+from mixpass.hf.placement import Offloaded
 from tests import oracle, zoo
 from tests.agreement import EXACT, PROMPTS, assert_agrees
+from tests.cli.test_cli import byte_tokenizer
 from tests.devices.pretend_gpus import pretend_gpus
-from tests.test_checkpoints import as_on_a_gpu, experts_layer
-from tests.test_cli import byte_tokenizer
+from tests.hf.test_checkpoints import as_on_a_gpu, experts_layer
 
 accelerate = pytest.importorskip("accelerate")
 pytestmark = pytest.mark.filterwarnings("error:mixpass cannot serve")

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from mixpass.compiler.skip_idle_rows import routed_linear_unless
+from mixpass.compiler.passes.skip_idle_rows import routed_linear_unless
 from mixpass.patterns.graph import aten
 from mixpass.patterns.idle_rows import match_idle_rows
 from tests.patterns.tracing import WIDTH, Traced

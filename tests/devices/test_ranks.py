@@ -12,9 +12,9 @@ import pytest
 from safetensors.torch import load_file, save_file
 from transformers.distributed import DistributedConfig
 
-from tests import oracle, test_checkpoints
-from tests.hf import released
-from tests.test_cli import byte_tokenizer
+from tests import oracle
+from tests.cli.test_cli import byte_tokenizer
+from tests.hf import released, test_checkpoints
 
 ROOT = Path(__file__).parents[2]
 BLOCK = (8, 8)  # it divides every shard

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import pad
 
-from mixpass.forward import DeferredCache
+from mixpass.generation.forward import DeferredCache
 from tests.runtime.support import generate_on, new_engine, oracle, padded, prompt
 
 pytestmark = pytest.mark.filterwarnings("ignore:mixpass cannot serve")

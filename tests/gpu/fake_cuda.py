@@ -13,11 +13,11 @@ from torch.utils import _pytree as pytree
 from torch.utils._mode_utils import no_dispatch
 from triton.runtime.interpreter import InterpretedFunction
 
-from mixpass import warm_up
 from mixpass.compiler import programs
 from mixpass.kernels.gpu import linear
 from mixpass.kernels.gpu.settings import H100
-from mixpass.runtime import runner, transfer
+from mixpass.ops import warm_up
+from mixpass.runtime.execution import runner, transfer
 
 CUDA = torch.device("cuda", 0)
 aten = torch.ops.aten

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import mixpass
-from mixpass.hf.loading import load_model
-from mixpass.runtime import graphs
+from mixpass.hf.loading.pretrained import load_model
+from mixpass.runtime.execution import graphs
 from tests import oracle, zoo
 from tests.hardware import DEVICE, model_on_device
 from tests.hf import released

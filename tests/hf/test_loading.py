@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import mixpass
 from mixpass import ops
-from mixpass.hf.loading import load_model
+from mixpass.hf.loading.pretrained import load_model
 from mixpass.runtime import engine as engine_module
 from tests import oracle, zoo
 from tests.agreement import EXACT, PROMPTS, assert_agrees

@@ -8,8 +8,8 @@ import torch
 import transformers as hf
 
 import mixpass
-from mixpass.hf.loading import load_model
-from mixpass.hf.packed_modules import PackedModule
+from mixpass.hf.loading.pretrained import load_model
+from mixpass.hf.packed.modules import PackedModule
 from tests import oracle, zoo
 from tests.agreement import EXACT, PROMPTS, assert_agrees
 from tests.hf import released

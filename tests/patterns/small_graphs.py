@@ -3,9 +3,9 @@
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from mixpass.compiler.lower_complex import lower_complex
-from mixpass.compiler.normalize import normalize
-from mixpass.compiler.respell_attention import respell_attention
+from mixpass.compiler.canonical.canonicalize_attention import respell_attention
+from mixpass.compiler.canonical.lower_complex import lower_complex
+from mixpass.compiler.canonical.normalize import normalize
 from mixpass.patterns.graph import op_name, shape
 
 

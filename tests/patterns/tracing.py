@@ -8,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
 from mixpass.compiler.builder import add_input
-from mixpass.compiler.normalize import normalize
+from mixpass.compiler.canonical.normalize import normalize
 from mixpass.patterns.graph import op_name, shape
 from mixpass.patterns.trials import Trials
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import mixpass
-from mixpass.runtime import cpu_graphs, graphs
-from mixpass.runtime.tape import Tape
+from mixpass.runtime.execution import cpu_graphs, graphs
+from mixpass.runtime.execution.tape import Tape
 from tests import oracle, zoo
 from tests.gpu.test_graphs import together
 

@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from mixpass.runtime.transfer import packed, unpacked
+from mixpass.runtime.execution.transfer import packed, unpacked
 
 
 def test_arrays_arrive_whole_and_aligned_in_one_buffer():

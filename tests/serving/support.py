@@ -15,7 +15,7 @@ from benchmarks.soak import metrics
 from mixpass.cli.serve import listen
 from mixpass.serving.server import Server
 from tests import oracle
-from tests.test_cli import byte_tokenizer
+from tests.cli.test_cli import byte_tokenizer
 
 END, CONTEXT = 256, 512
 TEMPLATE = (

@@ -1,0 +1,1 @@
+"""Gives each operation one form, so that the matchers stay small."""

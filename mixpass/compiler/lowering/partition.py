@@ -1,0 +1,271 @@
+"""Cuts the graph at its layers and at the ops that see the whole step, into pieces that like layers share.
+
+A piece is token-wise and has one symbolic size, so one compiled version serves every step. The ops between pieces
+run as they are: the cache never enters a compiled graph, and the mix of a step is no compile-time matter.
+"""
+
+import itertools
+import operator
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from mixpass import ops
+from mixpass.compiler.lowering.place import relocate, to_device
+from mixpass.compiler.passes.trim_logits import keep_rows, with_embeddings
+from mixpass.ops import sparse
+from mixpass.patterns.graph import (
+    COLLECTIVES,
+    ancestors,
+    aten,
+    dynamic_dims,
+    inputs,
+    is_size,
+    op,
+    operand,
+    shape,
+    size,
+    value,
+    varies,
+)
+
+BETWEEN_PIECES = {
+    ops.split_attention,
+    sparse.select_keys,
+    sparse.group_tokens,
+    operator.call,
+    with_embeddings,
+    keep_rows,
+}
+
+
+def runs_between_pieces(node: Node) -> bool:
+    return node.target in BETWEEN_PIECES
+
+
+def _outside(node: Node) -> bool:
+    source = operand(node) if op(node) is operator.getitem else node
+    return runs_between_pieces(source) or op(source) in COLLECTIVES
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An input of a piece. Along `token_dim` it has `shape[token_dim]` entries for each token, and it is contiguous."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    token_dim: int | None
+    stride: tuple[int, ...] | None  # of a weight
+
+
+@dataclass(frozen=True)
+class Piece:
+    code: str
+    operands: tuple[Operand, ...]
+    in_layer: bool
+    module: GraphModule = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Partition:
+    """`main(step, weights, derived, caches, pieces, calls, modules)` runs a step; `derive` gives `derived`.
+
+    `derive(weights, dequantize)` calls its second argument in place of `ops.dequantize`.
+    `main` calls each offloaded entry of `weights` to read it, and holds at most `most_loaded` bytes of them at once.
+    """
+
+    main: GraphModule
+    derive: GraphModule
+    pieces: list[Piece]
+    most_loaded: dict[torch.device, int] = field(default_factory=dict)
+
+
+def _per_token(extent: Any) -> int:
+    return int(sympy.sympify(extent).as_coeff_Mul()[0])
+
+
+def _operand(node: Node) -> Operand:
+    fake = value(node)
+    stride = None if varies(node) else tuple(fake.stride())
+    return Operand(
+        tuple(map(_per_token, shape(node))), fake.dtype, fake.device, next(iter(dynamic_dims(node)), None), stride
+    )
+
+
+def _copy(graph: Graph, node: Node, lookup: Callable[[Node], Any]) -> Node:
+    """A copy with a name of its own, so that the code of like layers is equal."""
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lookup)
+    return graph.call_function(node.target, args, kwargs)  # type: ignore[arg-type]
+
+
+def _cut(members: list[Node], results: list[Node], positions: Node) -> tuple[Graph, list[Node]]:
+    """What depends on weights and sizes alone is computed again in each piece that needs it, unless it is hoisted."""
+    own = set(members)
+
+    def given(node: Node) -> bool:
+        return node.op == "placeholder" or (node not in own and (varies(node) or "hoisted" in node.meta))
+
+    nodes = sorted(node for node in ancestors(members, stop=given) if not given(node))
+    computed = set(nodes)
+    sources = list(dict.fromkeys(source for node in nodes for source in inputs(node) if source not in computed))
+    if not any(map(dynamic_dims, sources)):
+        sources.append(positions)
+    graph = Graph()
+    copies: dict[Any, Any] = {source: graph.placeholder(f"x{index}") for index, source in enumerate(sources)}
+    ruler = next(source for source in sources if dynamic_dims(source))
+    dim = dynamic_dims(ruler)[0]
+    length = graph.call_function(aten.sym_size.int, (copies[ruler], dim))
+    if (per_token := _per_token(shape(ruler)[dim])) > 1:
+        length = graph.call_function(operator.floordiv, (length, per_token))
+
+    def lookup(node: Node) -> Any:
+        if not is_size(node):
+            return copies[node]
+        count = _per_token(size(node))
+        return length if count == 1 else graph.call_function(operator.mul, (length, count))
+
+    for node in nodes:
+        copies[node] = _copy(graph, node, lookup)
+    graph.output(tuple(graph.call_function(aten.contiguous.default, (copies[result],)) for result in results))
+    return graph, sources
+
+
+def _relocated(
+    graph: Graph, operands: tuple[Operand, ...], main: torch.device, device: torch.device
+) -> tuple[Operand, ...]:
+    for node in graph.nodes:
+        relocate(node, main, device)
+    return tuple(replace(each, device=device) if each.device == main else each for each in operands)
+
+
+Copies = dict[tuple[Node, torch.device], Node]
+
+
+class _Assembler:
+    """`lookup` gives a node's value in `main`, on the device of the ops that were last `enter`ed."""
+
+    def __init__(self, graph: Graph, positions: Node) -> None:
+        self.positions = positions
+        self.main, self.derive = Graph(), Graph()
+        names = ("step", "weights", "derived", "caches", "pieces", "calls", "modules")
+        self.roots = {name: self.main.placeholder(name) for name in names}
+        self.weights = self.derive.placeholder("weights")
+        self.dequantize = self.derive.placeholder("dequantize", default_value=None)
+        self.first_device = self.device = value(positions).device
+        self.spread = any(node.meta.get("device", self.device) != self.device for node in graph.nodes)
+        self.layer: str | None = None
+        self.homes: dict[Node, torch.device] = {}
+        self.known: Copies = {}
+        self.derived: Copies = {}
+        self.loaded: Copies = {}  # from this layer's offloaded weights: `main` frees each value after its last use
+        self.most_loaded: dict[torch.device, int] = {}
+        self.exported: list[Node] = []
+        self.pieces: list[Piece] = []
+        self.numbers: dict[Hashable, int] = {}
+
+    def enter(self, node: Node) -> None:
+        self.device = node.meta.get("device", self.first_device)
+        if node.meta.get("layer") != self.layer:
+            self.layer, self.loaded = node.meta.get("layer"), {}
+
+    def define(self, node: Node, result: Node) -> None:
+        self.known[node, self.device], self.homes[node] = result, self.device
+
+    def _entry(self, root: str, key: Any) -> Node:
+        return self.roots[root] if key is None else self.main.call_function(operator.getitem, (self.roots[root], key))
+
+    def _from_weights(self, node: Node, weights: Node, copies: Copies) -> Node:
+        graph, key = weights.graph, (node, self.device)
+        if key in copies:
+            return copies[key]
+        if node.op != "placeholder":
+            copy = _copy(graph, node, lambda source: self._from_weights(source, weights, copies))
+            relocate(copy, self.first_device, self.device)
+            if copy.target is ops.dequantize and graph is self.derive:
+                copy.target, copy.args = operator.call, (self.dequantize, *copy.args)
+        else:
+            copy = graph.call_function(operator.getitem, (weights, node.meta["source"][1]))
+            if node.meta.get("offloaded"):
+                copy = graph.call_function(operator.call, (copy, self.device))
+            elif self.spread:
+                copy = graph.call_function(to_device, (copy, self.device))
+        copies[key] = copy
+        return copy
+
+    def _load(self, node: Node) -> Node:
+        result = self._from_weights(node, self.roots["weights"], self.loaded)
+        held = sum(value(each).nbytes for each, at in self.loaded if each.meta.get("offloaded") and at == self.device)
+        self.most_loaded[self.device] = max(held, self.most_loaded.get(self.device, 0))
+        return result
+
+    def lookup(self, node: Node) -> Node:
+        key = node, self.device
+        root, name = node.meta["source"] if node.op == "placeholder" else (None, None)
+        if key in self.known:
+            return self.known[key]
+        if node in self.homes:
+            self.known[key] = self.main.call_function(to_device, (self.known[node, self.homes[node]], self.device))
+        elif root == "step" and name is not None:
+            self.known[node, self.first_device], self.homes[node] = self._entry(root, name), self.first_device
+            return self.lookup(node)
+        elif root and not (root == "weights" and (self.spread or node.meta.get("offloaded"))):
+            self.known[key] = self._entry(root, name)
+        elif any(map(dynamic_dims, sources := ancestors([node]))):
+            self.add_piece([node], [node])
+        elif any(source.meta.get("offloaded") for source in sources):
+            return self._load(node)
+        else:
+            self.exported.append(self._from_weights(node, self.weights, self.derived))
+            self.known[key] = self._entry("derived", len(self.exported) - 1)
+        return self.known[key]
+
+    def add_piece(self, members: list[Node], results: list[Node]) -> None:
+        graph, sources = _cut(members, results, self.positions)
+        operands, in_layer = tuple(map(_operand, sources)), bool(members[0].meta.get("layer"))
+        if self.device != self.first_device:
+            operands = _relocated(graph, operands, self.first_device, self.device)
+        # Generating code costs more than all the rest, so like layers are told by their nodes.
+        key = tuple((node.target, repr(node.args), repr(node.kwargs)) for node in graph.nodes), operands, in_layer
+        if self.numbers.setdefault(key, len(self.pieces)) == len(self.pieces):
+            module = GraphModule({}, graph)
+            self.pieces.append(Piece(module.code, operands, in_layer, module))
+        function = self._entry("pieces", self.numbers[key])
+        call = self.main.call_function(operator.call, (function, *map(self.lookup, sources)))
+        for index, result in enumerate(results):
+            self.define(result, self.main.call_function(operator.getitem, (call, index)))
+
+
+def _segment(node: Node) -> tuple[Any, ...]:
+    """Equal for neighbours that share a piece: of one layer and device, with rows for the same tokens or groups."""
+    place = node.meta.get("layer"), node.meta.get("device")
+    if _outside(node):
+        return True, place
+    fake = value(node) if isinstance(value(node), Tensor) else value(node)[0]
+    lengths = (size(extent) for extent in fake.shape if not isinstance(size(extent), int))
+    return False, place, next(lengths).as_coeff_Mul()[1]
+
+
+def partition(graph: Graph, positions: Node) -> Partition:
+    assembler = _Assembler(graph, positions)
+    work = [node for node in graph.nodes if node.op == "call_function" and (varies(node) or _outside(node))]
+    for (outside, *_), run in itertools.groupby(work, key=_segment):
+        members = list(run)
+        assembler.enter(members[0])
+        if outside:
+            for node in members:
+                assembler.define(node, _copy(assembler.main, node, assembler.lookup))
+        else:
+            own = set(members)
+            results = [node for node in members if isinstance(value(node), Tensor) and not own.issuperset(node.users)]
+            assembler.add_piece(members, results)
+    assembler.enter(graph.output_node())
+    assembler.main.output(torch.fx.map_arg(graph.output_node().args[0], assembler.lookup))
+    assembler.derive.output(assembler.exported)
+    main, derive = GraphModule({}, assembler.main), GraphModule({}, assembler.derive)
+    return Partition(main, derive, assembler.pieces, assembler.most_loaded)

@@ -1,0 +1,1 @@
+"""The rewrites: fuse, page, route and trim."""

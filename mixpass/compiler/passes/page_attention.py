@@ -1,0 +1,94 @@
+"""Turns each stateless attention op into the boundary-split op: its cache and the step's plan become graph inputs."""
+
+from typing import NamedTuple
+
+from torch.fx import Node
+
+from mixpass import ops
+from mixpass.compiler.paging import Paging
+from mixpass.compiler.passes.page_indexer import page_indexer
+from mixpass.ops.addressing import Space
+from mixpass.ops.cache import CacheSpec
+from mixpass.ops.plan import AttentionKind
+from mixpass.patterns.graph import Refusal, Size, arguments, aten, op, operand, shape, value, varies
+from mixpass.patterns.mask import causal_window
+from mixpass.patterns.selection import match_selection, shows_complete_groups
+from mixpass.patterns.trials import ratio_of
+
+
+class Selected(NamedTuple):
+    indices: Node | None = None
+    top_k: int = 0
+
+
+def _joined(node: Node | None, dim: int) -> list[Node]:
+    """The parts that were concatenated along `dim`, counted from the end, to give `node`."""
+    while op(node) is aten.reshape and node and shape(operand(node))[dim:] == shape(node)[dim:]:
+        node = operand(node)
+    if node is None or op(node) is not aten.cat or arguments(node)["dim"] % value(node).ndim != value(node).ndim + dim:
+        return []
+    return list(operand(node))
+
+
+def _select(bias: Node, entries: bool, paging: Paging) -> Selected:
+    match = match_selection(bias, paging.trials)
+    if isinstance(match, Refusal):
+        raise match
+    spread = 1 if entries else match.ratio
+    if spread > 1 and not match.tail:
+        raise Refusal(bias, "its first tokens see no key at all, since their group is not complete")
+    return Selected(page_indexer(match, spread, paging), match.top_k * spread)
+
+
+def _compressed(node: Node, paging: Paging) -> tuple[Node, Node, Node, Node, int]:
+    """Where the keys are the tokens followed by compressed entries: both, their masks, and the ratio."""
+    named = arguments(node)
+    keys, masks = _joined(named["latent"], -2), _joined(named["bias"], -1)
+    counts: list[Size] = [shape(part)[-2] for part in keys]
+    ratio = ratio_of(counts[1], paging.length) if len(keys) == 2 and counts[0] == paging.length else None
+    if not ratio or counts != [shape(mask)[-1] for mask in masks] or named["key_up"] or shape(named["rope"])[2]:
+        raise Refusal(node, "its keys are neither the sequence's tokens, nor those followed by compressed entries")
+    return keys[0], keys[1], masks[0], masks[1], ratio
+
+
+def page_attention(node: Node, paging: Paging) -> AttentionKind:
+    named, build = arguments(node), paging.build
+    batch, queries, heads, width = shape(named["query"])
+    if (batch, queries) != (1, paging.length):
+        raise Refusal(node, "its queries are not the tokens of one sequence, one each")
+    latent, bias, entries, ratio = named["latent"], named["bias"], None, 0
+    rank, rope_width = shape(latent)[2], shape(named["rope"])[2]
+    with build.before(node):
+        selected, window = Selected(), 0
+        if shape(latent)[1] != paging.length:
+            latent, entries, bias, entry_bias, ratio = _compressed(node, paging)
+            if varies(entry_bias):
+                selected = _select(entry_bias, True, paging)
+            elif not shows_complete_groups(entry_bias, ratio, paging.trials):
+                raise Refusal(node, "its mask does not show each token exactly the compressed entries before it")
+        if varies(bias) and entries is None:
+            selected = _select(bias, False, paging)
+        else:
+            window = causal_window(node, bias)
+        sizes = heads, rank, rope_width, width - rope_width, shape(node)[3]
+        kind = AttentionKind(*sizes, named["key_up"] is not None, window, selected.top_k, ratio)
+
+        # Where keys are values too, rope turns the columns that were joined on last. Those are never quantised.
+        columns = _joined(latent, -1)
+        tail = shape(columns[1])[-1] if len(columns) == 2 and not rope_width and not kind.expandable else 0
+        dtype = value(latent).dtype
+        query, latent = build.reshape(named["query"], queries, heads, width), build.reshape(latent, queries, rank)
+        rope = build.reshape(named["rope"], queries, rope_width) if rope_width else None
+        cache = paging.cache((latent, rope), CacheSpec(rank, rope_width, dtype, Space(window), tail))
+        entry_cache = None
+        if entries is not None:
+            entries = build.reshape(entries, shape(entries)[-2], rank)
+            entry_cache = paging.cache(entries, CacheSpec(rank, 0, dtype, Space(ratio=ratio), tail))
+        step = query, latent, rope, entries, selected.indices
+        weights = named["key_up"], named["value_up"], named["sinks"]
+        settings = named["scale"], window, selected.top_k, tail
+        out = build(
+            ops.split_attention, *step, *weights, *settings, cache, entry_cache, *paging.plan(kind), paging.backend
+        )
+        node.replace_all_uses_with(build.reshape(out, *shape(node)))
+    return kind

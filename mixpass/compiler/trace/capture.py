@@ -1,0 +1,289 @@
+"""Traces a model's own forward, on one sequence of symbolic length and with no cache, to a functional ATen graph."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, nn
+from torch._dispatch.python import enable_python_dispatcher
+from torch._export.utils import _compiling_state_context
+from torch._subclasses import FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from mixpass.compiler import markers
+from mixpass.compiler.builder import add_input, replace
+from mixpass.compiler.lowering.place import is_stored, use_stand_ins
+from mixpass.compiler.trace.collectives import FunctionalCollectives, sharding_unguarded
+from mixpass.compiler.trace.copy_layers import TracedLayer, stamp_layer
+from mixpass.compiler.trace.host_calls import HostCall, install_host_calls
+from mixpass.compiler.trace.identical_layers import Survey, find_layers, tensors_in
+from mixpass.compiler.trace.out_of_place import out_of_place
+from mixpass.hf.adapters import use_traceable_adapters
+from mixpass.hf.model import borrowed, context_length, named_tensors, use_traceable_code
+from mixpass.hf.placement import Placement, drop_moving_hooks, local_part, placement_of
+from mixpass.patterns.graph import aten, op
+
+LONG = 1 << 17
+
+LayerRunner = Callable[..., Any]
+
+
+class CaptureError(Exception):
+    """Its arguments are a module's path and the reason."""
+
+
+@dataclass
+class Capture:
+    """The graph maps `input_ids` [1, length] to logits. It holds for the lengths that satisfy `guards`."""
+
+    graph: Graph
+    length: sympy.Symbol
+    guards: list[tuple[sympy.Basic, str]]  # each with the module that caused it
+    longest: int
+    weights: list[str | Tensor]  # a path in the model, or a tensor that has none
+    calls: list[HostCall]
+
+
+def _polar(magnitude: Tensor, angle: Tensor) -> Tensor:
+    """torch's own fake implementation fixes the length."""
+    return torch.view_as_complex(torch.stack([magnitude * angle.cos(), magnitude * angle.sin()], dim=-1))
+
+
+class _RecordingShapeEnv(ShapeEnv):
+    """ShapeEnv learns from a top-k's guard that the length is large, and then answers later tests without a guard."""
+
+    def _refine_ranges(self, expr: Any) -> None:
+        pass
+
+
+class _NoPeeking(TorchFunctionMode):
+    """Values that Python reads out of a real weight would stay in the graph after the weight has changed."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (Tensor.tolist, Tensor.numpy) and is_stored(args[0]):
+            raise RuntimeError(f"it reads a weight's values in Python, with {function.__name__}()")
+        return function(*args, **(kwargs or {}))
+
+
+class _Scopes:
+    """Knows which module is running, and writes that on the nodes and guards as they appear."""
+
+    def __init__(self, shape_env: ShapeEnv) -> None:
+        self.shape_env = shape_env
+        self.stack: list[tuple[str, str | None]] = [("", None)]
+        self.guards: list[tuple[sympy.Basic, str]] = []
+
+    def label(self) -> None:
+        path, layer = self.stack[-1]
+        self.guards += [(guard.expr, path) for guard in self.shape_env.guards[len(self.guards) :]]
+        if (mode := get_proxy_mode()) is not None:
+            for node in reversed(mode.tracer.graph.nodes):
+                if "scope" in node.meta:
+                    break
+                node.meta.update(scope=path, layer=layer)
+
+    def run(self, path: str, is_layer: bool, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.label()
+        self.stack.append((path, path if is_layer else self.stack[-1][1]))
+        result = call(*args, **kwargs)  # after an error the stack still names the module that raised it
+        self.label()
+        self.stack.pop()
+        return result
+
+
+class _Weights:
+    """Makes each tensor that the forward reads an input, so that it is read live."""
+
+    def __init__(self, graph: Graph, traced: dict[str, Tensor], mode: FakeTensorMode) -> None:
+        self.graph, self.mode = graph, mode
+        self.paths = {id(local_part(tensor)): path for path, tensor in reversed(traced.items())}
+        self.inputs: dict[int, Node] = {}
+        self.sources: list[str | Tensor] = []
+
+    def input(self, tensor: Tensor) -> Node:
+        if id(tensor) not in self.inputs:
+            name, source = self.paths.get(id(tensor), "constant").replace(".", "_"), ("weights", len(self.sources))
+            self.inputs[id(tensor)] = add_input(self.graph, name, source, self.mode.from_tensor(tensor.detach()))
+            self.sources.append(self.paths.get(id(tensor), tensor))
+        return self.inputs[id(tensor)]
+
+    def lift_all(self, module: GraphModule) -> None:
+        for node in self.graph.find_nodes(op="get_attr"):
+            tensor = getattr(module, node.target)
+            if tensor.ndim == 0 and all(op(user) is aten.lift_fresh_copy for user in node.users):
+                node.op, node.target, node.args = "call_function", aten.full.default, ([], tensor.item())
+                node.kwargs = {"dtype": tensor.dtype, "device": tensor.device}
+            else:
+                replace(node, self.input(tensor))
+
+
+class _LayerReuse:
+    """Runs the first layer of each kind between two markers, and puts one marker in place of each of the others."""
+
+    def __init__(self, survey: Survey) -> None:
+        self.calls, self.originals = survey.calls, survey.originals()
+        self.markers: list[list[Node]] = []
+        self.results: dict[int, Any] = {}
+
+    def _mark(self, operands: list[Tensor], like: list[Tensor]) -> list[Tensor]:
+        results = markers.opaque(operands, like, -1)
+        mode = get_proxy_mode()
+        assert mode is not None
+        self.markers[-1].append(
+            next(node for node in reversed(mode.tracer.graph.nodes) if node.target is markers.opaque)
+        )
+        return results
+
+    def layer(self, path: str, layer: nn.Module, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        index = len(self.markers)
+        self.markers.append([])
+        operands = tensors_in((args, kwargs))
+        if self.originals.count(self.originals[index]) == 1:
+            return run(*args, **kwargs)
+        if self.originals[index] == index:
+            self._mark([*operands, *self.calls[index].weights], [])
+            result = self.results[index] = run(*args, **kwargs)
+            self._mark(tensors_in(result), [])
+            return result
+        like = self.results[self.originals[index]]
+        results = iter(self._mark(operands, tensors_in(like)))
+        return pytree.tree_map_only(Tensor, lambda _: next(results), like)
+
+    def stamp(self, graph: Graph, weights: _Weights) -> None:
+        """The weights of a skipped layer bypass the tracer, which searches the whole model for each one."""
+        for index, first in enumerate(self.originals):
+            if first != index:
+                original = TracedLayer(self.calls[first].path, *self.markers[first])
+                call = self.calls[index]
+                stamp_layer(graph, self.markers[index][0], call.path, original, list(map(weights.input, call.weights)))
+
+
+@contextmanager
+def _quiet_fakes() -> Iterator[None]:
+    """Fake tensors log a traceback for each error that they raise, and the error is reported anyway."""
+    logger = logging.getLogger(FakeTensorMode.__module__)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
+
+
+@contextmanager
+def _instrumented(
+    model: Any, placement: Placement, mode: FakeTensorMode, scopes: _Scopes, run_layer: LayerRunner
+) -> Iterator[list[HostCall]]:
+    with (
+        borrowed(model, True),
+        torch.no_grad(),
+        _compiling_state_context(),
+        sdpa_kernel(SDPBackend.MATH),
+        _quiet_fakes(),
+    ):
+        drop_moving_hooks(model)
+        if not placement.in_one_place:
+            use_stand_ins(model, placement.main, mode)
+        use_traceable_code(model)
+        use_traceable_adapters(model)
+        calls = install_host_calls(model)
+        layers = find_layers(model)
+        for path, module in model.named_modules():
+            call = module._call_impl
+            if module is model.get_input_embeddings():
+                call = functools.partial(lambda run, *a, **k: markers.mark(run(*a, **k), "embeddings"), call)
+            if module is model.get_output_embeddings():
+                call = functools.partial(lambda run, x, *a, **k: run(markers.mark(x, "hidden_states"), *a, **k), call)
+            if path in layers:
+                call = functools.partial(run_layer, path, module, call)
+            module._call_impl = functools.partial(scopes.run, path, path in layers, call)
+        try:
+            with mode, sharding_unguarded(scopes.shape_env):
+                yield calls
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0]
+            where = scopes.stack[-1][0] or "the model's forward"
+            advice = (
+                " This class comes from remote code; load the model without trust_remote_code=True to get the one"
+                " built into transformers."
+                if type(model).__module__.startswith("transformers_modules")
+                else ""
+            )
+            reason = f"it cannot be captured as a graph ({type(error).__name__}: {cause}).{advice}"
+            raise CaptureError(where, reason) from error
+
+
+def _show_buffers(graph: Graph, weights: list[str | Tensor], model: nn.Module, placement: Placement) -> None:
+    """A matcher may read a mask that the model keeps."""
+    tensors = named_tensors(model)
+    for node in graph.find_nodes(op="placeholder"):
+        kind, number = node.meta["source"]
+        if kind == "weights":
+            tensor = tensors[weight] if isinstance(weight := weights[number], str) else weight
+            if not isinstance(tensor, nn.Parameter):
+                node.meta["tensor"] = placement.offloaded[weight](torch.device("cpu")) if tensor.is_meta else tensor
+
+
+def capture(model: Any, placement: Placement | None = None) -> Capture:
+    """Traces at a length that takes every branch meant for long sequences, or as long as the model's tables reach."""
+    context, placement = context_length(model), placement or placement_of(model)
+    try:
+        return _capture(model, placement, max(context, LONG))
+    except CaptureError:
+        if context >= LONG:
+            raise
+        return _capture(model, placement, context)
+
+
+def _capture(model: Any, placement: Placement, longest: int) -> Capture:
+    # A prime is a multiple of no block size.
+    example = torch.zeros(1, sympy.prevprime(max(longest, 8)), dtype=torch.long, device=placement.main)
+
+    def logits(input_ids: Tensor) -> Tensor:
+        with FunctionalCollectives():
+            return model(input_ids=input_ids, use_cache=False, return_dict=True).logits
+
+    survey, fixed = Survey(), FakeTensorMode(allow_non_fake_inputs=True)
+    with _instrumented(model, placement, fixed, _Scopes(ShapeEnv()), survey.layer):
+        surveyed = named_tensors(model)
+        fake = fixed.from_tensor(example)
+        with survey, _NoPeeking():
+            logits(fake)
+
+    shape_env, reuse = _RecordingShapeEnv(), _LayerReuse(survey)
+    scopes = _Scopes(shape_env)
+    mode = FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True, static_shapes=True)
+    dynamic: Any = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.STATIC, DimDynamic.DYNAMIC])
+    input_ids = mode.from_tensor(example, static_shapes=False, symbolic_context=dynamic)
+    length = input_ids.shape[1].node.expr  # type: ignore[attr-defined]
+    with _instrumented(model, placement, mode, scopes, reuse.layer) as calls, enable_python_dispatcher():
+        traced = named_tensors(model)
+        survey.exchange({id(surveyed[path]): tensor for path, tensor in traced.items() if tensor is not surveyed[path]})
+        functional = dispatch_functionalize(logits, FunctionalTensorMode())
+        module = make_fx(functional, decomposition_table={aten.polar.default: _polar})(input_ids)
+
+    graph = module.graph
+    (ids,) = graph.find_nodes(op="placeholder")
+    ids.name = ids.target = "input_ids"
+    ids.meta.update(source=("step", "input_ids"), varies=True)
+    add_input(graph, "length", ("step", "length"), input_ids.shape[1])
+    weights = _Weights(graph, traced, mode)
+    weights.lift_all(module)
+    out_of_place(graph)
+    for node in graph.nodes:
+        schema = getattr(node.target, "_schema", None)
+        if schema and schema.is_mutable:
+            raise CaptureError(node.meta["scope"], "its forward changes a tensor that outlives the call")
+    reuse.stamp(graph, weights)
+    _show_buffers(graph, weights.sources, model, placement)
+    return Capture(graph, length, scopes.guards, example.shape[1], weights.sources, calls)

@@ -1,0 +1,94 @@
+"""Modules that run outside the graph, under a stated contract, because their forward cannot be packed as it is."""
+
+import functools
+import inspect
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Graph
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
+
+from mixpass.compiler import markers
+from mixpass.compiler.builder import Builder, add_input, prune, replace
+from mixpass.compiler.trace.identical_layers import tensors_in
+from mixpass.hf.recurrent import RecurrentCall, find_recurrent
+from mixpass.hf.rope import depends_on_length, private_copy, rope_tables
+from mixpass.patterns.graph import Refusal, Size, operand, shape, value
+
+
+@dataclass(frozen=True)
+class RopeCall:
+    """Rope that depends on length. Contract: a token's entries follow from its position and its length."""
+
+    dtype: torch.dtype
+    options: tuple[tuple[str, Any], ...]
+
+    def forward(self, module: Any, positions: Tensor) -> Any:
+        like = torch.empty(0, dtype=self.dtype, device=positions.device)
+        return type(module).forward(module, like, positions, **dict(self.options))
+
+    def __call__(self, module: nn.Module, step: Mapping[str, Any], positions: Tensor) -> list[Tensor]:
+        return rope_tables(module, lambda *args: tensors_in(self.forward(*args)), positions, step["rope_lengths"])
+
+
+HostCall = RopeCall | RecurrentCall
+
+
+def _numbered(calls: list[HostCall], call: HostCall) -> int:
+    if call not in calls:
+        calls.append(call)
+    return calls.index(call)
+
+
+def _trace_rope(calls: list[HostCall], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    named = inspect.signature(type(module).forward).bind(module, *args, **kwargs).arguments
+    (_, _), (_, like), (_, positions), *options = named.items()
+    call = RopeCall(like.dtype, tuple(options))
+    with _disable_current_modes():
+        on_host = private_copy(module)
+        on_host._buffers = {name: buffer.cpu() for name, buffer in on_host._buffers.items()}
+        sample = call.forward(on_host, torch.zeros(1, 1, dtype=torch.long, device="cpu"))
+    tables = [positions.new_empty(1, positions.shape[1], *t.shape[2:], dtype=t.dtype) for t in tensors_in(sample)]
+    results = iter(markers.opaque([positions], tables, _numbered(calls, call)))
+    return pytree.tree_map_only(Tensor, lambda _: next(results), sample)
+
+
+def _trace_recurrent(
+    calls: list[HostCall], call: RecurrentCall, module: nn.Module, *args: Any, **kwargs: Any
+) -> Tensor:
+    declared = inspect.signature(type(module).forward).parameters  # models hand rope to layers that do not ask for it
+    kwargs = {name: item for name, item in kwargs.items() if name in declared}
+    hidden_states, *others = tensors_in((args, kwargs))
+    if others:
+        raise TypeError("a recurrent layer must take no tensor but its hidden states")
+    return markers.opaque([hidden_states], [hidden_states], _numbered(calls, call))[0]
+
+
+def install_host_calls(model: nn.Module) -> list[HostCall]:
+    """Makes those modules of a borrowed model leave a marker, and returns the list that the markers index."""
+    calls: list[HostCall] = []
+    for module in model.modules():
+        if depends_on_length(module):
+            module.forward = functools.partial(_trace_rope, calls, module)
+    for module, call in find_recurrent(model).items():
+        module.forward = functools.partial(_trace_recurrent, calls, call, module)
+    return calls
+
+
+def bind_host_calls(graph: Graph, length: Size) -> None:
+    build = Builder(graph)
+    for node in graph.find_nodes(op="call_function", target=markers.opaque):
+        if shape(operand(node)[0])[:2] != (1, length):
+            raise Refusal(node, "it runs outside the graph, so it must be given one row for each token")
+        path, number = node.meta["scope"], operand(node, 2)
+        function = add_input(graph, f"host_call_{number}", ("calls", number))
+        module = add_input(graph, path.replace(".", "_"), ("modules", path))
+        step = add_input(graph, "step", ("step", None))
+        with build.before(node):
+            replace(node, build(operator.call, function, module, step, *operand(node), example=value(node)))
+    prune(graph)

@@ -1,0 +1,137 @@
+"""Finds the layers that do the same thing as an earlier one, so that only one of each kind is traced.
+
+Tracing with a symbolic length takes most of a second a layer. Running on fake tensors of one fixed length is many
+times cheaper, and shows every operation, constant and weight that a layer uses.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from mixpass.compiler.lowering.place import is_stored
+from mixpass.hf.model import PLAIN
+from mixpass.hf.wrappers import code_of
+
+
+@dataclass
+class LayerCall:
+    """One call of a layer. `steps` names tensors by order of appearance, so like calls have equal ones."""
+
+    path: str
+    steps: list[Any]
+    names: dict[int, int]
+    weights: list[Tensor] = field(default_factory=list)
+    returned: set[int] = field(default_factory=set)
+    self_contained: bool = True  # all that it reads and leaves behind goes through its arguments and results
+
+
+def find_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """The members of the outermost module lists."""
+    layers: dict[str, nn.Module] = {}
+    for path, module in model.named_modules():
+        if isinstance(module, nn.ModuleList) and not any(path.startswith(f"{layer}.") for layer in layers):
+            layers |= {f"{path}.{name}": layer for name, layer in module.named_children()}
+    return layers
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _code(layer: nn.Module) -> list[Any]:
+    """What decides which Python runs: a branch on the length may not show at this one."""
+    return [
+        (
+            type(module),
+            code_of(vars(module).get("forward")),
+            {name: item for name, item in vars(module).items() if isinstance(item, PLAIN) and name != "layer_idx"},
+            *map(code_of, module._forward_pre_hooks.values()),
+            *module._forward_hooks.values(),
+        )
+        for module in layer.modules()
+    ]
+
+
+class Survey(TorchDispatchMode):
+    """Records the layer calls of a forward that runs under it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[LayerCall] = []
+        self._current: LayerCall | None = None
+        self._makers: dict[int, tuple[Tensor, LayerCall | None]] = {}  # holds the tensors, so that ids stay unique
+
+    def layer(self, path: str, layer: nn.Module, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        given = tensors_in((args, kwargs))
+        self._note_reads(given)
+        call = self._current = LayerCall(path, [_code(layer)], {})
+        for tensor in given:
+            call.names.setdefault(id(tensor), len(call.names))
+        call.steps.append([(self._name(tensor), tensor.shape, tensor.dtype) for tensor in given])
+        versions = [tensor._version for tensor in given]
+        result = run(*args, **kwargs)
+        leaves, structure = pytree.tree_flatten(result)
+        call.steps.append((structure, list(map(self._name, leaves))))
+        call.returned = set(map(id, leaves))
+        call.self_contained &= versions == [tensor._version for tensor in given]
+        self.calls.append(call)
+        self._current = None
+        return result
+
+    def _note_reads(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            _, maker = self._makers.get(id(tensor), (None, None))
+            if maker is not None and maker is not self._current and id(tensor) not in maker.returned:
+                maker.self_contained = False
+
+    def _name(self, leaf: Any) -> Any:
+        call = self._current
+        assert call is not None
+        if not isinstance(leaf, Tensor):
+            return type(leaf), leaf
+        if id(leaf) not in call.names:
+            call.names[id(leaf)] = len(call.names)
+            call.weights.append(leaf)
+            call.steps.append((leaf.shape, leaf.stride(), leaf.dtype, leaf.device))
+            call.self_contained &= is_stored(leaf)
+        return call.names[id(leaf)]
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(hasattr(kind, "device_mesh") for kind in types):
+            return NotImplemented  # a distributed tensor comes back with the ops on its shard
+        if function._schema.is_mutable and any(map(is_stored, tensors_in(args[0]))):
+            raise RuntimeError("it changes a tensor that outlives the call")  # a small one would really be changed
+        result = function(*args, **(kwargs or {}))
+        operands = pytree.tree_leaves((args, kwargs))
+        self._note_reads(tensors_in(operands))
+        if self._current is not None:
+            literal = function is torch.ops.aten.lift_fresh.default  # torch.tensor(...), which is new in each call
+            with _disable_current_modes():
+                given = repr(args[0].tolist()) if literal else list(map(self._name, operands))
+            self._current.steps.append((function, given))
+        for tensor in tensors_in(result):
+            self._makers.setdefault(id(tensor), (tensor, self._current))
+            if self._current is not None:
+                self._current.names.setdefault(id(tensor), len(self._current.names))
+        return result
+
+    def exchange(self, tensors: dict[int, Tensor]) -> None:
+        """Puts these in place of the weights with those ids: each trace has its own stand-ins."""
+        for call in self.calls:
+            call.weights = [tensors.get(id(weight), weight) for weight in call.weights]
+
+    def originals(self) -> list[int]:
+        """For each call, the first that it is like: itself, if it must be traced."""
+        firsts: list[int] = []
+        found = []
+        for index, call in enumerate(self.calls):
+            alike = (first for first in firsts if call.self_contained and self.calls[first].steps == call.steps)
+            found.append(next(alike, index))
+            if found[-1] == index and call.self_contained:
+                firsts.append(index)
+        return found

@@ -1,0 +1,189 @@
+"""`fast(...)`: logits for whole sequences, through the split op on a cache that is never quantised."""
+
+import dataclasses
+import inspect
+import typing
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from mixpass.errors import RequestError
+from mixpass.hf.model import embedding_shape
+from mixpass.ops.plan import GroupKind
+from mixpass.runtime.engine import Engine
+from mixpass.runtime.execution.batch import Batch, Chunk
+from mixpass.runtime.execution.runner import Runner
+
+SERVED = {"input_ids", "attention_mask", "position_ids", "logits_to_keep"}
+CACHE_NAMES = ("cache", "past_key_values")
+# These ask for training or for the caller's own cache, so the model's own forward is what the caller expects.
+EXPECTED_ON_THE_MODEL = {"labels", "use_cache", *CACHE_NAMES}
+OUTPUT_SWITCHES = ("output_hidden_states", "output_attentions", "output_router_logits")
+SWITCHES = {"use_cache", *OUTPUT_SWITCHES}  # False asks for nothing here, unlike `is_causal=False`
+READING_A_CACHE = "the first read of a returned cache, which runs the model"
+
+
+class Row(NamedTuple):
+    """The columns of a row that hold tokens, and the position of the first."""
+
+    start: int
+    end: int
+    shift: int
+
+
+class DeferredCache(DynamicCache):
+    """The cache that a forward returns unasked. The model's own forward fills it, if anything ever looks at it."""
+
+    def __init__(self, fill: Callable[[], Any]) -> None:
+        self._fill = fill
+
+    def _become_real(self) -> None:
+        with torch.no_grad():
+            real = self._fill()
+        self.__class__, self.__dict__ = type(real), vars(real)
+
+    def __getattr__(self, name: str) -> Any:
+        if "_fill" not in vars(self) or name.startswith("__"):
+            raise AttributeError(name)
+        self._become_real()
+        return getattr(self, name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        self._become_real()
+        return self.__reduce_ex__(protocol)
+
+
+def refuse_meta(input_ids: Tensor) -> None:
+    if input_ids.is_meta:
+        raise RequestError(
+            'input_ids is on "meta", which is the `device` of a model whose first weight is offloaded: leave the '
+            "inputs where they are, or send them to `model.engine.runner.device`"
+        )
+
+
+def _given(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that ask for something, the config's defaults among them."""
+    names = list(inspect.signature(type(model).forward).parameters)[1:]
+    named = {name: getattr(model.config, name, None) for name in OUTPUT_SWITCHES}
+    named |= dict(zip(names, args, strict=False)) | kwargs
+    named.pop("return_dict", None)
+    return {name: item for name, item in named.items() if not (item is None or (item is False and name in SWITCHES))}
+
+
+def _rows(input_ids: Tensor, mask: Any, position_ids: Any) -> list[Row] | None:
+    """None unless the mask is plain padding and each row's positions count up in ones."""
+    columns = torch.arange(input_ids.shape[1], device=input_ids.device).expand_as(input_ids)
+    mask = torch.ones_like(input_ids) if mask is None else mask
+    position_ids = columns if position_ids is None else position_ids
+    if not isinstance(mask, Tensor) or mask.shape != input_ids.shape or position_ids.shape != input_ids.shape:
+        return None
+    kept = mask != 0
+    starts = kept.int().argmax(dim=1, keepdim=True)
+    ends, shifts = starts + kept.sum(dim=1, keepdim=True), position_ids.gather(1, starts)
+    counted = (position_ids == columns - starts + shifts) | ~kept
+    if not (counted.all() and torch.equal(kept, (columns >= starts) & (columns < ends))):
+        return None
+    return [Row(*row) for row in torch.cat([starts, ends, shifts], dim=1).tolist()]
+
+
+def _steps(runner: Runner, input_ids: Tensor, rows: list[Row], first_kept: int, length: int) -> Iterator[list[Chunk]]:
+    pages = runner.num_pages // len(rows)
+    chunks: list[Chunk] = []
+    room = runner.batch_max_tokens
+    for seat, (ids, (start, end, shift)) in enumerate(zip(input_ids.tolist(), rows, strict=True)):
+        at = start
+        while at < end:
+            stop = min(end, at + room)
+            own = range(seat * pages, (seat + 1) * pages)
+            chunks.append(
+                Chunk(ids[at:stop], at - start, own, seat, length, max(0, stop - max(at, first_kept)), shift=shift)
+            )
+            room, at = room - (stop - at), stop
+            if not room:
+                yield chunks
+                chunks, room = [], runner.batch_max_tokens
+    if chunks:
+        yield chunks
+
+
+def _logits(runner: Runner, input_ids: Tensor, rows: list[Row], kept: int, length: int) -> Tensor:
+    """For the last `kept` columns. Padding gets zeros."""
+    first_kept = input_ids.shape[1] - kept
+    runner = runner.unquantized(len(rows), input_ids.shape[1])
+    logits = torch.zeros(len(rows), kept, runner.vocab_size, dtype=runner.program.logits_dtype, device=runner.device)
+    for chunks in _steps(runner, input_ids, rows, first_kept, length):
+        parts = runner.run(Batch(chunks, decodes=0))[0].split([chunk.logit_rows for chunk in chunks])
+        for chunk, part in zip(chunks, parts, strict=True):
+            end = max(0, rows[chunk.seat].start + chunk.start + len(chunk.tokens) - first_kept)
+            logits[chunk.seat, end - len(part) : end] = part
+    return logits
+
+
+def _unserved(given: dict[str, Any]) -> str | None:
+    if extra := sorted(given.keys() - SERVED):
+        return ", ".join(extra)
+    return None if isinstance(given.get("logits_to_keep", 0), int) else "a tensor for logits_to_keep"
+
+
+def forward(engine: Engine, *args: Any, **kwargs: Any) -> Any:
+    model = engine.runner.model
+    given = _given(model, args, kwargs)
+    trains = torch.is_grad_enabled() and any(parameter.requires_grad for parameter in model.parameters())
+    if trains or model.training or given.keys() & EXPECTED_ON_THE_MODEL:
+        return model.forward(*args, **kwargs)
+    if not (unserved := _unserved(given)):
+        input_ids = given.get("input_ids")
+        if (
+            not isinstance(input_ids, Tensor)
+            or input_ids.ndim != 2
+            or input_ids.is_floating_point()
+            or not input_ids.numel()
+        ):
+            raise RequestError("input_ids must be a tensor of whole numbers, of shape [batch, length] and not empty")
+        refuse_meta(input_ids)
+        rows = _rows(input_ids, given.get("attention_mask"), given.get("position_ids"))
+        unserved = None if rows else "a mask or positions other than those of padded sequences"
+    if unserved:
+        warnings.warn(f"mixpass cannot serve {unserved}, so this call runs the model's own forward", stacklevel=4)
+        return model.forward(*args, **kwargs)
+    assert isinstance(input_ids, Tensor) and rows
+    vocabulary = embedding_shape(model)[0]
+    if not 0 <= input_ids.min() <= input_ids.max() < vocabulary:
+        raise RequestError(f"input_ids holds an id outside the vocabulary of {vocabulary}")
+    if given.get("logits_to_keep", 0) < 0:
+        raise RequestError(f"logits_to_keep must not be negative, and is {given['logits_to_keep']}")
+    engine.refresh()
+    if "position_ids" not in given and any(isinstance(kind, GroupKind) for kind in engine.runner.program.kinds):
+        rows = [row._replace(shift=0) for row in rows]  # a model that groups its tokens counts them without padding
+    width = input_ids.shape[1]
+    length = int(given["position_ids"].max()) + 1 if "position_ids" in given else width
+    logits = _logits(engine.runner, input_ids, rows, min(given.get("logits_to_keep", 0) or width, width), length)
+    if hasattr(model, "_hf_hook"):
+        logits = logits.to(input_ids.device)  # as accelerate does
+    output = _output_type(model)(logits=logits, **_deferred_cache(engine.runner, given, kwargs))
+    return output if kwargs.get("return_dict", model.config.return_dict) is not False else output.to_tuple()
+
+
+def _output_type(model: Any) -> Any:
+    annotation = inspect.signature(type(model).forward).return_annotation
+    options = (option for option in typing.get_args(annotation) or [annotation] if dataclasses.is_dataclass(option))
+    return next(options, CausalLMOutputWithPast)
+
+
+def _deferred_cache(runner: Runner, given: dict[str, Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    model, ranks = runner.model, runner.ranks
+    if kwargs.get("use_cache") is False or not getattr(model.config.get_text_config(), "use_cache", False):
+        return {}
+    name = next(field.name for field in dataclasses.fields(_output_type(model)) if field.name in CACHE_NAMES)
+    again = {key: item.clone() if isinstance(item, Tensor) else item for key, item in given.items()}
+
+    def fill() -> Any:
+        ranks.meet(READING_A_CACHE)
+        return model.forward(**again, use_cache=True, return_dict=True)[name]
+
+    return {name: DeferredCache(fill)}

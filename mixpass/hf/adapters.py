@@ -1,0 +1,87 @@
+"""PEFT adapters. Their layers are modules of the model, traced like any other; this is what lies around them."""
+
+import functools
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from mixpass.errors import RequestError, UnsupportedModelError
+from mixpass.hf.model import twin_of
+from mixpass.hf.packed.tensor import PackedTensor
+
+# Where PEFT and transformers keep, outside the layers, which adapters a model has and which are in use.
+STATE = ("peft_config", "active_adapter", "_adapters_disabled", "_hf_peft_config_loaded")
+
+
+def is_peft_model(model: Any) -> bool:
+    return "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)
+
+
+def _obstacle(model: Any, config: Any) -> str | None:
+    if config.is_prompt_learning:
+        return "is prompt learning, which puts virtual tokens in front of each prompt"
+    if getattr(config, "alora_invocation_tokens", None):
+        return "is an activated LoRA, which applies to some of a prompt's tokens only"
+    plain = type(model.base_model).forward is sys.modules["peft.tuners.tuners_utils"].BaseTuner.forward
+    return None if plain or config.peft_type == "ADALORA" else "does work of its own around the model's forward"
+
+
+def adapted_model(model: Any) -> Any:
+    """The transformers model inside a PeftModel, if running that alone applies the adapters."""
+    for name, config in model.peft_config.items():
+        if obstacle := _obstacle(model, config):
+            raise UnsupportedModelError(
+                f"mixpass cannot serve the adapter {name!r}: {config.peft_type.value} {obstacle}. Generate with the "
+                "PeftModel itself, or use an adapter that only changes layers, such as LoRA."
+            )
+    return model.get_base_model()
+
+
+def _with_child(module: nn.Module, name: str, child: nn.Module) -> Any:
+    return twin_of(module, type(module), _modules={**module._modules, name: child})
+
+
+def run_method(model: Any, fast: Any, inner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    """PEFT's own method, on a stand-in for `model` that wraps the compiled `inner`."""
+    adapted_model(model)
+    if kwargs.get("adapter_names") is not None:
+        raise RequestError(
+            "mixpass cannot serve adapter_names, which gives each row its own adapter: the rows of a step share their "
+            "weights. Group the rows by adapter, and call set_adapter before each group."
+        )
+    host = _with_child(model, "base_model", _with_child(model.base_model, "model", inner))
+    inner.generation_config = host.generation_config = fast.generation_config
+    return getattr(host, name)(*args, **kwargs)
+
+
+def settle_adapters(model: nn.Module) -> None:
+    """A merged layer that is disabled unmerges itself in its next forward. That must not be the traced one."""
+    for module in model.modules() if "peft" in sys.modules else ():
+        if vars(module).get("_disable_adapters") and vars(module).get("merged_adapters"):
+            module.unmerge()  # type: ignore[operator]
+
+
+@contextmanager
+def _with_deltas(wrapper: Any, adapters: list[str]) -> Iterator[None]:
+    layer, weight = wrapper.get_base_layer(), wrapper.get_param()
+    for adapter in (adapter for adapter in adapters if adapter in wrapper.lora_A):
+        if isinstance(weight, PackedTensor):  # which keeps the factors apart
+            left, right, scale = wrapper.get_delta_factors(adapter)
+            weight = torch.baddbmm(weight, left, right, alpha=scale)
+        else:
+            weight = (weight + wrapper.get_delta_weight(adapter)).to(weight.dtype)
+    vars(layer)[wrapper.parameter_name] = weight
+    yield
+    del vars(layer)[wrapper.parameter_name]
+
+
+def use_traceable_adapters(model: nn.Module) -> None:
+    """LoRA on a bare parameter, such as the experts', registers a parametrization in each forward, which no tracer
+    can follow. A borrowed model adds the same difference to the weight instead."""
+    for module in model.modules():
+        if hasattr(type(module), "_activate_lora"):
+            vars(module)["_activate_lora"] = functools.partial(_with_deltas, module)

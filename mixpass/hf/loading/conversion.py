@@ -1,0 +1,190 @@
+"""From a checkpoint's tensors to a module's codes and scales, a matrix at a time, and back again for saving."""
+
+import functools
+import mmap
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers.core_model_loading import WeightConverter
+
+from mixpass.errors import ConfigError
+from mixpass.hf.loading.checkpoint import DTYPES, StoredWeight
+from mixpass.hf.packed.modules import CODES, RAW_BITS, SCALES
+from mixpass.hf.placement import local_part
+from mixpass.kernels.weights import PLAIN, Packed, Weight, WeightFormat
+
+HUGE_PAGE = 2 << 20
+
+Reader = Callable[[str], Tensor]
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """One parameter's way from the checkpoint into the model."""
+
+    sources: list[list[StoredWeight]]  # For each part, such as gate and up, each expert's tensor, or the only one.
+    shape: tuple[int, ...]  # of the plain parameter
+    stored: WeightFormat  # of each source
+    packed: WeightFormat  # into which each source is brought
+    held: WeightFormat  # by the module: the same, with all parts, and with smaller blocks where shards would cut them
+
+    @property
+    def part_shape(self) -> tuple[int, int]:
+        return self.shape[-2] // len(self.sources), self.shape[-1]
+
+
+def on_huge_pages(like: Tensor) -> Tensor:
+    """An empty tensor, where the system has such pages. A step that streams weights misses the TLB on each page."""
+    if like.nbytes < HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.empty_like(like, device="cpu")
+    memory = mmap.mmap(-1, like.nbytes, flags=mmap.MAP_PRIVATE)
+    memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=like.dtype).view(like.shape)
+
+
+def _matrix(read: Reader, conversion: Conversion, part: int, expert: int, kernels: Any) -> Weight:
+    """In the `packed` format."""
+    experts, stored = conversion.sources[part], conversion.stored
+    source = experts[expert if len(experts) > 1 else 0]
+
+    def own(key: str) -> Tensor:
+        tensor = read(key)
+        return tensor[expert] if len(source.data.shape) == 3 and tensor.ndim else tensor
+
+    weight: Weight = own(source.data.key)
+    if source.scales:
+        scales = own(source.scales.key).reshape(stored.scale_shape(*conversion.part_shape))
+        weight = Packed(own(source.data.key).view(torch.uint8), scales, stored)
+        if stored == conversion.packed and weight.shape == conversion.part_shape:
+            return weight
+        if weight.shape != conversion.part_shape:  # The last word of a row is padded, and may begin a block.
+            columns = torch.arange(stored.scale_shape(*weight.shape)[1]).clamp(max=scales.shape[1] - 1)
+            weight = weight._replace(scales=scales.view(RAW_BITS[scales.itemsize])[:, columns])
+        weight = kernels().dequantize(weight, torch.float32)[:, : conversion.shape[-1]]
+    return weight if conversion.packed == PLAIN else kernels().quantize(weight, conversion.packed)
+
+
+def _with_blocks(scales: Tensor, old: WeightFormat, new: WeightFormat, shape: tuple[int, int]) -> Tensor:
+    """The same scales of one part, for blocks of which one kind divides the other."""
+    scales = scales.view(RAW_BITS[scales.itemsize])
+    for dim, size, before, after in zip((-2, -1), shape, old.block, new.block, strict=True):
+        if before != after:
+            scales = scales.index_select(dim, torch.arange(0, size, after) // before)
+    return scales
+
+
+def _shard(parameter: Any) -> tuple[slice, ...]:
+    """The part of a parameter that this rank holds."""
+    if not hasattr(parameter, "placements"):
+        return tuple(slice(0, size) for size in parameter.shape)
+    from torch.distributed.tensor import Replicate, Shard
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    if any(type(placement) not in (Replicate, Shard) for placement in parameter.placements):
+        raise ConfigError(f"packed weights can be sharded by rows, columns or experts, not as {parameter.placements}")
+    sizes, starts = compute_local_shape_and_global_offset(parameter.shape, parameter.device_mesh, parameter.placements)
+    return tuple(slice(start, start + size) for start, size in zip(starts, sizes, strict=True))
+
+
+def _loaded(read: Reader, conversion: Conversion, parameters: list[Tensor], kernels: Any) -> list[Tensor]:
+    """This rank's values of the codes and the scales, or of the one plain parameter."""
+    results, shards = [on_huge_pages(local_part(each)) for each in parameters], list(map(_shard, parameters))
+    experts = shards[0][0] if len(conversion.shape) == 3 else slice(0, 1)
+    for place, expert in enumerate(range(experts.start, experts.stop)):
+        parts = [_matrix(read, conversion, part, expert, kernels) for part in range(len(conversion.sources))]
+        blocks = conversion.packed, conversion.held, conversion.part_shape
+        pieces = [
+            (each.codes, _with_blocks(each.scales, *blocks)) if type(each) is Packed else (each,) for each in parts
+        ]
+        for result, shard, own in zip(results, shards, zip(*pieces, strict=True), strict=True):
+            whole = torch.cat(own) if len(own) > 1 else own[0]
+            (result[place] if result.ndim == 3 else result).copy_(whole[shard[-2:]])
+    return results
+
+
+def _saved(conversion: Conversion, suffix: str, tensor: Tensor, as_stored: bool) -> Iterator[tuple[str, Tensor]]:
+    """A module's codes or scales by their keys: as the checkpoint had them, or else as compressed-tensors does."""
+    for experts, part in zip(conversion.sources, tensor.chunk(len(conversion.sources), dim=-2), strict=True):
+        if suffix == SCALES:
+            part = _with_blocks(part, conversion.held, conversion.packed, conversion.part_shape)
+        for source, own in zip(
+            experts, part.reshape(len(experts), *experts[0].data.shape[:-2], *part.shape[-2:]), strict=True
+        ):
+            if suffix == SCALES and as_stored and source.scales:
+                yield source.scales.name, own.view(DTYPES[source.scales.dtype]).reshape(source.scales.shape)
+            elif suffix == SCALES:
+                yield source.name + SCALES, own.view(conversion.packed.scale_dtype)
+            elif as_stored and source.data.dtype != "I32":
+                yield source.data.name, own.view(DTYPES[source.data.dtype])
+            else:
+                yield source.name + CODES, own.view(torch.int32)
+                yield f"{source.name}_shape", torch.tensor(conversion.part_shape)
+
+
+class _Converter(WeightConverter):
+    """One for all parameters. It looks keys up, where transformers' own converters match them against patterns."""
+
+    PATTERN = "packed by mixpass"
+
+    def __init__(self, targets: Mapping[str, str]) -> None:
+        super().__init__(self.PATTERN, self.PATTERN, operations=[None], force_cpu=True)
+        self.targets = targets
+
+    def __deepcopy__(self, memo: Any) -> "_Converter":
+        return self
+
+    def rename_source_key(self, key: str) -> tuple[str, str | None]:
+        return (self.targets[key], self.PATTERN) if key in self.targets else (key, None)
+
+    def was_used(self) -> bool:
+        return True
+
+
+class Packer(_Converter):
+    """It reads the files itself: transformers would cast each tensor, and hold a layer's experts at once."""
+
+    def __init__(self, conversions: dict[str, Conversion], kernels: Callable[[], Any], as_stored: bool) -> None:
+        self.conversions, self.kernels, self.as_stored = conversions, kernels, as_stored
+        super().__init__(
+            {
+                header.name: path if conversion.held == PLAIN else path + CODES
+                for path, conversion in conversions.items()
+                for experts in conversion.sources
+                for source in experts
+                for header in source.headers
+            }
+        )
+
+    def add_tensor(self, *_: Any) -> None:
+        pass
+
+    def convert(self, target: str, model: Any, **_: Any) -> dict[str, Tensor]:
+        path = target if target in self.conversions else target.removesuffix(CODES)
+        conversion = self.conversions[path]
+        files = {header.key: header.file for part in conversion.sources for each in part for header in each.headers}
+        opened = functools.cache(lambda file: safe_open(file, framework="pt"))
+        names = [path] if conversion.held == PLAIN else [path + CODES, path + SCALES]
+        parameters = list(map(model.get_parameter, names))
+        loaded = _loaded(lambda key: opened(files[key]).get_slice(key)[...], conversion, parameters, self.kernels)
+        return dict(zip(names, loaded, strict=True))
+
+    def reverse_transform(self) -> "Unpacker":
+        return Unpacker(self.conversions, self.as_stored)
+
+
+class Unpacker(_Converter):
+    def __init__(self, conversions: dict[str, Conversion], as_stored: bool) -> None:
+        self.conversions, self.as_stored, self.waiting = conversions, as_stored, dict[str, Tensor]()
+        super().__init__({path + suffix: path + suffix for path in conversions for suffix in (CODES, SCALES)})
+
+    def add_tensor(self, target: str, key: str, pattern: str, tensor: Tensor) -> None:
+        self.waiting[target] = tensor
+
+    def convert(self, target: str, **_: Any) -> dict[str, Tensor]:
+        suffix = CODES if target.endswith(CODES) else SCALES
+        saved = _saved(self.conversions[target.removesuffix(suffix)], suffix, self.waiting.pop(target), self.as_stored)
+        return {key: tensor.contiguous() for key, tensor in saved}

@@ -1,0 +1,82 @@
+"""Loads a checkpoint as it was released, into the class that transformers has for it."""
+
+import os
+from typing import Any
+
+import transformers
+from safetensors import SafetensorError
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+
+from mixpass.config import WEIGHTS
+from mixpass.errors import ConfigError
+from mixpass.hf.loading.checkpoint import declared_blocks
+from mixpass.hf.loading.footprint import TooLarge
+from mixpass.hf.loading.quantizer import PackingConfig
+
+HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+# Their checkpoints hold tensor subclasses, which transformers loads and the compiler can trace.
+LEFT_TO_TRANSFORMERS = ("torchao",)
+SHOWN_KEYS = 3
+
+
+def _class_and_config(name: str | os.PathLike[str], keywords: dict[str, Any]) -> tuple[Any, Any]:
+    """It takes the config's own fields out of `keywords`."""
+    hub = {key: keywords[key] for key in HUB_KEYWORDS if key in keywords}
+    config: Any = keywords.pop("config", None) or name
+    given = isinstance(config, PreTrainedConfig)
+    fields = config.to_dict() if given else PreTrainedConfig.get_config_dict(config, **hub)[0]
+    if not fields:
+        raise ConfigError("it has no config.json")
+    # The checkpoint's own class, since image-text models and a few others are unknown to the auto class.
+    built_in = getattr(transformers, (fields.get("architectures") or [""])[0], None)
+    if given:
+        config = type(config).from_dict(fields, attn_implementation=config._attn_implementation)
+    elif built_in and fields.get("model_type") not in CONFIG_MAPPING:  # as Kimi-K2 has DeepSeek-V3's
+        config = built_in.config_class.from_dict(
+            {key: fields[key] for key in fields.keys() - {"model_type", "auto_map"}}
+        )
+    elif built_in:
+        config = built_in.config_class.from_pretrained(config, **hub)
+    else:
+        config = AutoConfig.from_pretrained(config, trust_remote_code=keywords["trust_remote_code"], **hub)
+    for key in [
+        key for key in keywords if key not in ("dtype", "torch_dtype", "quantization_config") and hasattr(config, key)
+    ]:
+        setattr(config, key, keywords.pop(key))
+    return built_in or AutoModelForCausalLM, config
+
+
+def _use_packing(config: Any, weights: str | None, backend: str, keywords: dict[str, Any]) -> None:
+    holders = [each for each in (config, config.get_text_config()) if getattr(each, "quantization_config", None)]
+    stored = dict(holders[0].quantization_config) if holders else None
+    if keywords.get("quantization_config") or (stored or {}).get("quant_method") in LEFT_TO_TRANSFORMERS:
+        if weights:
+            raise ConfigError("`weights` cannot be combined with another library's quantization_config")
+        return
+    if stored:
+        declared_blocks(stored)  # An unknown format fails here, before its weights are downloaded.
+    for holder in holders:
+        vars(holder).pop("quantization_config", None)
+    backend = backend if backend == "reference" else "auto"
+    keywords["quantization_config"] = PackingConfig(weights=weights, stored=stored, backend=backend)
+
+
+def load_model(name: str | os.PathLike[str], weights: str | None = None, backend: str = "auto", **keywords: Any) -> Any:
+    """The transformers model, not yet compiled. `keywords` are those of `from_pretrained`."""
+    if weights not in (None, *WEIGHTS):
+        raise ConfigError(f"weights must be one of {', '.join(map(repr, WEIGHTS))} or None, not {weights!r}")
+    if keywords.pop("output_loading_info", False):
+        raise ConfigError("output_loading_info is not taken: a weight that is missing is an error")
+    keywords.setdefault("trust_remote_code", False)
+    try:
+        loader, config = _class_and_config(name, keywords)
+        _use_packing(config, weights, backend, keywords)
+        model, loaded = loader.from_pretrained(name, config=config, output_loading_info=True, **keywords)
+    except TooLarge:
+        raise
+    except (OSError, ValueError, TypeError, RuntimeError, ImportError, SafetensorError) as error:
+        raise ConfigError(f"cannot load {name}: {error}") from error
+    if missing := sorted(loaded["missing_keys"]):
+        more = f" and {len(missing) - SHOWN_KEYS} more" if len(missing) > SHOWN_KEYS else ""
+        raise ConfigError(f"cannot load {name}: its files lack {', '.join(missing[:SHOWN_KEYS])}{more}")
+    return model

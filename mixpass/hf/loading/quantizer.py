@@ -1,0 +1,190 @@
+"""mixpass's quantizer for `from_pretrained`. It plans each weight's format from the files, before any is read."""
+
+import copy
+import fnmatch
+import functools
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.quantizers import HfQuantizer, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from mixpass.errors import ConfigError
+from mixpass.hf.loading.checkpoint import FLOATS, StoredWeight, declared_blocks, format_of, read_headers, stored_weights
+from mixpass.hf.loading.conversion import Conversion, Packer
+from mixpass.hf.loading.footprint import check_fits
+from mixpass.hf.loading.precision import INTEGER_CODES, Precision
+from mixpass.hf.packed.modules import CODES, SCALES, holds_experts, make_packed
+from mixpass.kernels.weights import PLAIN, WeightFormat
+from mixpass.ops.backends import load_backend
+
+STACKING = (["MergeModulelist(dim=0)"], ["MergeModulelist(dim=0)", "Concatenate(dim=1)"])
+
+
+@dataclass(kw_only=True)
+class PackingConfig(QuantizationConfigMixin):
+    weights: str | None
+    stored: dict[str, Any] | None  # the checkpoint's own `quantization_config`
+    backend: str
+    quant_method: str = "mixpass"
+
+
+def _sources(model: Any, weights: list[StoredWeight], transforms: list[Any]) -> dict[str, list[list[StoredWeight]]]:
+    """By the path of each matrix or stack in the model, as `Conversion.sources`."""
+    transforms, state = copy.deepcopy(transforms), model.state_dict()
+    renamings, converters = (
+        [each for each in transforms if isinstance(each, kind)] for kind in (WeightRenaming, WeightConverter)
+    )
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    found: dict[str, dict[int, list[StoredWeight]]] = defaultdict(lambda: defaultdict(list))
+    for weight in sorted(weights, key=lambda weight: dot_natural_key(weight.name)):
+        path, pattern = rename_source_key(weight.name, renamings, converters, model.base_model_prefix, state)
+        if path not in state or len(weight.data.shape) < 2:
+            continue
+        if pattern and list(map(repr, by_pattern[pattern].operations)) not in STACKING:
+            if weight.scales:
+                raise ConfigError(f"{weight.name} is stored packed, and transformers rearranges it as it loads")
+            continue
+        if not weight.scales and weight.data.dtype not in FLOATS and state[path].is_floating_point():
+            raise ConfigError(f"{weight.name} is stored as {weight.data.dtype}, with no scale beside it")
+        part = by_pattern[pattern].source_patterns.index(pattern) if pattern else 0
+        found[path][part].append(weight.renamed(lambda key: rename_source_key(key, renamings, [])[0]))
+    # In the model's order, on which the names in a PEFT adapter for experts depend.
+    return {path: [found[path][part] for part in sorted(found[path])] for path in state if path in found}
+
+
+def _stored_format(path: str, shape: torch.Size, sources: list[list[StoredWeight]], blocks: Any) -> WeightFormat:
+    outputs, inputs = shape[-2] // len(sources), shape[-1]
+    formats = {format_of(each, outputs, inputs, blocks) for experts in sources for each in experts}
+    if len(formats) > 1:
+        raise ConfigError(f"the parts of {path} are stored in several formats: {', '.join(sorted(map(str, formats)))}")
+    for experts in sources:
+        if len(shape) == 3 and sum(math.prod(each.data.shape[:-2]) for each in experts) != shape[0]:
+            raise ConfigError(f"the checkpoint does not hold the {shape[0]} experts that its config gives {path}")
+    return formats.pop()
+
+
+def _for_shards(form: WeightFormat, model: Any, path: str, shape: torch.Size) -> WeightFormat:
+    """Blocks that no shard's edge cuts. Their scales are repeated, so a sharded model has the whole one's values."""
+    sharding = getattr(model.config, "distributed_config", None)
+    if sharding is None or (sharding.tp_size or 1) == 1:
+        return form
+    plan = model.tp_plan | (sharding.tp_plan if isinstance(sharding.tp_plan, dict) else {})
+    style = next((style for name, style in plan.items() if fnmatch.fnmatchcase(path, f"{name}.weight")), "")
+    height, width = (
+        math.gcd(block, size, -(size // -sharding.tp_size)) if axis in style else block
+        for axis, block, size in zip(("colwise", "rowwise"), form.block, shape[-2:], strict=True)
+    )
+    return replace(form, block=(height, width))
+
+
+def _extend_parallel_plans(model: Any) -> None:
+    """A rule that names a parameter, as those for experts do, now goes for its codes and scales."""
+    paths = [path for path, _ in model.named_parameters()]
+    for plan in filter(None, (model._tp_plan, getattr(model, "_ep_plan", None))):
+        for rule in [rule for rule in plan if fnmatch.filter(paths, rule + CODES)]:
+            style = plan[rule] if fnmatch.filter(paths, rule) else plan.pop(rule)
+            plan |= {rule + CODES: style, rule + SCALES: style}
+
+
+def _compressed_tensors_config(model: Any, formats: dict[str, WeightFormat]) -> dict[str, Any]:
+    """transformers gives all routed experts the scheme of the group that targets every Linear."""
+    modules = {path: model.get_submodule(path.rpartition(".")[0]) for path in formats}
+    of_experts = {form for path, form in formats.items() if holds_experts(modules[path])}
+    groups: dict[str, Any] = {}
+    for form in sorted(dict(Counter(formats.values()).most_common()), key=lambda form: form not in of_experts):
+        own = sorted({path.rpartition(".")[0] for path in formats if formats[path] == form})
+        scheme = {"type": "int", "num_bits": 8 // form.per_byte, "symmetric": True, "dynamic": False}
+        groups[f"group_{len(groups)}"] = {
+            "targets": own if groups else ["Linear"],
+            "weights": scheme | {"strategy": "group", "group_size": form.block[1]},
+            "format": "pack-quantized",
+        }
+    matrices = (path for path, weight in model.named_parameters(remove_duplicate=False) if weight.ndim == 2)
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "quantization_status": "compressed",
+        "config_groups": groups,
+        "ignore": [path.removesuffix(".weight") for path in matrices if path.endswith(".weight")],
+    }
+
+
+@register_quantizer("mixpass")
+class PackingQuantizer(HfQuantizer):
+    quantization_config: PackingConfig
+    is_trainable = True  # through adapters
+
+    def is_serializable(self, *_: Any, **__: Any) -> bool:
+        return True
+
+    def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.bfloat16 if dtype.itemsize == 1 else dtype
+
+    def _process_model_before_weight_loading(self, model: Any, **loading: Any) -> None:
+        self._model, self._files, self._device_map = model, loading["checkpoint_files"] or [], loading["device_map"]
+
+    def update_weight_conversions(self, transforms: list[Any], *_: Any) -> list[Any]:
+        """transformers calls this on the empty model, before it shards and places it."""
+        model, config, self._model = self._model, self.quantization_config, None
+        files = [file for file in self._files if file.endswith(".safetensors")]
+        if not files and (config.weights or config.stored):
+            raise ConfigError("packed weights are read from safetensors files, and this checkpoint has none")
+        conversions = self._plan(model, _sources(model, stored_weights(read_headers(files)), transforms))
+        self._formats = {path: each.packed for path, each in conversions.items() if each.packed != PLAIN}
+        if config.weights and not self._formats:
+            raise ConfigError(f'weights="{config.weights}" can pack no weight of this model: no width fits a group')
+        for path in self._formats:
+            owner, name = path.rsplit(".", 1)
+            make_packed(model.get_submodule(owner), name, conversions[path].held, config.backend)
+        _extend_parallel_plans(model)
+        check_fits(model, self._device_map, config.weights)
+        kernels = functools.partial(load_backend, "reference" if config.backend == "reference" else "cpu")
+        return [Packer(conversions, kernels, as_stored=not config.weights), *transforms] if conversions else transforms
+
+    def _plan(self, model: Any, sources: dict[str, list[list[StoredWeight]]]) -> dict[str, Conversion]:
+        config, conversions = self.quantization_config, {}
+        blocks = declared_blocks(config.stored) if config.stored else []
+        precision = config.weights and Precision(model, config.weights, model.config.dtype)
+        tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+        for path, parts in sources.items():
+            module, weight = model.get_submodule(path.rpartition(".")[0]), model.get_parameter_or_buffer(path)
+            multiplied = holds_experts(module) if weight.ndim == 3 else isinstance(module, nn.Linear)
+            if not ((precision and multiplied) or any(each.scales for experts in parts for each in experts)):
+                continue
+            packed = stored = _stored_format(path, weight.shape, parts, blocks)
+            padded = parts[0][0].data.dtype == "I32" and weight.shape[-1] % (4 * stored.per_byte)
+            if precision:
+                packed = self._repacked(stored, precision.format_for(path, module, weight), weight.shape[-1])
+            if not multiplied or padded or path in tied:
+                packed = PLAIN  # It is looked up or read whole, so it is widened as it loads.
+            held = (
+                packed if packed == PLAIN else replace(_for_shards(packed, model, path, weight.shape), parts=len(parts))
+            )
+            if (stored, packed) != (PLAIN, PLAIN):
+                conversions[path] = Conversion(parts, tuple(weight.shape), stored, packed, held)
+        return conversions
+
+    def _repacked(self, stored: WeightFormat, wanted: WeightFormat, inputs: int) -> WeightFormat:
+        """Rounding twice would only lose accuracy, so codes that are small enough and can be saved are kept."""
+        if stored.codes == "e2m1":
+            raise ConfigError(
+                "its experts are stored in FP4, and could only lose by another rounding: leave out `weights`"
+            )
+        savable = stored.codes in INTEGER_CODES.values() and stored.block[0] == 1 and inputs % stored.block[1] == 0
+        return stored if savable and stored.per_byte >= wanted.per_byte else wanted
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
+        config = self.quantization_config
+        if self._formats:
+            saved = _compressed_tensors_config(model, self._formats) if config.weights else config.stored
+            model.config.quantization_config = saved
+            return
+        del model.hf_quantizer, model.quantization_method, model.is_quantized, model.config.quantization_config
+        for module in model.modules():
+            vars(vars(module).get("config", self)).pop("_is_quantized", None)

@@ -1,0 +1,1 @@
+"""Runs one batch through the compiled program. It knows nothing of requests."""

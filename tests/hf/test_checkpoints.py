@@ -1,0 +1,136 @@
+"""FP8 and fp16 weights, and classes from remote code."""
+
+import copy
+import json
+import textwrap
+
+import pytest
+import torch
+import transformers as hf
+from safetensors.torch import load_file, save_file
+from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear, replace_with_fp8_linear
+
+import mixpass
+from mixpass.hf.fp8_weights import true_block_sizes
+from tests import zoo
+from tests.agreement import EXACT, assert_agrees
+
+# No size of the model is a multiple of these, and some are of their number of blocks, which hides a wrong block size.
+BLOCK = (28, 20)
+FP8 = hf.FineGrainedFP8Config(weight_block_size=BLOCK)
+
+
+def quantize_(weight):
+    """Returns the FP8 weight and its scales, and leaves in `weight` what they stand for."""
+    quantized, scales = torch.empty_like(weight, dtype=torch.float8_e4m3fn), []
+    for top in range(0, weight.shape[0], BLOCK[0]):
+        scales.append([])
+        for left in range(0, weight.shape[1], BLOCK[1]):
+            at = slice(top, top + BLOCK[0]), slice(left, left + BLOCK[1])
+            scales[-1].append(scale := weight[at].abs().max() / 448)
+            quantized[at] = weight[at] / scale
+            weight[at] = quantized[at].float() * scale
+    return quantized, torch.tensor(scales)
+
+
+def experts_layer(**overrides):
+    return zoo.build("deepseek_v3", num_hidden_layers=1, first_k_dense_replace=0, attention_bias=True, **overrides)
+
+
+@torch.no_grad()
+def as_on_a_gpu(oracle):
+    """With transformers' FP8 modules, whose kernels need a GPU. The oracle gets the same weights in fp32."""
+    model = replace_with_fp8_linear(copy.deepcopy(oracle), ["lm_head"], FP8, pre_quantized=True)
+    for path, module in model.named_modules():
+        plain, tensors = oracle.get_submodule(path), {}
+        if isinstance(module, FP8Linear):
+            tensors["weight"], tensors["weight_scale_inv"] = quantize_(plain.weight)
+            module.bias = plain.bias
+        if isinstance(module, FP8Experts):
+            for name, parts in ("gate_up_proj", 2), ("down_proj", 1):
+                pieces = [quantize_(part) for expert in getattr(plain, name) for part in expert.chunk(parts)]
+                weight, scales = (
+                    torch.cat(kind).unflatten(0, (module.num_experts, -1)) for kind in zip(*pieces, strict=True)
+                )
+                tensors |= {name: weight, f"{name}_scale_inv": scales}
+        for name, tensor in tensors.items():
+            setattr(module, name, torch.nn.Parameter(tensor, requires_grad=False))
+    return model.eval()
+
+
+def test_fp8_modules():
+    oracle = experts_layer()
+    fast = mixpass.compile(as_on_a_gpu(oracle), **EXACT)
+    assert_agrees(fast, oracle)
+    code = "".join(piece.code for piece in fast.engine.runner.program.partition.pieces)
+    assert code.count("mixpass.routed_matmul") == 2 and "dequantize" not in code
+
+
+def test_fp8_checkpoint_dequantised_as_it_loads(tmp_path):
+    experts_layer().save_pretrained(tmp_path / "plain")
+    experts_layer().save_pretrained(tmp_path / "fp8")
+    plain = load_file(tmp_path / "plain/model.safetensors")
+    quantized = dict(plain)
+    for name in [name for name in plain if "_proj" in name and name.endswith("weight")]:
+        quantized[name], quantized[f"{name}_scale_inv"] = quantize_(plain[name])
+    save_file(plain, tmp_path / "plain/rounded"), save_file(quantized, tmp_path / "fp8/model.safetensors")
+    (tmp_path / "plain/rounded").replace(tmp_path / "plain/model.safetensors")
+    config = json.loads((tmp_path / "fp8/config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": BLOCK, "dequantize": True}
+    (tmp_path / "fp8/config.json").write_text(json.dumps(config))
+
+    with true_block_sizes():
+        loaded = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "fp8")
+    expected = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "plain")
+    torch.testing.assert_close(loaded.state_dict(), expected.state_dict(), atol=0, rtol=0)
+
+
+class DequantizingLinear(torch.nn.Module):
+    def __init__(self, linear):
+        super().__init__()
+        self.codes, self.scales = map(torch.nn.Buffer, quantize_(linear.weight.detach()))
+
+    def forward(self, x):
+        rows, columns = self.codes.shape
+        scales = self.scales.repeat_interleave(BLOCK[0], 0).repeat_interleave(BLOCK[1], 1)[:rows, :columns]
+        return x @ (self.codes.to(x.dtype) * scales).T
+
+
+def test_a_weight_with_its_own_dequantisation():
+    model = zoo.build("deepseek_v3", num_hidden_layers=1)
+    attention = model.model.layers[0].self_attn
+    attention.kv_b_proj, attention.o_proj = map(DequantizingLinear, (attention.kv_b_proj, attention.o_proj))
+    assert_agrees(mixpass.compile(model, **EXACT), model)
+
+
+def test_fp16():
+    model = zoo.build("deepseek_v3", num_hidden_layers=1).half()
+    assert_agrees(mixpass.compile(model, **EXACT), copy.deepcopy(model).float(), tolerance=0.02)
+
+
+REMOTE_CODE = """
+    import transformers
+
+
+    class RemoteForCausalLM(transformers.DeepseekV3ForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            self.model.layers[0].mlp.register_forward_pre_hook(self.count_tokens)
+
+        def count_tokens(self, module, inputs):
+            # As DeepSeek's own code does, to loop over its experts.
+            self.counts = inputs[0].argmax(-1).flatten().bincount().cpu().numpy()
+"""
+
+
+def test_remote_code_is_told_the_way_to_the_built_in_class(tmp_path, monkeypatch):
+    monkeypatch.setattr(hf.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    model = zoo.build("deepseek_v3", num_hidden_layers=1)
+    model.config.auto_map = {"AutoModelForCausalLM": "remote.RemoteForCausalLM"}
+    model.save_pretrained(tmp_path / "model")
+    (tmp_path / "model/remote.py").write_text(textwrap.dedent(REMOTE_CODE))
+    remote = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "model", trust_remote_code=True)
+    with pytest.raises(mixpass.UnsupportedModelError, match=r"layers\.0\.mlp: .*without trust_remote_code"):
+        mixpass.compile(remote, **EXACT)
+    assert type(hf.AutoModelForCausalLM.from_pretrained(tmp_path / "model", trust_remote_code=False)) is type(model)
