@@ -38,7 +38,7 @@ def milliseconds_a_step(model: Any, running: int, waiting: int) -> tuple[float, 
 
         setattr(owner, name, timed)
 
-    scheduler = engine._scheduler
+    scheduler = engine._queue.scheduler
     for owner, name in [(scheduler, "schedule"), (scheduler, "advance"), (engine.runner, "run"), (engine, "step")]:
         clock(owner, name)
     for _ in range(STEPS):
@@ -46,9 +46,9 @@ def milliseconds_a_step(model: Any, running: int, waiting: int) -> tuple[float, 
     return spent["schedule"] + spent["advance"], spent["step"] - spent["run"]
 
 
-def microseconds_a_token(model: Any, requests: int, seats: int) -> float:
+def microseconds_a_token(model: Any, requests: int, running: int) -> float:
     """Of a whole run, from the first `submit` on, with every request arriving at once."""
-    engine = mixpass.compile(model, max_running_requests=seats, **OPTIONS).engine
+    engine = mixpass.compile(model, max_running_requests=running, **OPTIONS).engine
     runs = bench.compare({"": engine}, bench.synthetic(requests, (16, 48), (16, 48)), repeats=3)[""]
     return 1e6 / bench.medians(runs)["tokens_per_second"]
 
@@ -62,9 +62,9 @@ def main() -> None:
         print(f"| {running:,} | {waiting:,} | {scheduler:.2f} | {loop:.1f} |", flush=True)
     print("\n| requests | at most running | µs a token | with ten times the requests | ratio |")
     print("| --- | --- | --- | --- | --- |")
-    for requests, seats in [(200, 2048), (256, 256)]:
-        few, many = (microseconds_a_token(model, count, seats) for count in (requests, 10 * requests))
-        print(f"| {requests} | {seats:,} | {few:.1f} | {many:.1f} | {many / few:.2f} |", flush=True)
+    for requests, running in [(200, 2048), (256, 256)]:
+        few, many = (microseconds_a_token(model, count, running) for count in (requests, 10 * requests))
+        print(f"| {requests} | {running:,} | {few:.1f} | {many:.1f} | {many / few:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

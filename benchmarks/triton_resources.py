@@ -203,7 +203,7 @@ def resources(kernel: CompiledKernel) -> Resources:
     jumps = re.findall(r"/\*(\w+)\*/.*BRA.*(\.L_x_\d+)", code[: code.rindex("EXIT")])
     loop = max((int(place, 16) - int(labels[label], 16) for place, label in jumps), default=0)
     ptx, loop = kernel.asm["ptx"], max(loop, 0) // 16
-    (tile,) = (each for each in kernel.src.constants.values() if isinstance(each, settings.Settings))
+    (tile,) = (each for each in kernel.src.constants.values() if isinstance(each, settings.LaunchSettings))
     keys = {"decode_kernel": tile.step, "prefill_kernel": tile.step, "index_scores_kernel": tile.columns}.get(
         kernel.name
     )

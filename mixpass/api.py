@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from transformers import GenerationMixin
@@ -17,11 +18,13 @@ from mixpass.generation.batch import generate_batch
 from mixpass.generation.forward import forward
 from mixpass.generation.generate import generate
 from mixpass.hf import adapters
-from mixpass.hf.model import twin_of
+from mixpass.hf.model import model_device, twin_of
 from mixpass.hf.packed.other_quantizers import QuantizedElsewhere, naming_the_quantizer
+from mixpass.ops.backends import BY_DEVICE
 from mixpass.runtime.engine import Engine
 from mixpass.runtime.execution.runner import Runner
 from mixpass.runtime.sharded import ShardedEngine
+from mixpass.torch_private import NEWEST_TESTED, warn_if_untested
 
 OPTION_NAMES = [option.name for option in dataclasses.fields(Options)]
 
@@ -48,7 +51,7 @@ class Compiled:
 
     @generation_config.setter
     def generation_config(self, config: Any) -> None:
-        self._uncompiled.generation_config = self.engine.runner.model.generation_config = config
+        self._uncompiled.generation_config = self.engine.model.generation_config = config
 
 
 def _shared(name: str) -> property:
@@ -101,6 +104,8 @@ def _original(model: Any) -> Any:
 
 
 def _language_model(model: Any) -> Any:
+    for library in NEWEST_TESTED:
+        warn_if_untested(library)
     model = _original(adapters.adapted_model(model) if adapters.is_peft_model(model) else model)
     if not isinstance(model, GenerationMixin) or model.config.is_encoder_decoder:
         raise UnsupportedModelError(
@@ -139,12 +144,26 @@ def load(name_or_folder: str | os.PathLike[str], weights: str | None = None, **k
     return _compiled(load_model(name_or_folder, weights, options.backend, **keywords), options)
 
 
-def explain(model: Any) -> Report:
-    """What matched in each layer, or why it was refused. Print the result."""
+def explain(model: Any, passes: bool = False, dump: str | os.PathLike[str] | None = None, **options: Any) -> Report:
+    """What matched in each layer, or why it was refused. Print the result.
+
+    `passes` adds each pass's matches, time and graph, and `dump` also writes those graphs to a folder. `options` are
+    `backend` and `custom_passes`, the two that decide the graph; a compiled model brings its own.
+    """
+    if unknown := sorted(options.keys() - {"backend", "custom_passes"}):
+        raise ConfigError(f"explain takes the options backend and custom_passes, not {', '.join(unknown)}")
+    chosen = dataclasses.replace(model.engine.options if isinstance(model, Compiled) else Options(), **options)
     model = _language_model(model)
+    backend = BY_DEVICE.get(model_device(model).type, "reference") if chosen.backend == "auto" else chosen.backend
+    if dump is not None:
+        Path(dump).mkdir(parents=True, exist_ok=True)
     adapters.settle_adapters(model)
     try:
         with naming_the_quantizer(model):
-            return explain_model(model)
+            report = explain_model(model, backend, chosen.custom_passes, passes or dump is not None)
     except QuantizedElsewhere as refused:
         return Report([Finding(refused.path, reason=refused.reason)])
+    if dump is not None:
+        for number, each in enumerate(report.passes):
+            Path(dump, f"{number:02}_{each.name}.txt").write_text(f"{each.graph}\n")
+    return report

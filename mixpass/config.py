@@ -1,6 +1,7 @@
 """The options of `compile`, and the environment variables that set their defaults."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from mixpass.errors import ConfigError
@@ -56,8 +57,13 @@ class Options:
     assume_frozen_weights: bool = False
     cuda_graphs: bool = False
     cpu_graphs: bool = True
+    # Ranks compare their options as text, and a function prints its address.
+    custom_passes: tuple[Callable[..., int], ...] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
+        if not isinstance(self.custom_passes, list | tuple) or not all(map(callable, self.custom_passes)):
+            raise ConfigError(f"custom_passes must be a list of functions, not {self.custom_passes!r}")
+        object.__setattr__(self, "custom_passes", tuple(self.custom_passes))
         for name, choices in CHOICES.items():
             if getattr(self, name) not in choices:
                 raise ConfigError(f"{name} must be one of {', '.join(map(repr, choices))}, not {getattr(self, name)!r}")

@@ -8,25 +8,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from torch._inductor import list_mode_options
-from torch._inductor.compile_fx import compile_fx
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch.fx import Graph, GraphModule, Node
-from torch.utils._python_dispatch import _disable_current_modes
 
+from mixpass import torch_private
 from mixpass.compiler.builder import Builder
-from mixpass.compiler.canonical.canonical_copy import Sketch
-from mixpass.compiler.passes.fuse_attention import fuse_attention
+from mixpass.compiler.canonical.canonical_copy import CanonicalCopy
+from mixpass.compiler.passes.fuse_attention import fuse_softmaxes
 from mixpass.compiler.report import Report
 from mixpass.errors import ConfigError, UnsupportedModelError
-from mixpass.patterns.attention import match_attention
-from mixpass.patterns.graph import Refusal, scope
 from mixpass.patterns.scores import attention_softmaxes
 
 HOOK = "joint_custom_pre_pass"
 
 
-class PatternPass(CustomGraphPass):
+class PatternPass(torch_private.CustomGraphPass):
     """A pass that rewrites a normalised copy of Inductor's graph. `docs/toolkit.md` shows how to write one."""
 
     @abstractmethod
@@ -34,16 +29,18 @@ class PatternPass(CustomGraphPass):
         """Returns the nodes that it added. Whatever is computed from them takes the place of its original."""
 
     def __call__(self, graph: Graph) -> None:
-        with _disable_current_modes():  # matchers compute on real tensors
-            sketch = Sketch(graph)
-            sketch.carry_back(self.rewrite(sketch.graph))
+        with torch_private.disable_current_modes():  # matchers compute on real tensors
+            canonical = CanonicalCopy(graph)
+            canonical.carry_back(self.rewrite(canonical.graph))
 
     def uuid(self) -> bytes:
         """Inductor's caches are keyed on it: the sources of the toolkit and of the subclass, and its settings."""
         folders = (Path(__file__).parent / name for name in ("compiler", "ops", "patterns"))
         sources = sorted(file for folder in folders for file in folder.rglob("*.py"))
         files = [__file__, *sources, inspect.getfile(self.rewrite)]
-        return get_hash_for_files(tuple(map(str, files)), extra=repr((type(self).__qualname__, vars(self))))
+        return torch_private.get_hash_for_files(
+            tuple(map(str, files)), extra=repr((type(self).__qualname__, vars(self)))
+        )
 
 
 class LatentAttentionPass(PatternPass):
@@ -57,15 +54,7 @@ class LatentAttentionPass(PatternPass):
         self.strict = strict
 
     def rewrite(self, graph: Graph) -> list[Node]:
-        build, refused, fused = Builder(graph), Report(), []
-        for softmax in attention_softmaxes(graph):
-            try:
-                match = match_attention(softmax)
-                if isinstance(match, Refusal):
-                    raise match
-                fused.append(fuse_attention(build, match))
-            except Refusal as refusal:
-                refused.refuse(scope(softmax), refusal.reason)
+        fused = fuse_softmaxes(Builder(graph), attention_softmaxes(graph), refused := Report())
         if self.strict and not fused:
             refused.raise_if_refused()
         for finding in refused.findings:
@@ -81,10 +70,12 @@ def backend(
     module: GraphModule, examples: Sequence[Any], mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Any:
     """Inductor with the strict pass. `mode` and `options` are Inductor's."""
-    settings = (list_mode_options(mode) if mode else {}) | (options or {})
+    settings = (torch_private.list_mode_options(mode) if mode else {}) | (options or {})
     if HOOK in settings:
         raise ConfigError(f'backend="mixpass" sets {HOOK} itself; call LatentAttentionPass from your own pass instead')
     try:
-        return compile_fx(module, examples, config_patches={**settings, HOOK: LatentAttentionPass(strict=True)})
+        return torch_private.compile_fx(
+            module, examples, config_patches={**settings, HOOK: LatentAttentionPass(strict=True)}
+        )
     except UnsupportedModelError as error:
         return functools.partial(_refuse, str(error))  # raised here, it would be reported as a fault of the compiler

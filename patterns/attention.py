@@ -73,7 +73,7 @@ def _not_over_keys(softmax: Node) -> Refusal:
 
 
 def _evaluator(softmax: Node, scores: Scores) -> Evaluator:
-    """Where the number of keys is fixed, as in torch.compile's first graph, one that labels a few of them."""
+    """If the number of keys is static, as in torch.compile's first graph, the evaluator labels only a few keys."""
     keys = shape(scores.node)[-1]
     if not isinstance(keys, int) or keys <= FEW_KEYS:
         return Evaluator()

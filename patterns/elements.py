@@ -1,4 +1,4 @@
-"""One element of a tensor that depends on sizes alone, as a formula of its index. Masks and positions are such."""
+"""One element of a tensor that depends on sizes alone, as a formula of its index. Masks and positions are like this."""
 
 import math
 import operator
@@ -109,7 +109,7 @@ def _concatenated(parts: list[Node], dim: int, index: Index) -> Any:
     later = _concatenated(rest, dim, _with(index, dim, index[dim] - extent))
     if extent != 1:
         return _choose(index[dim] < extent, element(first, index), later)
-    # An element put in front that continues the formula of the rest, as a difference prepends, needs no case.
+    # A prepended element, as in `torch.diff`, needs no case of its own if it follows the formula of the rest.
     front = element(first, _with(index, dim, 0))
     return later if front == _concatenated(rest, dim, _with(index, dim, -1)) else _choose(index[dim] < 1, front, later)
 

@@ -29,7 +29,7 @@ class GroupingMatch:
 def _is_grouping(match: GroupingMatch, trials: Trials, length: int) -> bool:
     evaluator = Evaluator({trials.length: length})
     width = evaluator.shape(match.tokens)[2]
-    # Each pair of a row and a column differs in one of the two, which are small enough for any float type.
+    # Rows and columns are labelled separately, so that each label is small enough for any float type.
     digits = math.ceil(math.log(max(length, width), 256))
     for axis, digit in ((axis, digit) for axis in (0, 1) for digit in range(digits)):
         numbers = torch.arange((length, width)[axis]) // 256**digit % 256 + 1

@@ -68,7 +68,7 @@ class FewKeys(Evaluator):
         raise Refusal(step, "its keys are shuffled or cut")
 
     def along(self, path: Path, place: Place) -> Place:
-        """From the end of a path to its source."""
+        """Follows the key axis from the end of a path back to its source."""
         for step in reversed(path.steps):
             self._shorten(step, place)
             place = self._before(step, place)
@@ -76,7 +76,7 @@ class FewKeys(Evaluator):
         return place
 
     def to_leaves(self, path: Path, place: Place) -> None:
-        """As far as `origins` looks."""
+        """Follows the key axis back to the leaves at which `Evaluator.origins` stops."""
         node, place = path.source, self.along(path, place)
         if op(node) in JOINS and (arguments(node)["dim"] + 1) % len(shape(node)) == 0:
             for source in inputs(node):

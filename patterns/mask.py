@@ -28,7 +28,7 @@ def causal_window(attention: Node, bias: Node | None) -> int:
     formula = bias_formula(bias).subs(QUERY, KEY + DISTANCE)
     comparisons = {atom: sympy.expand(atom.lhs - atom.rhs) for atom in formula.atoms(Relational)}
     formula = formula.xreplace({atom: atom.func(side, 0) for atom, side in comparisons.items()})
-    # Between the roots of its comparisons the formula is constant, so the distances around them stand for all.
+    # Between the roots of its comparisons the formula is constant, so checking the distances near them is enough.
     distances = {-1, 0, 1}
     for side in comparisons.values():
         slope = side.coeff(DISTANCE)

@@ -81,12 +81,12 @@ def _holds_product(node: Node) -> bool:
 
 
 def _follows_product(node: Node) -> bool:
-    """Whatever lies between them, short of another matmul."""
+    """Whether the node is computed from a product of tokens with tokens, with no other matmul between."""
     return any(map(_is_product, ancestors([node], lambda source: op(source) in (*MATMULS, aten.addmm))))
 
 
 def attention_softmaxes(graph: Graph) -> list[Node]:
-    """Those over products of tokens with tokens. A router's or a sampler's logits are products with weights."""
+    """The softmaxes over products of tokens with tokens. A router's or a sampler's logits are products with weights."""
     softmaxes = graph.find_nodes(op="call_function", target=aten._softmax.default)
     return [softmax for softmax in softmaxes if _follows_product(softmax)]
 
@@ -135,7 +135,7 @@ HIDDEN = -1000.0
 
 
 def _hides(term: MaskTerm) -> bool:
-    """Only then is replacing a score the same as adding to it."""
+    """Whether the fill masks a key completely. Only then does replacing a score equal adding to it."""
     fill = term.fill
     if isinstance(fill, Node):
         source = Path.behind(fill)

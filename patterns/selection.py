@@ -40,7 +40,7 @@ def _tails(bias: Node, match: SelectionMatch, trials: Trials, length: int) -> se
     scores = torch.randn(complete.shape, generator=torch.Generator().manual_seed(length), dtype=torch.float64)
     given = {match.scores: scores.view(evaluator.shape(match.scores))}
     ranked, candidates = operand(match.ranking), scores.masked_fill(~complete, -torch.inf)
-    # Compared by itself, since a key that is wrongly left out would seldom have been among the best.
+    # This is compared separately, since a key that is wrongly left out would seldom have been among the best.
     if not torch.equal(evaluator.run(ranked, given).view_as(candidates), candidates):
         return set()
     found, best = evaluator.run(bias, given), candidates.topk(match.top_k).indices
@@ -52,7 +52,7 @@ def _tails(bias: Node, match: SelectionMatch, trials: Trials, length: int) -> se
 
 
 def match_selection(bias: Node, trials: Trials) -> SelectionMatch | Refusal:
-    """For a mask [1, 1, queries, keys] that depends on the tokens."""
+    """Matches a top-k mask [1, 1, queries, keys], which depends on the tokens."""
     refusal = Refusal(bias, "its mask depends on the tokens, and is not the top-k of causal scores")
     behind = ancestors([bias], stop=lambda node: op(node) is aten.topk or not varies(node))
     rankings = [node for node in behind if op(node) is aten.topk]

@@ -26,7 +26,7 @@ def ratio_of(extent: Size, length: sympy.Symbol) -> int | None:
 
 
 class Trials:
-    """Like layers repeat the same arithmetic, so each verdict is kept."""
+    """Identical layers repeat the same arithmetic, so each verdict is kept."""
 
     def __init__(self, length: sympy.Symbol) -> None:
         self.length = length
@@ -52,7 +52,7 @@ class Trials:
 
 
 def _last_threshold(nodes: list[Node]) -> int:
-    """The largest position with which these nodes may compare one, also after dividing it into blocks."""
+    """The largest constant that these nodes may compare a position with, allowing for division into blocks."""
     units: dict[Node, float] = {}  # how many positions make 1 in the node's value
     last = 0.0
     for node in nodes:

@@ -41,7 +41,7 @@ def test_eager_attention(name):
 def test_nothing_recompiles_for_a_new_length_mix_or_cache_size(monkeypatch):
     model = oracle.shared_model("deepseek_v3")
     compilations = oracle.exact(model, backend="cpu", compiler="inductor").engine.stats.compilations
-    monkeypatch.setattr(torch._inductor, "compile", lambda *_: pytest.fail("compiled again"))
+    monkeypatch.setattr("mixpass.compiler.lowering.lower._inductor", lambda *_: pytest.fail("compiled again"))
     for length, chunk, cache in ((500, 512, 1024), (30, 1, 64)):
         options = {"backend": "cpu", "compiler": "inductor", "batch_max_tokens": chunk, "max_cache_tokens": cache}
         fast = oracle.assert_generates_alike(model, (2, length, 1), **options)

@@ -13,7 +13,7 @@ from mixpass.kernels.layout import CompactLayout, Layout
 from mixpass.kernels.weights import CODES, PLAIN, SCALE_DTYPES, Packed, Weight, WeightFormat
 
 # With AMX, torch's matmul has a higher peak than any vector code.
-FAST_BF16_MATMUL = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_amx_tile_supported()
+FAST_BF16_MATMUL = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu.get_capabilities()["amx_tile"]
 LARGE_LINEAR_ROWS = 32
 
 

@@ -62,10 +62,11 @@ class Ops(NamedTuple):
 def native_instruction_set() -> str:
     """The one that torch's own kernels use, so `ATEN_CPU_CAPABILITY` sets both."""
     name = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability(), "portable")
-    if name != "avx512" or not torch.cpu._is_vnni_supported():
+    features = torch.cpu.get_capabilities()
+    if name != "avx512" or not features["avx512_vnni"]:
         return name
     # Intel's CPUs, which have AMX, multiply bf16 pairs no faster than floats.
-    paired = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
+    paired = features["avx512_bf16"] and not features["amx_tile"]
     return "avx512_bf16" if paired else "avx512_vnni"
 
 

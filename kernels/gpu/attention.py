@@ -13,7 +13,7 @@ import triton.language as tl
 
 from mixpass.kernels.gpu.launch import Strided
 from mixpass.kernels.gpu.numerics import cast, dot, operand, triton_dtype
-from mixpass.kernels.gpu.settings import AttentionShape, Settings
+from mixpass.kernels.gpu.settings import AttentionShape, LaunchSettings
 from mixpass.kernels.gpu.tiles import load_rows, row_starts
 from mixpass.kernels.interface import Rows
 
@@ -28,7 +28,7 @@ def operand_dtype(query: torch.dtype, keys: torch.dtype) -> torch.dtype:
     return query if torch.finfo(query).eps <= torch.finfo(keys).eps else torch.float32
 
 
-def plan(rows: Rows, shape: AttentionShape, tile: Settings) -> tuple[int, int, tuple[Any, ...]]:
+def plan(rows: Rows, shape: AttentionShape, tile: LaunchSettings) -> tuple[int, int, tuple[Any, ...]]:
     """The number of programs, the most keys that a row reads, and the values of ROW_ARGUMENTS.
 
     `reach` is the window, or the length of a top-k list. `tiles` is the number that each owner of rows may need.

@@ -8,7 +8,7 @@ from mixpass.kernels.gpu.attention import ROW_ARGUMENTS, attend, find_work, oper
 from mixpass.kernels.gpu.launch import Strided, card_of, launch, strided
 from mixpass.kernels.gpu.merge import merge
 from mixpass.kernels.gpu.read_cache import load_tokens
-from mixpass.kernels.gpu.settings import AttentionShape, Settings, for_attention, kv_splits
+from mixpass.kernels.gpu.settings import AttentionShape, LaunchSettings, for_attention, kv_splits
 from mixpass.kernels.gpu.slots import cache_stride, find_slots
 from mixpass.kernels.gpu.tiles import store_rows
 from mixpass.kernels.interface import PagedKeys, Rows
@@ -70,7 +70,7 @@ def decode_shape(query: Tensor, keys: PagedKeys, rows: Rows) -> AttentionShape:
 
 
 def decode(
-    query: Tensor, query_rope: Tensor, keys: PagedKeys, rows: Rows, scale: float, tile: Settings | None = None
+    query: Tensor, query_rope: Tensor, keys: PagedKeys, rows: Rows, scale: float, tile: LaunchSettings | None = None
 ) -> tuple[Tensor, Tensor]:
     (tokens, heads, _), layout, card = query.shape, keys.layout, card_of(query.device)
     rank, shape = layout.rank, decode_shape(query, keys, rows)

@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 
 from mixpass.kernels.gpu.numerics import INTERPRETED
-from mixpass.kernels.gpu.settings import H100, Card, Settings
+from mixpass.kernels.gpu.settings import H100, Card, LaunchSettings
 
 
 @cache
@@ -46,7 +46,9 @@ def strided(tensor: Tensor, *shape: int) -> Strided:
     return Strided(tensor, row_stride, head_stride)
 
 
-def launch(kernel: triton.JITFunction, grid: tuple[int, ...], settings: Settings, out: Tensor, *arguments: Any) -> None:
+def launch(
+    kernel: triton.JITFunction, grid: tuple[int, ...], settings: LaunchSettings, out: Tensor, *arguments: Any
+) -> None:
     """Every kernel takes the tensor that it writes first, and its settings last."""
     # Without a stated limit, ptxas may settle on fewer registers and spill.
     options = {"num_warps": settings.warps, "num_stages": settings.stages, "maxnreg": 255}

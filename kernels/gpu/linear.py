@@ -111,7 +111,7 @@ def matmul(x: Tensor, weight: Weight, bias: Tensor | None, routes: Routes | None
     x_rows = strided(x, len(routes.order if routes else x), shape.inputs)
     bias = None if bias is None else bias.contiguous()
 
-    def run(count: int, tile: settings.Settings) -> Tensor:
+    def run(count: int, tile: settings.LaunchSettings) -> Tensor:
         # Each expert in use may end in a partial tile.
         tiles = count // tile.rows + min(shape.experts, count) if routes else triton.cdiv(count, tile.rows)
         programs = tiles * triton.cdiv(shape.outputs, tile.columns)

@@ -6,7 +6,7 @@ from torch import Tensor, float32
 
 from mixpass.kernels.gpu.attention import ROW_ARGUMENTS, attend, find_work, operand_dtype, plan
 from mixpass.kernels.gpu.launch import Strided, card_of, launch, strided
-from mixpass.kernels.gpu.settings import AttentionShape, Settings, for_attention
+from mixpass.kernels.gpu.settings import AttentionShape, LaunchSettings, for_attention
 from mixpass.kernels.gpu.tiles import load_rows, row_starts, store_rows
 from mixpass.kernels.interface import Rows, WorkspaceKeys
 
@@ -67,7 +67,7 @@ def prefill_shape(query: Tensor, keys: WorkspaceKeys, rows: Rows) -> AttentionSh
 
 
 def prefill(
-    query: Tensor, query_rope: Tensor, keys: WorkspaceKeys, rows: Rows, scale: float, tile: Settings | None = None
+    query: Tensor, query_rope: Tensor, keys: WorkspaceKeys, rows: Rows, scale: float, tile: LaunchSettings | None = None
 ) -> tuple[Tensor, Tensor]:
     shape = prefill_shape(query, keys, rows)
     (tokens, heads, key), (count, rope), value = query.shape, keys.rope.shape, shape.value_width

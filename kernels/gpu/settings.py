@@ -37,7 +37,7 @@ B200 = Card(100, 148, 227 * 1024)
 
 
 @dataclass(frozen=True)
-class Settings:
+class LaunchSettings:
     """A program owns `rows` by `columns` of the output, and each turn of its loop takes `step` keys or inputs."""
 
     rows: int
@@ -126,17 +126,17 @@ def _candidates(card: Card, shape: AttentionShape) -> Iterator[tuple[int, int, i
     yield 16, 16, 0
 
 
-def _settings(card: Card, shape: AttentionShape, rows: int, step: int, ahead: int, warps: int = 8) -> Settings:
+def _settings(card: Card, shape: AttentionShape, rows: int, step: int, ahead: int, warps: int = 8) -> LaunchSettings:
     loads_in_a_chain = 2 if shape.paged or shape.sparse else 1  # each has its own stages: the slots, then the keys
     unchained = _warpgroups(card, rows) or (shape.expanded and shape.value_width > 64)  # chained, it spills
     # An SM has registers for 8 such warps.
     resident = min(8 // warps, card.shared_bytes // _shared_bytes(card, shape, rows, step, ahead))
     stages = 1 + ahead * loads_in_a_chain
-    return Settings(rows, padded(shape.value_width), step, warps, stages, unchained, resident)
+    return LaunchSettings(rows, padded(shape.value_width), step, warps, stages, unchained, resident)
 
 
 @cache
-def for_attention(card: Card, shape: AttentionShape) -> Settings:
+def for_attention(card: Card, shape: AttentionShape) -> LaunchSettings:
     """The best candidate that fits the card's shared memory."""
     for candidate in _candidates(card, shape):
         if (tile := _settings(card, shape, *candidate)).resident:
@@ -144,7 +144,7 @@ def for_attention(card: Card, shape: AttentionShape) -> Settings:
     raise ValueError(f"no attention tile for {shape} fits the card's {card.shared_bytes} bytes of shared memory")
 
 
-def rivals(card: Card, shape: AttentionShape) -> list[Settings]:
+def rivals(card: Card, shape: AttentionShape) -> list[LaunchSettings]:
     """The chosen tile, then those that only a timing can rule out. `benchmarks/gpu.py` times them."""
     chosen = for_attention(card, shape)
     rows, step = chosen.rows, chosen.step
@@ -172,17 +172,17 @@ def kv_splits(card: Card, programs: int, keys: int, resident: int = 1) -> int:
     return _splits(card.processors * resident, programs, -(-keys // SPLIT_KEYS))
 
 
-def for_rows(width: int) -> Settings:
+def for_rows(width: int) -> LaunchSettings:
     """For the kernels that stream whole rows: 16 elements a thread."""
-    return Settings(rows=max(1, 2048 // padded(width)), columns=padded(width))
+    return LaunchSettings(rows=max(1, 2048 // padded(width)), columns=padded(width))
 
 
-def for_indexer(card: Card, heads: int, keys: torch.dtype, query: torch.dtype) -> Settings:
+def for_indexer(card: Card, heads: int, keys: torch.dtype, query: torch.dtype) -> LaunchSettings:
     """A program holds `columns` keys, and each turn scores them against `rows` of a token's heads."""
     if query == torch.float32 and keys != torch.bfloat16:  # no tensor core computes this
-        return Settings(rows=16, columns=16, warps=8)
+        return LaunchSettings(rows=16, columns=16, warps=8)
     most = 64 if query == keys or _warpgroups(card, 128) else 16  # mma holds a split query's pieces in registers
-    return Settings(rows=min(padded(heads), most), columns=128, warps=8, stages=3)
+    return LaunchSettings(rows=min(padded(heads), most), columns=128, warps=8, stages=3)
 
 
 def indexer_rows(card: Card, rows: int, blocks: int) -> int:
@@ -206,27 +206,27 @@ class WeightShape:
 
 
 @cache
-def for_linear(card: Card, shape: WeightShape, dtype: torch.dtype) -> tuple[Settings, Settings]:
+def for_linear(card: Card, shape: WeightShape, dtype: torch.dtype) -> tuple[LaunchSettings, LaunchSettings]:
     """The tiles for few rows and for many."""
     packed = shape.format.codes is not None
     # No tensor core computes in fp32, and a scale for every few weights would fill a larger tile's registers.
     if dtype == torch.float32 or (packed and shape.group < 32):
-        small = Settings(rows=32, columns=64, step=32, warps=8, stages=2)
+        small = LaunchSettings(rows=32, columns=64, step=32, warps=8, stages=2)
         return small, small
     # Two warps keep to mma, whose threads read whole words of codes. For wgmma they read a byte or two at a time.
     resident = min(4, card.shared_bytes // (40 * 1024))
-    few = Settings(rows=16, columns=64, step=128 if packed else 64, warps=2, stages=4, resident=resident)
+    few = LaunchSettings(rows=16, columns=64, step=128 if packed else 64, warps=2, stages=4, resident=resident)
     # Two programs share an SM, so that one widens while the other multiplies.
     step, stages = (64, 3) if _warpgroups(card, 128) else (32, 4)
-    return few, Settings(rows=128, columns=128, step=step, warps=4, stages=stages, resident=2)
+    return few, LaunchSettings(rows=128, columns=128, step=step, warps=4, stages=stages, resident=2)
 
 
-def input_splits(card: Card, tile: Settings, programs: int, inputs: int) -> int:
+def input_splits(card: Card, tile: LaunchSettings, programs: int, inputs: int) -> int:
     """Among how many programs to share a tile's inputs: as many as the card has room for, of two turns or more."""
     room = card.processors * tile.resident // max(1, programs)
     return max(1, min(room, inputs // (2 * tile.step), MAX_INPUT_SPLITS))
 
 
-SUM_PARTS = Settings(rows=1, columns=256, step=MAX_INPUT_SPLITS)
-DEQUANTIZE = Settings(rows=1, columns=16, step=256)
-CHECKSUM = Settings(rows=1, columns=8192, warps=8)
+SUM_PARTS = LaunchSettings(rows=1, columns=256, step=MAX_INPUT_SPLITS)
+DEQUANTIZE = LaunchSettings(rows=1, columns=16, step=256)
+CHECKSUM = LaunchSettings(rows=1, columns=8192, warps=8)

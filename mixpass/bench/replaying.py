@@ -38,7 +38,7 @@ def _arrivals() -> Iterator[dict["Request", float]]:
 
 def _check(engine: "Engine", workload: Workload) -> None:
     """What `submit` would refuse, perhaps minutes into the run."""
-    capacity, vocab_size = engine.stats.total_pages * engine.options.page_size, engine.runner.vocab_size
+    capacity, vocab_size = engine.stats.total_pages * engine.options.page_size, engine.vocab_size
     for number, (_, prompt, new_tokens) in enumerate(workload.arrivals, start=1):
         tokens = workload.shared_prefix + (prompt if isinstance(prompt, int) else len(prompt)) + new_tokens
         if tokens - 1 > capacity:
@@ -55,7 +55,7 @@ def _warm_up(engine: "Engine", length: int, new_tokens: int, settings: dict[str,
     rng = random.Random("warm-up")
     with _arrivals() as arrived:
         for _ in range(2):
-            prompt = rng.choices(range(engine.runner.vocab_size), k=min(length, engine.runner.batch_max_tokens))
+            prompt = rng.choices(range(engine.vocab_size), k=min(length, engine.batch_max_tokens))
             arrived[engine.submit(prompt, max_new_tokens=min(new_tokens, WARM_UP_TOKENS), **settings)] = 0
             engine.step()
         engine.run_until(lambda: not engine.busy)
@@ -73,7 +73,7 @@ def replay(engine: "Engine", workload: Workload, *, steady: bool = False, name: 
         raise MixpassError("a benchmark needs the engine to itself, and this one has unfinished requests")
     settings = EXACT_LENGTH | settings
     _check(engine, workload)
-    pending = deque(workload.with_ids(engine.runner.vocab_size))
+    pending = deque(workload.with_ids(engine.vocab_size))
     total, concurrency = len(pending), workload.concurrency or len(pending)
     at_once = sum(due == pending[0][0] for due, _, _ in pending)
     first_batch = min(at_once, concurrency, engine.options.max_running_requests)

@@ -47,6 +47,8 @@ def _make_parser() -> argparse.ArgumentParser:
 
     explain = commands.add_parser("explain", help="show what matches in each layer; exit 1 if the model is refused")
     add_model(explain)
+    explain.add_argument("--passes", action="store_true", help="also show each pass's matches and time")
+    explain.add_argument("--dump", type=Path, metavar="DIR", help="as --passes, and write the graph after each there")
 
     check = commands.add_parser(
         "check", help="measure what the fp8 cache and --weights cost; exit 1 past the threshold"

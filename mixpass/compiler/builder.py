@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 from torch.fx.node import map_aggregate
 
+from mixpass import torch_private
 from mixpass.ops import FAKES
 from mixpass.patterns.graph import MOVES, Size, aten, inputs, is_size, op, operand, shape, size, value, varies
 
@@ -69,7 +70,7 @@ class Builder:
         extent = size(extent)
         if isinstance(extent, int):
             return extent
-        if extent not in self._sizes:
+        if extent not in self._sizes or self._sizes[extent]._erased:
             node: Any = self.size(extent.args[0])
             for term in extent.args[1:]:
                 node = self._combine(SIZE_OPS[type(extent).__name__], node, self.size(term))
@@ -97,7 +98,7 @@ class Builder:
         return node
 
     def _example(self, node: Node) -> Any:
-        """Fake ops on symbolic shapes are slow, and like layers ask for the same ones."""
+        """Fake ops on symbolic shapes are slow, and identical layers ask for the same ones."""
 
         def describe(source: Node) -> Any:
             fake = value(source)
@@ -107,7 +108,7 @@ class Builder:
         key = repr((node.target, map_arg(call, describe)))
         if key not in self._examples:
             args, kwargs = map_arg(call, value)
-            mode = torch._guards.detect_fake_mode([value(source) for source in self.graph.find_nodes(op="placeholder")])
+            mode = torch_private.detect_fake_mode([value(source) for source in self.graph.find_nodes(op="placeholder")])
             function = FAKES.get(node.target, node.target)
             assert mode is not None and callable(function)
             with mode:

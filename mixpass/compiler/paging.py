@@ -31,11 +31,11 @@ class Paging:
         self._excused: list[tuple[str, int]] = []
 
     def excuse(self, node: Node, below: int) -> None:
-        """A top-k or a grouping takes a branch of its own for lengths below its size."""
+        """Lets this node's module branch on lengths below `below`, as a top-k or a grouping does."""
         self._excused.append((node.meta["scope"], below))
 
     def shortest(self, path: str) -> int:
-        """The length from which a module may not branch."""
+        """The length from which this module must always take the same branch."""
         return max([2, *(below for scope, below in self._excused if f"{path}.".startswith(f"{scope}."))])
 
     def cache(self, content: Hashable, spec: CacheSpec) -> Node:

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Hashable
 from typing import Any
 
+from mixpass.compiler.context import Pass
 from mixpass.compiler.pipeline import Program, rewrite
 from mixpass.compiler.report import Report
 
@@ -27,12 +28,12 @@ def _warn_of_hooks(model: Any) -> None:
             )
 
 
-def program_for(model: Any, structure: Hashable, backend: str) -> Program:
+def program_for(model: Any, structure: Hashable, backend: str, custom_passes: tuple[Pass, ...] = ()) -> Program:
     with _tracing:
-        kept = _programs.setdefault(model, {})
-        program = kept.pop((structure, backend), None)
+        kept, key = _programs.setdefault(model, {}), (structure, backend, custom_passes)
+        program = kept.pop(key, None)
         if program is None:
-            report, program = rewrite(model, backend)
+            report, program = rewrite(model, backend, custom_passes)
             report.raise_if_refused()
             assert program is not None
             _warn_of_hooks(model)
@@ -40,12 +41,14 @@ def program_for(model: Any, structure: Hashable, backend: str) -> Program:
                 warnings.warn(
                     f"{path} will be slow: {why}. mixpass.explain(model) lists all such layers.", stacklevel=2
                 )
-        kept[structure, backend] = program
+        kept[key] = program
         if len(kept) > KEPT_PER_MODEL:
             del kept[next(iter(kept))]
         return program
 
 
-def explain_model(model: Any) -> Report:
+def explain_model(
+    model: Any, backend: str = "reference", custom_passes: tuple[Pass, ...] = (), passes: bool = False
+) -> Report:
     with _tracing:
-        return rewrite(model, "reference")[0]
+        return rewrite(model, backend, custom_passes, passes)[0]

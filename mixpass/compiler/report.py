@@ -2,8 +2,12 @@
 
 from dataclasses import dataclass, field
 
+from torch import Tensor
+from torch.fx import Graph, Node
+
 from mixpass.errors import UnsupportedModelError
 from mixpass.ops.plan import AttentionKind
+from mixpass.patterns.graph import op_name
 
 SHOWN_REFUSALS = 3
 
@@ -30,12 +34,37 @@ class Finding:
         return f"{self.path}: rewritten: MLA, {reads}; {sizes}"
 
 
+@dataclass(frozen=True)
+class PassRecord:
+    name: str
+    matches: int
+    seconds: float
+    nodes: int  # afterwards
+    graph: str = field(repr=False)
+
+    def __str__(self) -> str:
+        return f"{self.name:26}{self.matches:9}{self.nodes:9}{1000 * self.seconds:10.1f}"
+
+
+def graph_text(graph: Graph) -> str:
+    """A line for each node, with its result's type and its module."""
+
+    def line(node: Node) -> str:
+        fake, arguments = node.meta.get("val"), [*map(str, node.args), *(f"{k}={v}" for k, v in node.kwargs.items())]
+        kind = f": {str(fake.dtype).removeprefix('torch.')}{list(fake.shape)}" if isinstance(fake, Tensor) else ""
+        name = op_name(node) if node.op == "call_function" else node.op
+        return f"{node}{kind} = {name}({', '.join(arguments)})  # {node.meta.get('scope') or ''}".removesuffix("  # ")
+
+    return "\n".join(map(line, graph.nodes))
+
+
 @dataclass
 class Report:
     """`mixpass.explain` returns it; print it."""
 
     findings: list[Finding] = field(default_factory=list)
     slow: dict[str, str] = field(default_factory=dict)  # by module, what runs as it was traced and should not
+    passes: list[PassRecord] = field(default_factory=list)  # if they were asked for
 
     @property
     def supported(self) -> bool:
@@ -58,8 +87,8 @@ class Report:
         verdict = (
             f"{rewritten} attention layers run through the split op." if self.supported else "The model is refused."
         )
-        return "\n".join(
-            [*map(str, self.findings), *(f"{path}: slow: {why}" for path, why in self.slow.items()), verdict]
-        )
+        slow = (f"{path}: slow: {why}" for path, why in self.slow.items())
+        passes = [f"{'pass':26}{'matches':>9}{'nodes':>9}{'ms':>10}", *self.passes, ""] if self.passes else []
+        return "\n".join(map(str, [*passes, *self.findings, *slow, verdict]))
 
     __repr__ = __str__

@@ -7,9 +7,9 @@ from numbers import Integral
 from typing import Any
 
 from tqdm.auto import tqdm
-from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
 from mixpass.errors import RequestError
+from mixpass.hf import transformers_private
 from mixpass.runtime.engine import Engine
 from mixpass.runtime.intake import make_request
 from mixpass.runtime.request import Request
@@ -26,10 +26,10 @@ def generate_batch(
     persistent_manager: bool = False,
     warmup: bool = True,
     **settings: Any,
-) -> dict[str, GenerationOutput]:
+) -> dict[str, Any]:
     """`settings` are those of `Engine.submit`. The engine always persists, and is compiled already."""
     settings |= _batching_settings(continuous_batching_config, settings)
-    config = engine.runner.model.generation_config if generation_config is None else generation_config
+    config = engine.model.generation_config if generation_config is None else generation_config
     copies = settings.pop("num_return_sequences", None) or config.num_return_sequences or 1
     seed = settings.pop("seed", None)
     config = copy.deepcopy(config)
@@ -81,15 +81,17 @@ def _batching_settings(config: Any, settings: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in served.items() if value is not None and name not in settings}
 
 
-def _output(name: str, request: Request, record_timestamps: bool) -> GenerationOutput:
+def _output(name: str, request: Request, record_timestamps: bool) -> Any:
     times = request.token_times[: request.new_tokens]
-    return GenerationOutput(
+    return transformers_private.GenerationOutput(
         request_id=name,
         prompt_ids=request.prompt,
         generated_tokens=request.tokens,
         logprobs=request.logprobs,
         error=None if request.error is None else str(request.error),
-        status=RequestStatus.FINISHED if request.error is None else RequestStatus.FAILED,
+        status=transformers_private.RequestStatus.FINISHED
+        if request.error is None
+        else transformers_private.RequestStatus.FAILED,
         created_time=request.submit_time,
         lifespan=(request.submit_time, times[-1] if times else request.submit_time),
         timestamps=times if record_timestamps else None,

@@ -1,6 +1,6 @@
 """Builds `generate`'s result a column at a time, showing streamers and criteria just what transformers would.
 
-Neither can change a token, so the rows need not wait for them: a row that ran on past its stop is cut back.
+Neither can change a token, so the rows need not wait for them. A row that ran past its stop is truncated.
 """
 
 from contextlib import closing
@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from mixpass.generation.rows import Call, Rows
+from mixpass.generation.rows import GenerateCall, RowDecoder
 from mixpass.runtime.settings import is_stock
 
 
-def decode(call: Call, rows: Rows) -> tuple[torch.Tensor, Any, Any]:
+def decode(call: GenerateCall, rows: RowDecoder) -> tuple[torch.Tensor, Any, Any]:
     """The sequences, and the scores and logits if the call keeps them."""
     criteria, streamer = call.criteria, call.options["streamer"]
-    # The stock criteria run anywhere, and on the host they cost no wait for the device.
+    # The stock criteria run anywhere, and on the host they do not synchronize with the device.
     device = "cpu" if all(map(is_stock, criteria)) else call.input_ids.device
     sequences = call.input_ids.to(device)
     unfinished = torch.ones(len(sequences), dtype=torch.bool, device=device)

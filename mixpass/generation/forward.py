@@ -4,8 +4,8 @@ import dataclasses
 import inspect
 import typing
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,10 +14,8 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from mixpass.errors import RequestError
 from mixpass.hf.model import embedding_shape
-from mixpass.ops.plan import GroupKind
 from mixpass.runtime.engine import Engine
-from mixpass.runtime.execution.batch import Batch, Chunk
-from mixpass.runtime.execution.runner import Runner
+from mixpass.runtime.scoring import TokenSpan
 
 SERVED = {"input_ids", "attention_mask", "position_ids", "logits_to_keep"}
 CACHE_NAMES = ("cache", "past_key_values")
@@ -26,14 +24,6 @@ EXPECTED_ON_THE_MODEL = {"labels", "use_cache", *CACHE_NAMES}
 OUTPUT_SWITCHES = ("output_hidden_states", "output_attentions", "output_router_logits")
 SWITCHES = {"use_cache", *OUTPUT_SWITCHES}  # False asks for nothing here, unlike `is_causal=False`
 READING_A_CACHE = "the first read of a returned cache, which runs the model"
-
-
-class Row(NamedTuple):
-    """The columns of a row that hold tokens, and the position of the first."""
-
-    start: int
-    end: int
-    shift: int
 
 
 class DeferredCache(DynamicCache):
@@ -62,7 +52,7 @@ def refuse_meta(input_ids: Tensor) -> None:
     if input_ids.is_meta:
         raise RequestError(
             'input_ids is on "meta", which is the `device` of a model whose first weight is offloaded: leave the '
-            "inputs where they are, or send them to `model.engine.runner.device`"
+            "inputs where they are, or send them to `model.engine.device`"
         )
 
 
@@ -75,7 +65,7 @@ def _given(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[st
     return {name: item for name, item in named.items() if not (item is None or (item is False and name in SWITCHES))}
 
 
-def _rows(input_ids: Tensor, mask: Any, position_ids: Any) -> list[Row] | None:
+def _rows(input_ids: Tensor, mask: Any, position_ids: Any) -> list[TokenSpan] | None:
     """None unless the mask is plain padding and each row's positions count up in ones."""
     columns = torch.arange(input_ids.shape[1], device=input_ids.device).expand_as(input_ids)
     mask = torch.ones_like(input_ids) if mask is None else mask
@@ -88,40 +78,7 @@ def _rows(input_ids: Tensor, mask: Any, position_ids: Any) -> list[Row] | None:
     counted = (position_ids == columns - starts + shifts) | ~kept
     if not (counted.all() and torch.equal(kept, (columns >= starts) & (columns < ends))):
         return None
-    return [Row(*row) for row in torch.cat([starts, ends, shifts], dim=1).tolist()]
-
-
-def _steps(runner: Runner, input_ids: Tensor, rows: list[Row], first_kept: int, length: int) -> Iterator[list[Chunk]]:
-    pages = runner.num_pages // len(rows)
-    chunks: list[Chunk] = []
-    room = runner.batch_max_tokens
-    for seat, (ids, (start, end, shift)) in enumerate(zip(input_ids.tolist(), rows, strict=True)):
-        at = start
-        while at < end:
-            stop = min(end, at + room)
-            own = range(seat * pages, (seat + 1) * pages)
-            chunks.append(
-                Chunk(ids[at:stop], at - start, own, seat, length, max(0, stop - max(at, first_kept)), shift=shift)
-            )
-            room, at = room - (stop - at), stop
-            if not room:
-                yield chunks
-                chunks, room = [], runner.batch_max_tokens
-    if chunks:
-        yield chunks
-
-
-def _logits(runner: Runner, input_ids: Tensor, rows: list[Row], kept: int, length: int) -> Tensor:
-    """For the last `kept` columns. Padding gets zeros."""
-    first_kept = input_ids.shape[1] - kept
-    runner = runner.unquantized(len(rows), input_ids.shape[1])
-    logits = torch.zeros(len(rows), kept, runner.vocab_size, dtype=runner.program.logits_dtype, device=runner.device)
-    for chunks in _steps(runner, input_ids, rows, first_kept, length):
-        parts = runner.run(Batch(chunks, decodes=0))[0].split([chunk.logit_rows for chunk in chunks])
-        for chunk, part in zip(chunks, parts, strict=True):
-            end = max(0, rows[chunk.seat].start + chunk.start + len(chunk.tokens) - first_kept)
-            logits[chunk.seat, end - len(part) : end] = part
-    return logits
+    return [TokenSpan(*row) for row in torch.cat([starts, ends, shifts], dim=1).tolist()]
 
 
 def _unserved(given: dict[str, Any]) -> str | None:
@@ -131,7 +88,7 @@ def _unserved(given: dict[str, Any]) -> str | None:
 
 
 def forward(engine: Engine, *args: Any, **kwargs: Any) -> Any:
-    model = engine.runner.model
+    model = engine.model
     given = _given(model, args, kwargs)
     trains = torch.is_grad_enabled() and any(parameter.requires_grad for parameter in model.parameters())
     if trains or model.training or given.keys() & EXPECTED_ON_THE_MODEL:
@@ -157,15 +114,12 @@ def forward(engine: Engine, *args: Any, **kwargs: Any) -> Any:
         raise RequestError(f"input_ids holds an id outside the vocabulary of {vocabulary}")
     if given.get("logits_to_keep", 0) < 0:
         raise RequestError(f"logits_to_keep must not be negative, and is {given['logits_to_keep']}")
-    engine.refresh()
-    if "position_ids" not in given and any(isinstance(kind, GroupKind) for kind in engine.runner.program.kinds):
-        rows = [row._replace(shift=0) for row in rows]  # a model that groups its tokens counts them without padding
     width = input_ids.shape[1]
-    length = int(given["position_ids"].max()) + 1 if "position_ids" in given else width
-    logits = _logits(engine.runner, input_ids, rows, min(given.get("logits_to_keep", 0) or width, width), length)
+    length = int(given["position_ids"].max()) + 1 if "position_ids" in given else None
+    logits = engine.logits(input_ids, rows, min(given.get("logits_to_keep", 0) or width, width), length)
     if hasattr(model, "_hf_hook"):
         logits = logits.to(input_ids.device)  # as accelerate does
-    output = _output_type(model)(logits=logits, **_deferred_cache(engine.runner, given, kwargs))
+    output = _output_type(model)(logits=logits, **_deferred_cache(engine, given, kwargs))
     return output if kwargs.get("return_dict", model.config.return_dict) is not False else output.to_tuple()
 
 
@@ -175,8 +129,8 @@ def _output_type(model: Any) -> Any:
     return next(options, CausalLMOutputWithPast)
 
 
-def _deferred_cache(runner: Runner, given: dict[str, Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    model, ranks = runner.model, runner.ranks
+def _deferred_cache(engine: Engine, given: dict[str, Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    model, ranks = engine.model, engine.ranks
     if kwargs.get("use_cache") is False or not getattr(model.config.get_text_config(), "use_cache", False):
         return {}
     name = next(field.name for field in dataclasses.fields(_output_type(model)) if field.name in CACHE_NAMES)

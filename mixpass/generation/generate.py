@@ -17,7 +17,8 @@ from mixpass.generation.batch import generate_batch
 from mixpass.generation.decode import decode
 from mixpass.generation.forward import CACHE_NAMES, DeferredCache, refuse_meta
 from mixpass.generation.returned_cache import Replay, adds_nothing
-from mixpass.generation.rows import Call, start_rows
+from mixpass.generation.rows import GenerateCall, start_rows
+from mixpass.hf import transformers_private
 from mixpass.hf.model import eval_mode
 from mixpass.runtime.engine import Engine
 from mixpass.runtime.settings import unserved_reason
@@ -57,7 +58,7 @@ class Session:
 
 
 def generate(engine: Engine, *args: Any, **kwargs: Any) -> Any:
-    model = engine.runner.model
+    model = engine.model
     base: type = type(model)
     session = Session(engine, kwargs)
     # A stand-in for this call: the model's own attributes, with the loops overridden.
@@ -107,9 +108,12 @@ def _host_class(base: Any) -> Any:
 
         return run
 
-    def remember_processor_arguments(host: Any, **arguments: Any) -> Any:
-        host._session.processor_arguments = arguments
-        return base._get_logits_processor(host, **arguments)
+    def remembering(theirs: Callable[..., Any]) -> Callable[..., Any]:
+        def processors(host: Any, **arguments: Any) -> Any:
+            host._session.processor_arguments = arguments
+            return theirs(host, **arguments)
+
+        return processors
 
     def batch(host: Any, inputs: Any, generation_config: Any = None, **settings: Any) -> Any:
         """`generate(cache_implementation="paged")` comes here, with its padded rows and all of its keywords."""
@@ -121,19 +125,18 @@ def _host_class(base: Any) -> Any:
             outputs[f"req_{index}"].prompt_ids = row
         return outputs
 
-    members = {name: loop(getattr(base, name)) for name in ("_sample", "_assisted_decoding", "_beam_search")}
-    members |= {"_get_logits_processor": remember_processor_arguments, "generate_batch": batch}
+    members = transformers_private.overrides(base, loop, remembering) | {"generate_batch": batch}
     return type(base.__name__, (base,), {**members, "__module__": base.__module__})
 
 
 def _decode(host: Any, theirs: Callable[..., Any], input_ids: torch.Tensor, arguments: dict[str, Any]) -> Any:
     session: Session = host._session
-    ranks = session.engine.runner.ranks
+    ranks = session.engine.ranks
     if ranks:
         ranks.require_same("the arguments of generate", _terms(input_ids, arguments))
         arguments["stopping_criteria"] = StoppingCriteriaList(agreed_criteria(arguments["stopping_criteria"], ranks))
     inputs = dict(arguments)
-    call = Call(
+    call = GenerateCall(
         engine=session.engine,
         input_ids=input_ids,
         config=inputs.pop("generation_config"),
@@ -169,14 +172,14 @@ def _decode(host: Any, theirs: Callable[..., Any], input_ids: torch.Tensor, argu
 
 
 def _terms(input_ids: torch.Tensor, arguments: dict[str, Any]) -> tuple[Any, ...]:
-    """What the ranks of a sharded model must be asked alike. transformers' own loop would add up unlike prompts."""
+    """What must be equal on every rank. Otherwise transformers' own loop would all-reduce different prompts."""
     mask, embeddings = arguments.get("attention_mask"), arguments.get("inputs_embeds")
     prompts = input_ids, mask, None if embeddings is None else embeddings.double().sum(-1)
     settings = {name: getattr(arguments["generation_config"], name) for name in AGREED_SETTINGS}
     return [None if each is None else each.tolist() for each in prompts], settings
 
 
-def _unserved_input(call: Call, inputs: dict[str, Any], given: dict[str, Any]) -> str | None:
+def _unserved_input(call: GenerateCall, inputs: dict[str, Any], given: dict[str, Any]) -> str | None:
     if given.get("custom_generate") is not None:
         return "custom_generate"
     if any(given.get(name) is not None for name in CACHE_NAMES):

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mixpass.generation.forward import READING_A_CACHE, DeferredCache
-from mixpass.generation.rows import Call
+from mixpass.generation.rows import GenerateCall
 from mixpass.hf.model import borrowed
 from mixpass.hf.ranks import ranks_of
 
@@ -25,12 +25,12 @@ class Replay:
     mask: Tensor
 
     @classmethod
-    def of(cls, call: Call, sequences: Tensor, name: str, empty: Any) -> "Replay":
+    def of(cls, call: GenerateCall, sequences: Tensor, name: str, empty: Any) -> "Replay":
         width = call.input_ids.shape[1]
         mask = pad(call.prompt_mask.long(), (0, sequences.shape[1] - width - 1), value=1).to(sequences.device)
         embeddings = None if call.embeddings is None else call.embeddings.detach().clone()
         ids = sequences[:, 0 if embeddings is None else width : -1].clone()
-        return cls(call.engine.runner.model, name, empty, embeddings, ids, mask)
+        return cls(call.engine.model, name, empty, embeddings, ids, mask)
 
     def __call__(self) -> Any:
         ranks_of(self.model).meet(READING_A_CACHE)

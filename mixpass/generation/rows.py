@@ -11,14 +11,16 @@ import torch
 import transformers as hf
 
 from mixpass.errors import MixpassError, RequestError
+from mixpass.hf import transformers_private
 from mixpass.runtime.engine import Engine
 from mixpass.runtime.intake import check_prompt
 from mixpass.runtime.outcome import invalid_scores
 from mixpass.runtime.request import Request
-from mixpass.runtime.settings import FILTERS, Settings, check_config
+from mixpass.runtime.sampler import choose, draw
+from mixpass.runtime.settings import FILTERS, SamplingSettings, check_config
 from mixpass.runtime.top_p import quicker
 
-# These keep no state and hold nothing about a particular row, so they can be given any rows in any order.
+# These processors keep no state and hold nothing about a particular row, so they can be given any rows in any order.
 ROW_BLIND = (
     *FILTERS,
     hf.MinLengthLogitsProcessor,
@@ -35,7 +37,7 @@ ROW_BLIND = (
 
 
 @dataclass(kw_only=True)
-class Call:
+class GenerateCall:
     """What transformers prepared for its decoding loop. There is a row for each of `num_return_sequences`."""
 
     engine: Engine
@@ -75,14 +77,14 @@ class Call:
         return stateful or any(type(processor) not in ROW_BLIND for processor in own)
 
 
-class Column(NamedTuple):
+class NextTokens(NamedTuple):
     tokens: list[int]
     scores: Any  # [rows, vocabulary] tensors, if the call keeps them
     logits: Any
 
 
-class Rows(ABC):
-    def __init__(self, call: Call, requests: list[Request]) -> None:
+class RowDecoder(ABC):
+    def __init__(self, call: GenerateCall, requests: list[Request]) -> None:
         self.call, self.engine, self.requests = call, call.engine, requests
         self.padded: set[int] = set()  # finished rows
 
@@ -94,7 +96,7 @@ class Rows(ABC):
             request.cancel()
 
     @abstractmethod
-    def next_column(self, sequences: torch.Tensor) -> Column: ...
+    def next_column(self, sequences: torch.Tensor) -> NextTokens: ...
 
     @abstractmethod
     def proceed(self, tokens: list[int], going: list[bool]) -> None:
@@ -120,10 +122,10 @@ class Rows(ABC):
                 raise request.error or MixpassError(f"row {row} ended early: {request.finish_reason}")
 
 
-class FreeRows(Rows):
+class FreeRunningRows(RowDecoder):
     """Each row chooses its own tokens, so early rows decode while later ones are still in prefill."""
 
-    def __init__(self, call: Call, requests: list[Request]) -> None:
+    def __init__(self, call: GenerateCall, requests: list[Request]) -> None:
         super().__init__(call, requests)
         self.column = 0
         self.keeps = call.keeps_scores or call.keeps_logits
@@ -132,8 +134,8 @@ class FreeRows(Rows):
         if not self.engine.fits(requests):
             ends += [each for each in call.criteria if type(each) is hf.StopStringCriteria]
 
-        def settings(processors: Any) -> Settings:
-            made = Settings.of(call.config, processors, ends if call.pad_token is not None else [])
+        def settings(processors: Any) -> SamplingSettings:
+            made = SamplingSettings.of(call.config, processors, ends if call.pad_token is not None else [])
             return replace(made, keeps_scores=call.keeps_scores, keeps_logits=call.keeps_logits)
 
         shared = settings(call.processors)
@@ -141,7 +143,7 @@ class FreeRows(Rows):
         for row, request in enumerate(requests):
             request.settings = shared if blind else settings(_row_processors(call, row))
 
-    def next_column(self, sequences: torch.Tensor) -> Column:
+    def next_column(self, sequences: torch.Tensor) -> NextTokens:
         call, column = self.call, self.column
         rows = [row for row in range(len(self.requests)) if self.keeps or row not in self.padded]
         self._wait(rows, lambda request: request.new_tokens > column)
@@ -150,7 +152,7 @@ class FreeRows(Rows):
             tokens[row] = self.requests[row].ids[self.requests[row].prompt_length + column]
         scores = self._gather([request.scores for request in self.requests]) if call.keeps_scores else None
         logits = self._gather([request.logits for request in self.requests]) if call.keeps_logits else None
-        return Column(tokens, scores, logits)
+        return NextTokens(tokens, scores, logits)
 
     def proceed(self, tokens: list[int], going: list[bool]) -> None:
         self.column += 1
@@ -183,34 +185,28 @@ class FreeRows(Rows):
         )
 
 
-class LockstepRows(Rows):
+class LockstepRows(RowDecoder):
     """After the chunked prefill the rows advance together, and one call of the processors sees them all."""
 
-    def __init__(self, call: Call, requests: list[Request]) -> None:
+    def __init__(self, call: GenerateCall, requests: list[Request]) -> None:
         super().__init__(call, requests)
         self.runs_padding = call.keeps_scores or call.keeps_logits or call.needs_whole_batch
         self.processors = type(call.processors)(map(quicker, call.processors))
 
-    def next_column(self, sequences: torch.Tensor) -> Column:
+    def next_column(self, sequences: torch.Tensor) -> NextTokens:
         call, device = self.call, self.call.input_ids.device
         rows = [row for row in range(len(self.requests)) if self.runs_padding or row not in self.padded]
         self._wait(rows, lambda request: request.next_logits() is not None)
-        # A row that no longer runs still takes its share of the random numbers; whose logits it has is all one.
+        # A finished row must still consume its random numbers. Its token is unused, so any row's logits will do.
         held = {row: self.requests[row].held_logits[len(self.requests[row].ids)] for row in rows}
         logits = torch.stack([held.get(row, held[rows[0]]) for row in range(len(self.requests))]).to(device)
         scores = self.processors(sequences.to(device), logits)
-        if call.config.do_sample:
-            probabilities = scores.softmax(-1)
-            invalid = probabilities[:, 0].isnan()
-            chosen = torch.multinomial(probabilities.masked_fill_(invalid[:, None], 1), 1)[:, 0]
-        else:
-            best, chosen = scores.max(-1)
-            invalid = best.isnan()
-        tokens = self.engine.runner.ranks.share("a draw", chosen.masked_fill(invalid, -1).tolist())[0]
+        chosen = draw(scores.softmax(-1)) if call.config.do_sample else choose(scores)
+        tokens = self.engine.ranks.share("a draw", chosen.tolist())[0]
         if any(token < 0 and row not in self.padded for row, token in enumerate(tokens)):
             raise invalid_scores()
         pad = call.pad_token or 0
-        return Column([pad if row in self.padded else token for row, token in enumerate(tokens)], scores, logits)
+        return NextTokens([pad if row in self.padded else token for row, token in enumerate(tokens)], scores, logits)
 
     def proceed(self, tokens: list[int], going: list[bool]) -> None:
         for row in self._newly_finished(going):
@@ -223,18 +219,18 @@ class LockstepRows(Rows):
                 self.engine.feed(request, token)
 
 
-def start_rows(call: Call) -> Rows | None:
+def start_rows(call: GenerateCall) -> RowDecoder | None:
     """None if the rows must advance together but cannot hold their cache together: each step would recompute them."""
-    check_config(call.config, call.engine.runner.vocab_size)
+    check_config(call.config, call.engine.vocab_size)
     requests = [_request(call, row) for row in range(len(call.input_ids))]
     together = call.engine.fits(requests) or not all(call.engine.fits([request]) for request in requests)
     if call.needs_whole_batch:
         return LockstepRows(call, requests) if together else None
     # In lockstep a batch takes its random numbers just as transformers' does.
-    return (LockstepRows if call.config.do_sample and together else FreeRows)(call, requests)
+    return (LockstepRows if call.config.do_sample and together else FreeRunningRows)(call, requests)
 
 
-def _request(call: Call, row: int) -> Request:
+def _request(call: GenerateCall, row: int) -> Request:
     mask, shown = call.prompt_mask[row], call.input_ids[row].cpu()
     embeddings = None if call.embeddings is None else call.embeddings[row][mask]
     prompt = shown[mask].tolist() if embeddings is None else [0] * len(embeddings)
@@ -260,7 +256,7 @@ def _request(call: Call, row: int) -> Request:
     )
 
 
-def _row_processors(call: Call, row: int) -> Any:
+def _row_processors(call: GenerateCall, row: int) -> Any:
     """The processors that transformers builds for this row as a batch of one."""
     arguments = dict(call.processor_arguments)
     prompt = row // call.config.num_return_sequences
@@ -270,11 +266,13 @@ def _row_processors(call: Call, row: int) -> Any:
         arguments["prefix_allowed_tokens_fn"] = lambda _, ids: allowed(prompt, ids)
     arguments["encoder_input_ids"] = arguments["encoder_input_ids"][prompt : prompt + 1]
     arguments["model_kwargs"] = {"attention_mask": None if call.mask is None else call.mask[row : row + 1]}
-    model = call.engine.runner.model
-    return model._get_logits_processor(**arguments | {"generation_config": config, "device": call.engine.runner.device})
+    model = call.engine.model
+    return transformers_private.get_logits_processor(
+        model, **arguments | {"generation_config": config, "device": call.engine.device}
+    )
 
 
-def _fed_padding(call: Call) -> int:
-    if call.pad_token is None or not 0 <= call.pad_token < call.engine.runner.vocab_size:
+def _fed_padding(call: GenerateCall) -> int:
+    if call.pad_token is None or not 0 <= call.pad_token < call.engine.vocab_size:
         raise RequestError(f"pad_token_id is {call.pad_token}, so the model cannot score the rows that have finished")
     return call.pad_token

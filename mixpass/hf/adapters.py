@@ -1,4 +1,4 @@
-"""PEFT adapters. Their layers are modules of the model, traced like any other; this is what lies around them."""
+"""PEFT adapters. Their layers are traced like any other module. This handles the PeftModel around them."""
 
 import functools
 import sys

@@ -3,14 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
-from mixpass import ops
+from mixpass import ops, torch_private
+from mixpass.hf import transformers_private
 from mixpass.ops.matmul import fp8_operands
 
 
@@ -36,7 +35,7 @@ def true_block_sizes() -> Iterator[None]:
     transformers divides a weight's size by the number of its scales to get the block's. If the last block is cut
     short, that fails, or gives wrong weights. Here the weight is padded to whole blocks first.
     """
-    theirs = Fp8Dequantize._dequantize_one
+    theirs = transformers_private.dequantize_one
 
     def padded(self: Any, weight: Tensor, scales: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         height, width = self.hf_quantizer.quantization_config.weight_block_size or (1, 1)
@@ -46,5 +45,5 @@ def true_block_sizes() -> Iterator[None]:
         whole = F.pad(weight.view(torch.uint8), (0, -columns % width, 0, -rows % height)).view(weight.dtype)
         return theirs(self, whole, scales, *args, **kwargs)[..., :rows, :columns].contiguous()
 
-    with mock.patch.object(Fp8Dequantize, "_dequantize_one", padded):
+    with torch_private.replaced(transformers_private.Fp8Dequantize, theirs.__name__, padded):
         yield

@@ -148,7 +148,7 @@ class Parts:
         self.ropes = [each for each in self.modules.values() if "rope_type" in vars(each) and depends_on_length(each)]
 
     def structure(self) -> Hashable:
-        """Equal for as long as a traced graph stays right: everything about the model but the values of its weights."""
+        """A fingerprint of everything that a trace depends on, which is all but the values of the weights."""
         settings: list[Any] = []
         traced = [each for each in self.modules.values() if each not in self.ropes]  # those rewrite their own state
         for holder in (*traced, *_configs(self.modules.values())):

@@ -1,4 +1,4 @@
-"""The processes that hold a model's shards, and how they come to decide alike.
+"""The processes that hold a model's shards, and how they agree on each decision.
 
 Each runs the same program, so each comes to the same exchanges in the same order. Every exchange is a message of one
 size that names its subject. Ranks that have drifted apart therefore raise an error at their next one, and do not
@@ -22,13 +22,13 @@ T = TypeVar("T")
 
 
 def digest(item: object) -> int:
-    """Equal in every process for items that print alike, which `hash` is not."""
+    """A hash of the item's `repr`. Unlike `hash`, it is the same in every process."""
     return int.from_bytes(hashlib.blake2b(repr(item).encode(), digest_size=8).digest(), signed=True)
 
 
 @functools.cache
 def _side_channel(members: tuple[int, ...], world: Any) -> Any:
-    """On the host, so that no exchange waits for a GPU or is taken for one of the model's own collectives."""
+    """A gloo group, so that no exchange synchronizes a GPU or is confused with the model's own collectives."""
     return dist.new_group(list(members), backend="gloo", use_local_synchronization=len(members) < world.size())
 
 

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 from transformers import DynamicCache
 
 from mixpass.hf.model import eval_mode
+from mixpass.torch_private import pytree
 
 STATES = ("conv_states", "recurrent_states")
 CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
@@ -32,16 +32,24 @@ def _stacked(layers: Sequence[Any]) -> Any:
     batch = copy.copy(layers[0])
     for name in STATES if len(layers) > 1 else ():
         states = (getattr(layer, name) for layer in layers)
-        setattr(batch, name, pytree.tree_map(lambda *rows: None if rows[0] is None else torch.cat(rows), *states))
+        setattr(
+            batch,
+            name,
+            pytree.tree_map(lambda *rows: None if rows[0] is None else torch.cat(rows), *states),
+        )
     return batch
 
 
 def _row(batch: Any, row: int) -> Any:
-    """A copy: a view would keep the whole batch alive for as long as this seat stays empty."""
+    """Copies one request's state. A view would keep the whole batch alive until its slot is used again."""
     layer = copy.copy(batch)
     vars(layer).update({name: copy.copy(item) for name, item in vars(batch).items() if isinstance(item, dict)})
     for name in STATES:
-        setattr(layer, name, pytree.tree_map_only(Tensor, lambda state: state[row, None].clone(), getattr(batch, name)))
+        setattr(
+            layer,
+            name,
+            pytree.tree_map_only(Tensor, lambda state: state[row, None].clone(), getattr(batch, name)),
+        )
     return layer
 
 
@@ -56,7 +64,7 @@ class RecurrentCall:
         for (length, fresh), run in itertools.groupby(
             step["chunks"], lambda chunk: (len(chunk.tokens), not chunk.start)
         ):
-            keys = [(index, chunk.seat) for chunk in run]
+            keys = [(index, chunk.state_slot) for chunk in run]
             cache = copy.copy(self.empty)
             cache.layers = list(cache.layers)
             cache.layers[index] = (

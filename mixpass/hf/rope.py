@@ -26,7 +26,7 @@ def depends_on_length(module: Any) -> bool:
 
 
 def regime(module: Any, length: int) -> Hashable:
-    """Equal for lengths that get the same frequencies. It never returns to an earlier value as the length grows."""
+    """A key that is equal for lengths with the same frequencies. No value comes back as the length grows."""
     parameters = module.config.rope_parameters
     return tuple(
         length > (parameters[layers] if layers else parameters)["original_max_position_embeddings"]

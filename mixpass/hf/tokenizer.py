@@ -15,9 +15,9 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from transformers.models.gpt2 import tokenization_gpt2
 from transformers.utils import cached_file
-from transformers.utils.chat_template_utils import _get_template_variables
 
 from mixpass.errors import ConfigError
+from mixpass.hf import transformers_private
 
 Name = str | os.PathLike[str]
 
@@ -93,7 +93,7 @@ def template_variables(template: str) -> set[str]:
     """Those that a caller may set. It raises if the template is not valid Jinja."""
     # Not the tokenizer's own method: Kimi's hides these parameters, and lists variables of its template.
     reserved = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters
-    return set(_get_template_variables(template)) - {"messages", *reserved}
+    return set(transformers_private.get_template_variables(template)) - {"messages", *reserved}
 
 
 @contextmanager
@@ -109,7 +109,7 @@ def check_template(template: str) -> None:
     if not template.strip():
         raise ConfigError("the chat template is empty")
     with using_template():
-        if "messages" not in _get_template_variables(template):
+        if "messages" not in transformers_private.get_template_variables(template):
             _note("the chat template never reads `messages`, so every chat becomes the same prompt. It must be Jinja.")
 
 

@@ -15,7 +15,7 @@ def _from_a_plan(item: Any) -> bool:
 
 
 def code_of(function: Any) -> Any:
-    """Equal for functions that run the same Python. A plan makes a closure for each module."""
+    """A key that is equal for functions with the same code. A parallel plan makes a new closure for each module."""
     if not (isinstance(function, FunctionType) and _from_a_plan(function)):
         return function
     held = (cell.cell_contents for cell in function.__closure__ or ())
@@ -40,7 +40,7 @@ def _around(item: Any, module: nn.Module, forward: Any) -> Any:
 
 @contextmanager
 def beneath_wrappers(model: nn.Module) -> Iterator[None]:
-    """A forward that a module is given in here goes inside its wrapper, which must still load weights or reduce."""
+    """A forward that is assigned in this block goes inside the module's wrapper, which loads weights or reduces."""
     wrappers = {module: vars(module)["forward"] for module in model.modules() if "forward" in vars(module)}
     yield
     for module, wrapper in wrappers.items():

@@ -1,13 +1,13 @@
 """The attention operators: one with no cache, and the boundary-split one on the paged cache."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from mixpass.ops.backends import load_backend
 from mixpass.ops.cache import layout_of
-from mixpass.ops.library import define, rows_dense
+from mixpass.ops.library import define, flattened, rows_dense
 from mixpass.ops.plan import CachePlan
 from mixpass.ops.split import Keys, SplitAttention
 from mixpass.ops.stateless import attend
@@ -36,54 +36,61 @@ def latent_attention(
     return attend(query, latent, rope, key_up, value_up, sinks, scale, bias)
 
 
+class Activations(NamedTuple):
+    query: Tensor
+    latent: Tensor
+    rope: Tensor | None
+    entries: Tensor | None
+    selected: Tensor | None
+
+
+class AttentionWeights(NamedTuple):
+    key_up: Tensor | None
+    value_up: Tensor | None
+    sinks: Tensor | None
+
+
+class AttentionSettings(NamedTuple):
+    scale: float
+    window: int  # `split.Keys` explains this and `top_k`
+    top_k: int
+    tail: int  # as in `CacheSpec`
+
+
+class PagedCaches(NamedTuple):
+    cache: Tensor
+    entry_cache: Tensor | None
+    plan_tensors: Sequence[Tensor]
+    plan_counts: Sequence[int]
+
+
 def _split_fake(query: Tensor, latent: Tensor, rope: Any, entries: Any, selected: Any, *others: Any) -> Tensor:
     return _attention_fake(query, latent, rope, *others)
 
 
 @define(_split_fake, mutates=["cache", "entry_cache"])
+@flattened
 def split_attention(
-    query: Tensor,
-    latent: Tensor,
-    rope: Tensor | None,
-    entries: Tensor | None,
-    selected: Tensor | None,
-    key_up: Tensor | None,
-    value_up: Tensor | None,
-    sinks: Tensor | None,
-    scale: float,
-    window: int,
-    top_k: int,
-    tail: int,
-    cache: Tensor,
-    entry_cache: Tensor | None,
-    plan_tensors: Sequence[Tensor],
-    plan_counts: Sequence[int],
-    backend: str,
+    step: Activations, weights: AttentionWeights, settings: AttentionSettings, caches: PagedCaches, backend: str
 ) -> Tensor:
     """Causal `latent_attention` for the packed rows of a step, with no batch axis, over a paged cache.
 
     The step's latents go to the cache first and are read back from there, so a token sees the same rounded keys
     however its prompt was chunked, and on either side of the split. Compressed `entries` go to a second cache, which
     joins the same softmax. `selected` picks among the entries if there are any, and else among the tokens.
-    `split.Keys` explains `window` and `top_k`, and `CacheSpec` explains `tail`.
     """
     kernels = load_backend(backend)
 
-    def written(cache: Tensor, number: int, latent: Tensor, rope: Tensor | None, *reading: Any) -> Keys:
+    def written(number: int, cache: Tensor, latent: Tensor, rope: Tensor | None, **reading: Any) -> Keys:
         rope = latent[:, :0] if rope is None else rope
-        layout, plan = (
-            layout_of(cache, latent.shape[1], rope.shape[1], tail),
-            CachePlan.unpack(plan_tensors, plan_counts, number),
-        )
+        layout = layout_of(cache, latent.shape[1], rope.shape[1], settings.tail)
+        plan = CachePlan.unpack(caches.plan_tensors, caches.plan_counts, number)
         if plan.slots.shape[0]:
             kernels.write_cache(cache, layout, rows_dense(latent), rows_dense(rope), plan.slots)
-        return Keys(kernels, cache, layout, plan, scale, *reading)
+        return Keys(kernels, cache, layout, plan, settings.scale, **reading)
 
-    if entries is None or entry_cache is None:
-        sources = [written(cache, 0, latent, rope, window, selected, top_k)]
-    else:
-        sources = [
-            written(cache, 0, latent, rope, window),
-            written(entry_cache, 1, entries, None, 0, selected, top_k, True),
-        ]
-    return SplitAttention(sources, key_up, value_up, sinks)(rows_dense(query))
+    sources = [written(0, caches.cache, step.latent, step.rope, window=settings.window)]
+    if step.entries is not None and caches.entry_cache is not None:
+        sources.append(written(1, caches.entry_cache, step.entries, None, compressed=True))
+    sources[-1].selected, sources[-1].top_k = step.selected, settings.top_k
+    return SplitAttention(sources, *weights)(rows_dense(step.query))

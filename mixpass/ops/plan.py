@@ -1,4 +1,4 @@
-"""A step's boundaries and slots as the ops take them. A plan is made once a step, for all layers of its kind."""
+"""A step's attention metadata, as the ops take it. One plan is made a step for all layers of the same kind."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -71,7 +71,7 @@ def _cache_plan(step: StepLayout, space: Space, expanded: int) -> HostPlan:
         (expanded, boundary, False),
         (boundary, len(row_starts) - 1, True),
     ):
-        if first == last and not in_place:  # as in every decode step, which has no time for numpy on nothing
+        if first == last and not in_place:  # Every decode step comes here, so it skips numpy's overhead.
             arrays += NO_PREFILL
             counts += [0] * SECTION_COUNTS
             continue

@@ -16,7 +16,7 @@ def _expanding_is_cheaper(queries: int, keys: int, key_up: Tensor, value_up: Ten
 
 
 def _blocks(queries: int, at_once: int, bias: Tensor | None) -> list[tuple[slice, slice, Tensor | None]]:
-    """Queries, the keys that they can see, and their bias. Looking at the bias would make a GPU wait."""
+    """Queries, the keys that they can see, and their bias. On a GPU, reading the bias would synchronize."""
     blocks = []
     for start in range(0, queries, at_once):
         rows, keys = slice(start, start + at_once), slice(None)

@@ -1,6 +1,6 @@
-"""Guesses at a request's next tokens, from transformers' own candidate generators.
+"""Draft tokens for speculative decoding, from transformers' own candidate generators.
 
-The engine draws each token from the model as usual and keeps a guess only if it equals the draw. So a drafter
+The engine draws each token from the model as usual and keeps a draft only if it equals the draw. So a drafter
 changes how many steps a request takes, and never its output.
 """
 
@@ -12,6 +12,7 @@ import torch
 from transformers.generation import AssistedCandidateGenerator
 
 from mixpass.errors import RequestError
+from mixpass.hf import transformers_private
 from mixpass.hf.model import model_device
 
 # transformers tells the user that a filter "may be ignored" unless greedy search has it at its default.
@@ -90,7 +91,8 @@ class Drafters:
         ids = torch.tensor([prompt], device=device)
 
         def candidates() -> Any:
-            return self.model._get_candidate_generator(
+            return transformers_private.get_candidate_generator(
+                self.model,
                 generation_config=config,
                 input_ids=ids,
                 inputs_tensor=ids,

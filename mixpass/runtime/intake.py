@@ -2,28 +2,26 @@
 
 import warnings
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import transformers as hf
 
 from mixpass.errors import RequestError
+from mixpass.hf import transformers_private
 from mixpass.hf.model import embedding_shape, model_device
-from mixpass.runtime.request import Request, as_ids
+from mixpass.runtime.request import Request, RequestOwner, as_ids
 from mixpass.runtime.settings import (
-    Settings,
+    SamplingSettings,
     check_config,
     check_ids,
     invalid_settings_refused,
     prepare_config,
 )
 
-if TYPE_CHECKING:
-    from mixpass.runtime.engine import Engine
-
 
 def make_request(
-    engine: "Engine",
+    engine: RequestOwner,
     token_ids: Any = None,
     generation_config: Any = None,
     *,
@@ -41,7 +39,7 @@ def make_request(
     assistant_tokenizer: Any = None,
     **fields: Any,
 ) -> Request:
-    model, vocab_size = engine.runner.model, engine.runner.vocab_size
+    model, vocab_size = engine.model, engine.vocab_size
     if (token_ids is None) == (inputs_embeds is None):
         raise RequestError("give either token ids or inputs_embeds")
     kinds = {"inputs_embeds": (inputs_embeds, torch.Tensor), "assistant_model": (assistant_model, torch.nn.Module)}
@@ -66,16 +64,20 @@ def make_request(
         if negative_prompt_ids is not None and config.guidance_scale in (None, 1):
             raise RequestError("negative_prompt_ids needs a guidance_scale other than 1")
         inputs = torch.tensor([prompt], device=model_device(model)) if inputs_embeds is None else inputs_embeds[None]
-        config = model._prepare_generated_length(
+        config = transformers_private.prepare_generated_length(
+            model,
             config,
             **default_lengths,
             model_input_name="input_ids" if inputs_embeds is None else "inputs_embeds",
             input_ids_length=len(shown),
             inputs_tensor=inputs,
         )
-        model._validate_generated_length(config, len(shown), default_lengths["has_default_max_length"])
+        transformers_private.validate_generated_length(
+            model, config, len(shown), default_lengths["has_default_max_length"]
+        )
         max_length = len(prompt) + int(config.max_length) - len(shown)
-        processors = model._get_logits_processor(
+        processors = transformers_private.get_logits_processor(
+            model,
             generation_config=config,
             input_ids_seq_length=len(shown),
             encoder_input_ids=inputs,
@@ -93,7 +95,9 @@ def make_request(
             assistant_tokenizer=assistant_tokenizer,
         )
         config.max_length = None  # the request counts its own length
-        criteria = model._get_stopping_criteria(config, stopping_criteria or hf.StoppingCriteriaList(), tokenizer)
+        criteria = transformers_private.get_stopping_criteria(
+            model, config, stopping_criteria or hf.StoppingCriteriaList(), tokenizer
+        )
     if drafter and (inputs_embeds is not None or config.guidance_scale not in (None, 1) or config.watermarking_config):
         raise RequestError("a speculating request cannot have inputs_embeds, guidance_scale or a watermark")
 
@@ -105,7 +109,7 @@ def make_request(
         ids=list(prompt),
         prompt_length=len(prompt),
         max_length=max_length,
-        settings=Settings.of(config, processors, criteria),
+        settings=SamplingSettings.of(config, processors, criteria),
         shown_prompt=shown,
         embeddings=inputs_embeds,
         seed=None if seed is None else int(seed),
@@ -118,17 +122,17 @@ def make_request(
     )
 
 
-def check_prompt(engine: "Engine", prompt: list[int], embeddings: torch.Tensor | None) -> None:
+def check_prompt(engine: RequestOwner, prompt: list[int], embeddings: torch.Tensor | None) -> None:
     if not prompt:
         raise RequestError("the prompt is empty")
-    check_ids(prompt, engine.runner.vocab_size, "the prompt")
+    check_ids(prompt, engine.vocab_size, "the prompt")
     if embeddings is not None:
-        if not engine.runner.takes_embeddings():
+        if not engine.takes_embeddings():
             raise RequestError(
                 "this model does more with its token ids than look them up, so the engine cannot take inputs_embeds: "
                 "pass ids, or use the uncompiled model"
             )
-        width = embedding_shape(engine.runner.model)[1]
+        width = embedding_shape(engine.model)[1]
         if embeddings.shape[1:] != (width,) or not embeddings.is_floating_point():
             raise RequestError(
                 f"inputs_embeds needs {width} floats for each token, not {embeddings.dtype} {list(embeddings.shape)}"

@@ -4,7 +4,7 @@ import torch
 import transformers as hf
 
 from mixpass.errors import MixpassError
-from mixpass.runtime.sampler import Draws, Row
+from mixpass.runtime.sampler import Draws, LogitsRow
 from mixpass.runtime.settings import is_stock
 
 
@@ -12,7 +12,7 @@ def invalid_scores() -> MixpassError:
     return MixpassError("no token can be chosen: the scores hold NaN or infinity, or every token is excluded")
 
 
-def record(row: Row, index: int, draws: Draws, logits: torch.Tensor, now: float) -> str | None:
+def record(row: LogitsRow, index: int, draws: Draws, logits: torch.Tensor, now: float) -> str | None:
     """Keep all that goes with the row's token, and say why that token ends the request, if a criterion does.
 
     The token itself is the caller's to append. Entries are written by position, so a step that was interrupted

@@ -4,7 +4,7 @@ import torch
 
 from mixpass.runtime.execution.batch import Chunk
 from mixpass.runtime.request import Request
-from mixpass.runtime.sampler import Row
+from mixpass.runtime.sampler import LogitsRow
 from mixpass.scheduling.scheduler import Plan
 
 
@@ -15,37 +15,37 @@ def pack(plan: Plan[Request]) -> dict[Request, Chunk]:
         logit_rows = size if request.scores_prompt else int(end == len(request.ids))
         embedded = None if request.embeddings is None or start >= prompt_length else request.embeddings[start:end]
         tokens = request.ids[start:end]
-        chunks[request] = Chunk(tokens, start, request.pages, request.seat, prompt_length, logit_rows, embedded)
+        chunks[request] = Chunk(tokens, start, request.pages, request.state_slot, prompt_length, logit_rows, embedded)
         chunks[request].all_hidden_states = bool(request.drafter and request.drafter.reads_hidden_states)
     for request in plan.decodes:
         tokens = request.ids[-1:]
         if request.drafts:
             tokens += request.drafts
         chunks[request] = Chunk(
-            tokens, request.computed, request.pages, request.seat, request.prompt_length, len(tokens)
+            tokens, request.computed, request.pages, request.state_slot, request.prompt_length, len(tokens)
         )
     return chunks
 
 
-def rows_to_sample(chunks: dict[Request, Chunk], logits: torch.Tensor) -> tuple[list[Row], torch.Tensor]:
+def rows_to_sample(chunks: dict[Request, Chunk], logits: torch.Tensor) -> tuple[list[LogitsRow], torch.Tensor]:
     """The rows of the requests that choose their own tokens, and those rows' logits."""
-    rows, skipped = list[Row](), list[int]()
+    rows, skipped = list[LogitsRow](), list[int]()
     for request, chunk in chunks.items():
         if (settings := request.settings) is None:
             first = len(rows) + len(skipped)
             skipped += range(first, first + chunk.logit_rows)
         elif chunk.logit_rows == 1 and request.num_prompt_logprobs is None:
-            rows.append(Row(request, settings, len(request.ids), request.forced_token, ()))
+            rows.append(LogitsRow(request, settings, len(request.ids), request.forced_token, ()))
         else:
             guesses = chunk.tokens[len(request.ids) - chunk.start :]
             for length in _lengths(chunk):
                 given = request.ids[length] if length < request.prompt_length else request.forced_token
-                rows.append(Row(request, settings, length, given, guesses))
+                rows.append(LogitsRow(request, settings, length, given, guesses))
     return rows, logits[sorted(set(range(len(logits))).difference(skipped))] if skipped and rows else logits
 
 
 def logits_to_hold(chunks: dict[Request, Chunk], logits: torch.Tensor) -> dict[Request, dict[int, torch.Tensor]]:
-    """The logits of the requests that are fed, by the length that they follow."""
+    """The logits of the requests whose owner picks their tokens, by the sequence length that they follow."""
     held, first = {}, 0
     if [request for request in chunks if request.settings is None]:
         copies = logits.to(torch.float32, copy=True).unbind()  # the runner may reuse its buffer

@@ -1,31 +1,42 @@
-"""A request on the engine: what was asked, and what has come of it so far."""
+"""A request on the engine: its prompt and settings, and its results so far."""
 
 import operator
 import threading
 import time
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
 from mixpass.errors import RequestError
 from mixpass.runtime.drafting import Drafter
-from mixpass.runtime.settings import Settings
+from mixpass.runtime.settings import SamplingSettings
 from mixpass.scheduling.job import Job
 
-if TYPE_CHECKING:
-    from mixpass.runtime.engine import Engine
+
+class RequestOwner(Protocol):
+    """What a request, and the code that makes one, need of their engine."""
+
+    model: Any
+    vocab_size: int
+    takes_embeddings: Callable[[], bool]
+
+    def drafter(self, config: Any, prompt: list[int], max_length: int, **assistant: Any) -> Drafter | None: ...
+
+    def finish(self, request: "Request", reason: str, error: BaseException | None = None) -> None: ...
+
+    def run_until(self, done: Callable[[], bool]) -> None: ...
 
 
 @dataclass(eq=False, repr=False, kw_only=True, slots=True)
 class Request(Job):
     """`docs/engine.md` lists the public attributes."""
 
-    engine: "Engine"
+    engine: RequestOwner
     prompt_length: int
-    settings: Settings | None  # None: its owner reads `next_logits()` and calls `Engine.feed`
+    settings: SamplingSettings | None  # None: its owner reads `next_logits()` and calls `Engine.feed`
     shown_prompt: list[int]  # what callbacks see as the prompt: with its padding, and empty for bare embeddings
     embeddings: torch.Tensor | None = None  # they stand in for the prompt
     forced_token: int | None = None

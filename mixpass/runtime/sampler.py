@@ -1,31 +1,34 @@
-"""From a step's logits to tokens and log-probabilities, in batches, with one wait for the device.
+"""From a step's logits to tokens and log-probabilities, in batches, synchronizing with the device once.
 
-Rows that are treated alike need no copy to the device. All that others need goes in one.
+Rows with equal settings need no copy to the device. Everything that the other rows need goes in one copy.
 """
 
 import functools
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import ArrayLike
 
 from mixpass.runtime.execution.transfer import in_one_copy
 from mixpass.runtime.request import Request
-from mixpass.runtime.settings import Processor, Settings
+from mixpass.runtime.settings import Processor, SamplingSettings
 from mixpass.runtime.top_p import quicker
 
+BLOCK = 256  # tokens
 
-class Row(NamedTuple):
+
+class LogitsRow(NamedTuple):
     """The logits that follow the first `length` tokens of a request. A row inside the prompt is only scored."""
 
     request: Request
-    settings: Settings
+    settings: SamplingSettings
     length: int
     given: int | None  # the token, if it is known already
     guesses: Sequence[int]  # the drafts that follow the request's ids in this step
@@ -33,7 +36,7 @@ class Row(NamedTuple):
 
 @dataclass
 class Draws:
-    """What came of the rows, by their index."""
+    """The sampler's results, by row index."""
 
     tokens: list[int]  # -1 where the scores hold NaN, or sampling finds every token excluded
     scores: torch.Tensor
@@ -63,26 +66,31 @@ class _Outbox:
         return self.put(indices) if end - first > len(indices) else lambda: slice(first, end)
 
 
-def sample(logits: torch.Tensor, rows: list[Row]) -> Draws:
+def sample(logits: torch.Tensor, rows: list[LogitsRow]) -> Draws:
     errors: dict[int, Exception] = {}
     given = {index: row.given for index, row in enumerate(rows) if row.given is not None}
-    sampled = [index for index, row in enumerate(rows) if row.settings.do_sample and row.given is None]
+    by_method: dict[Callable[..., torch.Tensor], list[int]] = defaultdict(list)
+    for index, row in enumerate(rows):
+        sampled = row.settings.do_sample and row.given is None
+        by_method[(_unseeded if row.request.seed is None else _seeded) if sampled else _greedy].append(index)
     counts = {index: count for index, row in enumerate(rows) if (count := _logprobs_wanted(row)) is not None}
     outbox = _Outbox(logits.device)
-    given_rows, sampled_rows, scored_rows = (outbox.put_rows(list(each)) for each in (given, sampled, counts))
+    given_rows, scored_rows, *places = (outbox.put_rows(list(each)) for each in (given, counts, *by_method.values()))
     given_tokens = outbox.put(list(given.values()))
 
     scores = _process(logits, rows, errors, outbox)
-    best, tokens = _choose(scores, [rows[index] for index in sampled], sampled_rows())
+    tokens = scores.new_empty(len(rows), dtype=torch.int64)
+    for (method, group), place in zip(by_method.items(), places, strict=True):
+        tokens[place()] = method(scores[place()], map(rows.__getitem__, group))
     if given:
-        tokens[given_rows()] = given_tokens()
+        tokens[given_rows()] = given_tokens().where(tokens[given_rows()] >= 0, -1)
 
-    results = [tokens.masked_fill(best.isnan(), -1)]
+    results = [tokens]
     if counts:
         scored = scored_rows()
         logprobs = logits[scored].float().log_softmax(-1)
         top = logprobs.topk(max(counts.values()))
-        values = torch.cat([logprobs.gather(1, tokens[scored][:, None]), top.values], 1)
+        values = torch.cat([logprobs.gather(1, tokens[scored][:, None].clamp(min=0)), top.values], 1)
         results += [top.indices.flatten(), values.double().view(torch.int64).flatten()]
     drawn, *rest = torch.cat(results).cpu().split([len(result) for result in results])
 
@@ -95,12 +103,14 @@ def sample(logits: torch.Tensor, rows: list[Row]) -> Draws:
     return draws
 
 
-def _logprobs_wanted(row: Row) -> int | None:
+def _logprobs_wanted(row: LogitsRow) -> int | None:
     request = row.request
     return request.num_prompt_logprobs if row.length < request.prompt_length else request.num_logprobs
 
 
-def _process(logits: torch.Tensor, rows: list[Row], errors: dict[int, Exception], outbox: _Outbox) -> torch.Tensor:
+def _process(
+    logits: torch.Tensor, rows: list[LogitsRow], errors: dict[int, Exception], outbox: _Outbox
+) -> torch.Tensor:
     by_history: dict[Hashable, list[int]] = defaultdict(list)
     by_filters: dict[str, list[int]] = defaultdict(list)
     ruled_out: list[int] = []  # indices into the flattened scores
@@ -153,46 +163,36 @@ def _apply(
     return errors
 
 
-def _choose(scores: torch.Tensor, sampled: list[Row], where: slice | torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each row's token, beside a value that is NaN if the row has none. The `sampled` rows are at `where`."""
-    if len(sampled) == len(scores):
-        return _draw(scores, sampled)
-    best, tokens = scores.max(-1)
-    if sampled:
-        best = best.float()
-        best[where], tokens[where] = _draw(scores[where], sampled)
-    return best, tokens
+def choose(weights: torch.Tensor, noise: torch.Tensor | None = None) -> torch.Tensor:
+    """The index of each row's largest weight, or -1 if the row holds NaN. Every token is chosen here.
 
-
-def _draw(scores: torch.Tensor, rows: list[Row]) -> tuple[torch.Tensor, torch.Tensor]:
-    """On a CPU, noise for every token is slow, so rows with no seed take one number each and invert their distribution.
-
-    Seeded rows always race: a race's winner hardly ever changes with the last bits of the scores.
+    Probabilities over exponential `noise` give a fair draw: the very one that `torch.multinomial` makes.
     """
-    free = [index for index, row in enumerate(rows) if row.request.seed is None]
-    if not (free and scores.is_cpu):
-        return _race(scores, rows)
-    if len(free) < len(rows):
-        seeded = [index for index, row in enumerate(rows) if row.request.seed is not None]
-        best, tokens = torch.empty(len(rows), dtype=torch.float32), torch.empty(len(rows), dtype=torch.int64)
-        for group in free, seeded:
-            best[group], tokens[group] = _draw(scores[group], [rows[index] for index in group])
-        return best, tokens
-    mass = scores.float().softmax(-1).cumsum_(-1)
-    total = mass[:, -1:]
-    tokens = torch.searchsorted(mass, (1 - torch.rand_like(total)) * total)
-    return total[:, 0], tokens[:, 0].clamp_(max=mass.shape[1] - 1)  # only NaN goes past the end
+    best, index = (weights if noise is None else weights / noise.clamp_(min=2.0**-126)).max(-1)
+    return index.masked_fill_(best.isnan(), -1)
 
 
-def _race(scores: torch.Tensor, rows: list[Row]) -> tuple[torch.Tensor, torch.Tensor]:
-    """The token with the largest probability over exponential noise is a fair draw, as in `torch.multinomial`."""
+def draw(probabilities: torch.Tensor) -> torch.Tensor:
+    """With the random numbers that transformers would take from torch's generator."""
+    return choose(probabilities, torch.empty_like(probabilities).exponential_())
+
+
+def _greedy(scores: torch.Tensor, rows: Iterable[LogitsRow]) -> torch.Tensor:
+    return choose(scores)
+
+
+def _seeded(scores: torch.Tensor, rows: Iterable[LogitsRow]) -> torch.Tensor:
+    """Noise is a function of seed and position, so neighbours, drafts and interrupted steps cannot shift it."""
     noise = torch.empty_like(scores, dtype=torch.float32)
-    if any(row.request.seed is None for row in rows):
-        noise.exponential_()
-    for index, row in enumerate(rows):
-        if row.request.seed is not None:
-            # Noise is a function of seed and position: neighbours, drafts and interrupted steps cannot shift it.
-            digest = hashlib.blake2b(f"{row.request.seed} {row.length}".encode(), digest_size=8).digest()
-            noise[index].exponential_(generator=torch.Generator(scores.device).manual_seed(int.from_bytes(digest)))
-    best, tokens = scores.float().softmax(-1).div_(noise.clamp_(min=math.ldexp(1, -126))).max(-1)
-    return best, tokens
+    for own, row in zip(noise, rows, strict=True):
+        digest = hashlib.blake2b(f"{row.request.seed} {row.length}".encode(), digest_size=8).digest()
+        own.exponential_(generator=torch.Generator(scores.device).manual_seed(int.from_bytes(digest)))
+    return choose(scores.float().softmax(-1), noise)
+
+
+def _unseeded(scores: torch.Tensor, rows: Iterable[LogitsRow]) -> torch.Tensor:
+    """Draws a block of the vocabulary, then a token in it. Noise for every token is ten times slower on a CPU."""
+    blocks = F.pad(scores.float().softmax(-1), (0, -scores.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK))
+    block = draw(blocks.sum(-1))
+    token = draw(blocks.take_along_dim(block.clamp(min=0)[:, None, None], 1)[:, 0])
+    return (block * BLOCK + token).clamp_(min=-1)

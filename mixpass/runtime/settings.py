@@ -11,6 +11,7 @@ import transformers as hf
 from transformers.generation import GenerationMode
 
 from mixpass.errors import MixpassError, RequestError
+from mixpass.hf import transformers_private
 from mixpass.hf.model import model_device
 
 Processor = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -44,7 +45,7 @@ UNSERVED_FIELDS = (
 
 
 @dataclass(eq=False, frozen=True, kw_only=True)
-class Settings:
+class SamplingSettings:
     """Requests that share one object are processed as a batch wherever their lengths are equal."""
 
     processors: tuple[Processor, ...] = ()  # they get the ids so far
@@ -58,7 +59,7 @@ class Settings:
     keeps_logits: bool = False
 
     @classmethod
-    def of(cls, config: Any, processors: Iterable[Processor], criteria: Iterable[Criterion]) -> "Settings":
+    def of(cls, config: Any, processors: Iterable[Processor], criteria: Iterable[Criterion]) -> "SamplingSettings":
         head, filters = list[Any](processors), list[Processor]()
         while head and type(head[-1]) in FILTERS:
             filters.insert(0, head.pop())
@@ -150,12 +151,12 @@ def prepare_config(model: Any, generation_config: Any, fields: dict[str, Any]) -
 
     Also says which lengths nobody set, in the keywords of `_prepare_generated_length`.
     """
-    config, unknown = model._prepare_generation_config(generation_config, **fields)
+    config, unknown = transformers_private.prepare_generation_config(model, generation_config, **fields)
     if reason := unserved_reason(config) or ("token_healing" if config.token_healing else None):
         raise RequestError(f"the engine cannot serve {reason}; call generate for that")
     if unknown:
         raise RequestError(f"unknown generation settings: {', '.join(unknown)}")
-    model._prepare_special_tokens(config, True, device=model_device(model))
+    transformers_private.prepare_special_tokens(model, config, True, device=model_device(model))
     sources = (fields, vars(generation_config) if generation_config else {}, vars(model.generation_config))
     defaults = {
         f"has_default_{name}": all(source.get(name) is None for source in sources)

@@ -67,10 +67,10 @@ def _terms(request: Request) -> tuple[Any, ...]:
 
 
 class ShardedEngine(Engine):
-    """Takes out of each request what could differ by rank: its random numbers, and when it is told to stop."""
+    """Makes the ranks agree on what could differ for a request: its random numbers, and when it stops."""
 
     def enqueue(self, requests: list[Request]) -> None:
-        ranks = self.runner.ranks
+        ranks = self.ranks
         # A rank that ended a request before the others would leave them waiting in a step that it never takes.
         ranks.require_same("their new requests", list(map(_terms, requests)))
         unseeded = [each for each in requests if each.settings and each.settings.do_sample and each.seed is None]

@@ -17,13 +17,13 @@ class _TopP:
             return self._stock(ids, scores)
         spare, filtered = 1 - self._stock.top_p, scores.new_full(scores.shape, -math.inf)
         for index, (row, chances) in enumerate(zip(scores.numpy(), scores.softmax(-1).numpy(), strict=True)):
-            # The tokens under this bar hold under half of what may go between them, so they go in any order.
+            # Tokens below this bound sum to under half of the mass that is removed, so they need no sorting.
             likely = np.flatnonzero(~(chances < spare / (2 * len(row))))
             likely = likely[row[likely].argsort()]
             mass = chances[likely].cumsum(dtype=np.float64)
-            chances[likely] = 0  # to weigh the rest: taking it from the whole would lose a light tail in rounding
+            chances[likely] = 0  # The rest is summed directly. Subtracting from 1 would round a light tail away.
             going = np.count_nonzero(mass[:-1] + chances.sum() <= spare)
-            if going and row[likely[going - 1]] == row[likely[going]]:  # only torch's sort knows which of these goes
+            if going and row[likely[going - 1]] == row[likely[going]]:  # a tie: only torch's sort knows which one goes
                 filtered[index] = self._stock(ids, scores[index, None])[0]
             else:
                 filtered.numpy()[index, likely[going:]] = row[likely[going:]]

@@ -13,11 +13,11 @@ class Job:
     skips_prefix: bool = True  # False while every position's outputs are wanted
 
     computed: int = 0  # leading ids whose latents are cached
-    # Each step tests these two in every job. One shared empty tuple spares it that many cache misses.
-    drafts: Sequence[int] = ()  # guesses that ride on the next decode
-    ahead: Sequence[int] = ()  # guesses already cached, just after `computed`
+    # Each step reads these two in every job. Sharing one empty tuple avoids a cache miss for each.
+    drafts: Sequence[int] = ()  # draft tokens for the next decode
+    ahead: Sequence[int] = ()  # draft tokens already cached, just after `computed`
     pages: "array[int]" = field(default_factory=lambda: array("q"))  # copied whole into each step's page table
-    seat: int = -1
+    state_slot: int = -1
     digests: list[bytes] = field(default_factory=list)  # of the ids up to the end of each page
     published: int = 0  # leading pages already offered to the prefix cache
 
@@ -27,7 +27,7 @@ class Job:
         return self.computed == len(self.ids)
 
     def append(self, token: int) -> bool:
-        """Take the next token, and say if it was guessed. Then it is computed already, and the job stays parked."""
+        """Take the next token, and return whether it was drafted. If so it is cached, and the job stays parked."""
         self.ids.append(token)
         if not self.ahead:
             return False
@@ -37,5 +37,5 @@ class Job:
         return guessed
 
     def forget_cache(self) -> None:
-        self.computed, self.published, self.seat = 0, 0, -1
+        self.computed, self.published, self.state_slot = 0, 0, -1
         self.pages, self.drafts, self.ahead = array("q"), (), ()

@@ -46,7 +46,7 @@ class Scheduler(Generic[J]):
         """Forget all that is cached, whatever state it was left in, and queue `jobs` afresh."""
         self.limits = limits
         self.pool = PagePool(limits.num_pages, limits.page_size, limits.spare_pages)
-        self.seats = list(reversed(range(limits.max_running_requests)))
+        self.state_slots = list(reversed(range(limits.max_running_requests)))
         self.waiting: OrderedDict[J, None] = OrderedDict.fromkeys(jobs)
         self.running: dict[J, None] = {}  # oldest first
         self.decoding: dict[J, None] = {}  # the running jobs past their prefill, next to be served first
@@ -73,7 +73,7 @@ class Scheduler(Generic[J]):
         else:
             self.pool.publish(job, job.computed)
         self.pool.release(job.pages)
-        self.seats.append(job.seat)
+        self.state_slots.append(job.state_slot)
         del self.running[job]
         self.decoding.pop(job, None)
         if job is self.prefilling:
@@ -167,8 +167,8 @@ class Scheduler(Generic[J]):
         return chunks
 
     def _admissible_prefix(self) -> list[int] | None:
-        """The cached pages of the first waiting job, if there are a seat and enough pages for it."""
-        if not self.waiting or not self.seats:
+        """The cached pages of the first waiting job, if there are a state slot and enough pages for it."""
+        if not self.waiting or not self.state_slots:
             return None
         job = next(iter(self.waiting))
         prefix = self.pool.cached_prefix(job)
@@ -182,7 +182,7 @@ class Scheduler(Generic[J]):
         self.pool.share(prefix)
         job.pages.extend(prefix + [self.pool.take() for _ in range(self.pool.pages_for(len(job.ids)) - len(prefix))])
         job.published, job.computed = len(prefix), len(prefix) * self.limits.page_size
-        job.seat = self.seats.pop()
+        job.state_slot = self.state_slots.pop()
         self.running[job] = None
         self.prefix_hit_tokens += job.computed
         return job

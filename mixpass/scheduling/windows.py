@@ -11,7 +11,7 @@ def _pages_for(tokens: int) -> int:
 
 @dataclass
 class Held:
-    """A seat's pages. They cover its tokens from `first`, a multiple of the page size, to `end`."""
+    """A state slot's pages. They cover its tokens from `first`, a multiple of the page size, to `end`."""
 
     first: int = 0
     end: int = 0
@@ -21,10 +21,10 @@ class Held:
 class WindowPages:
     """A page is freed once it has slid out of the window, so the pool's size depends on no request's length."""
 
-    def __init__(self, window: int, seats: int, batch_tokens: int) -> None:
+    def __init__(self, window: int, state_slots: int, batch_tokens: int) -> None:
         self.window = window
-        self.size = seats * (_pages_for(window - 1) + 2) + _pages_for(batch_tokens)
-        self._seats: dict[int, Held] = {}
+        self.size = state_slots * (_pages_for(window - 1) + 2) + _pages_for(batch_tokens)
+        self._state_slots: dict[int, Held] = {}
         self._last_step: list[Held] = []
         self._free: list[int] = []
         self._touched = 0
@@ -36,7 +36,7 @@ class WindowPages:
     def _take(self) -> int:
         if self._free:
             return self._free.pop()
-        assert self._touched < self.size, "more seats or tokens than the pool was made for"
+        assert self._touched < self.size, "more state slots or tokens than the pool was made for"
         self._touched += 1
         return self._touched - 1
 
@@ -46,12 +46,12 @@ class WindowPages:
         held.first += pages * PAGE_SIZE
 
     def advance(self, chunks: list[tuple[int, int, int]]) -> list[Held]:
-        """The pages for a step's chunks, each a (seat, start, end). A start of 0 begins a new request in its seat."""
+        """The pages for a step's chunks, each a (state slot, start, end). A start of 0 begins a new request."""
         for held in self._last_step:
             self._drop(held, max(0, held.end - self.window + 1 - held.first) // PAGE_SIZE)
         self._last_step = []
-        for seat, start, end in chunks:
-            held = self._seats.setdefault(seat, Held())
+        for state_slot, start, end in chunks:
+            held = self._state_slots.setdefault(state_slot, Held())
             if start == 0:
                 self._drop(held, len(held.pages))
                 held.first = held.end = 0

@@ -1,4 +1,4 @@
-"""One of a call's answers: an engine request, read as pieces of text."""
+"""One of a call's answers: an engine request, read as deltas of text."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,7 +14,7 @@ class Echo(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Piece:
+class Delta:
     choice: "Choice"
     text: str
     tokens: range  # counted among the new ones
@@ -23,7 +23,7 @@ class Piece:
 
 @dataclass(eq=False)
 class Choice:
-    """Only the engine's thread changes it. Others read what its pieces cover, which stays as it is."""
+    """Only the engine's thread changes it. Others read what its deltas cover, which stays as it is."""
 
     index: int
     request: Request
@@ -59,8 +59,8 @@ class Choice:
             self._untaken.append(transcript.add(b"", last=True))
             self.finish_reason, self.error = "stop" if transcript.stopped else request.finish_reason, request.error
 
-    def take(self) -> Piece:
-        """All that was read since the last piece."""
-        piece = Piece(self, "".join(self._untaken), range(self._taken, len(self.offsets)), self.finish_reason)
+    def take(self) -> Delta:
+        """All that was read since the last delta."""
+        delta = Delta(self, "".join(self._untaken), range(self._taken, len(self.offsets)), self.finish_reason)
         self._untaken, self._taken = [], len(self.offsets)
-        return piece
+        return delta

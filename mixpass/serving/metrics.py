@@ -26,7 +26,7 @@ GAUGES = {
 }
 
 
-class Metrics:
+class ServerMetrics:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self.registry = registry = CollectorRegistry()

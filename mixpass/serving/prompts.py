@@ -33,7 +33,7 @@ class Prompts:
 
     def __init__(self, engine: Engine, tokenizer: Any) -> None:
         self.engine, self.tokenizer, self.spellings = engine, tokenizer, Spellings(tokenizer)
-        context, cache = context_length(engine.runner.model), engine.stats.total_pages * engine.options.page_size
+        context, cache = context_length(engine.model), engine.stats.total_pages * engine.options.page_size
         self.context = min(context, cache)
         self._limit = f"the model's context is {context} tokens"
         if cache < context:
@@ -117,7 +117,7 @@ class Prompts:
 
     def _check_ids(self, ids: list[int], param: str) -> None:
         with _blaming(param):
-            check_ids(ids, self.engine.runner.vocab_size, "it")
+            check_ids(ids, self.engine.vocab_size, "it")
 
     def _new_tokens(self, ids: list[int], param: str, asked: int | None, limit: str, default: int) -> int:
         if not ids:
@@ -143,7 +143,7 @@ class Prompts:
             raise ApiError(f"it is more than the {new_tokens} tokens that the answer may have", "min_tokens")
         self._check_ids(list(body.logit_bias), "logit_bias")
         self._check_ids(body.stop_token_ids, "stop_token_ids")
-        config = self.engine.runner.model.generation_config
+        config = self.engine.model.generation_config
         stops = body.stop or listed(config.stop_strings or [])  # the engine would leave the model's own in the text
         settings = sampling.settings(body, config, self.tokenizer, len(ids))
         settings |= scoring | {"max_new_tokens": max(1, new_tokens), "max_length": None, "stop_strings": None}

@@ -1,4 +1,4 @@
-"""Pieces of text in the shapes of OpenAI's responses."""
+"""Deltas of text in the shapes of OpenAI's responses."""
 
 import json
 import time
@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from mixpass.serving.choice import Choice, Piece
+from mixpass.serving.choice import Choice, Delta
 
 LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
@@ -28,12 +28,12 @@ class Scored(NamedTuple):
     offset: int
 
 
-def _scored(piece: Piece, with_prompt: bool = False) -> Iterator[Scored]:
-    request, echo = piece.choice.request, piece.choice.echo
+def _scored(delta: Delta, with_prompt: bool = False) -> Iterator[Scored]:
+    request, echo = delta.choice.request, delta.choice.echo
     if with_prompt and echo:
         yield from map(Scored, request.ids, request.prompt_logprobs, request.top_prompt_logprobs, echo.offsets)
-    for at in piece.tokens:
-        offset = piece.choice.offsets[at] + (len(echo.text) if echo else 0)
+    for at in delta.tokens:
+        offset = delta.choice.offsets[at] + (len(echo.text) if echo else 0)
         yield Scored(request.ids[request.prompt_length + at], request.logprobs[at], request.top_logprobs[at], offset)
 
 
@@ -48,13 +48,13 @@ class Reply(ABC):
         self._prompt_tokens = sum(choice.request.prompt_length for choice in choices[:: self._body.n])
         self._new_tokens = 0
 
-    def whole(self, pieces: list[Piece]) -> str:
-        choices = [self._choice(piece) for piece in sorted(pieces, key=lambda piece: piece.choice.index)]
+    def whole(self, deltas: list[Delta]) -> str:
+        choices = [self._choice(delta) for delta in sorted(deltas, key=lambda delta: delta.choice.index)]
         return dumps({**self._head, "object": self.whole_kind, "choices": choices, "usage": self._usage()})
 
-    def chunk(self, piece: Piece) -> str:
+    def chunk(self, delta: Delta) -> str:
         options = self._body.stream_options
-        chunk: dict[str, Any] = {**self._head, "object": self.chunk_kind, "choices": [self._choice(piece)]}
+        chunk: dict[str, Any] = {**self._head, "object": self.chunk_kind, "choices": [self._choice(delta)]}
         if options.include_usage or options.continuous_usage_stats:
             chunk["usage"] = self._usage() if options.continuous_usage_stats else None
         return dumps(chunk)
@@ -66,28 +66,28 @@ class Reply(ABC):
         prompt, new = self._prompt_tokens, self._new_tokens
         return {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
 
-    def _choice(self, piece: Piece) -> dict[str, Any]:
-        self._new_tokens += len(piece.tokens)
-        logprobs = None if piece.choice.request.num_logprobs is None else self._logprobs(piece)
-        index, reason = piece.choice.index, piece.finish_reason
-        return {"index": index, **self._content(piece), "logprobs": logprobs, "finish_reason": reason}
+    def _choice(self, delta: Delta) -> dict[str, Any]:
+        self._new_tokens += len(delta.tokens)
+        logprobs = None if delta.choice.request.num_logprobs is None else self._logprobs(delta)
+        index, reason = delta.choice.index, delta.finish_reason
+        return {"index": index, **self._content(delta), "logprobs": logprobs, "finish_reason": reason}
 
     @abstractmethod
-    def _content(self, piece: Piece) -> dict[str, Any]: ...
+    def _content(self, delta: Delta) -> dict[str, Any]: ...
 
     @abstractmethod
-    def _logprobs(self, piece: Piece) -> dict[str, Any]: ...
+    def _logprobs(self, delta: Delta) -> dict[str, Any]: ...
 
 
 class CompletionReply(Reply):
     id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
-    def _content(self, piece: Piece) -> dict[str, Any]:
-        echo = piece.choice.echo
-        return {"text": echo.text + piece.text if echo and not piece.tokens.start else piece.text}
+    def _content(self, delta: Delta) -> dict[str, Any]:
+        echo = delta.choice.echo
+        return {"text": echo.text + delta.text if echo and not delta.tokens.start else delta.text}
 
-    def _logprobs(self, piece: Piece) -> dict[str, Any]:
-        name, entries = piece.choice.spellings.name, list(_scored(piece, with_prompt=not piece.tokens.start))
+    def _logprobs(self, delta: Delta) -> dict[str, Any]:
+        name, entries = delta.choice.spellings.name, list(_scored(delta, with_prompt=not delta.tokens.start))
 
         def named_top(entry: Scored) -> dict[str, float] | None:
             if entry.top is None or entry.logprob is None:
@@ -108,12 +108,12 @@ class CompletionReply(Reply):
 class ChatReply(Reply):
     id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def _content(self, piece: Piece) -> dict[str, Any]:
-        role = {} if piece.tokens.start else {"role": "assistant"}
-        return {"delta" if self._body.stream else "message": {**role, "content": piece.text}}
+    def _content(self, delta: Delta) -> dict[str, Any]:
+        role = {} if delta.tokens.start else {"role": "assistant"}
+        return {"delta" if self._body.stream else "message": {**role, "content": delta.text}}
 
-    def _logprobs(self, piece: Piece) -> dict[str, Any]:
-        spellings = piece.choice.spellings
+    def _logprobs(self, delta: Delta) -> dict[str, Any]:
+        spellings = delta.choice.spellings
 
         def shown(token: int, logprob: Any) -> dict[str, Any]:
             return {"token": spellings.name(token), "logprob": _finite(logprob), "bytes": list(spellings[token])}
@@ -121,6 +121,6 @@ class ChatReply(Reply):
         return {
             "content": [
                 shown(token, logprob) | {"top_logprobs": [shown(*each) for each in (top or {}).items()]}
-                for token, logprob, top, _ in _scored(piece)
+                for token, logprob, top, _ in _scored(delta)
             ]
         }

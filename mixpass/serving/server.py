@@ -17,11 +17,11 @@ from starlette.requests import ClientDisconnect
 
 from mixpass.runtime.engine import Engine
 from mixpass.serving.choice import Choice
-from mixpass.serving.metrics import Metrics
+from mixpass.serving.metrics import ServerMetrics
 from mixpass.serving.prompts import Prompts
 from mixpass.serving.protocol import ApiError, Body, ChatBody, CompletionBody
 from mixpass.serving.replies import ChatReply, CompletionReply, Reply, dumps
-from mixpass.serving.worker import Call, Worker
+from mixpass.serving.worker import ApiCall, Worker
 
 KEEP_ALIVE_SECONDS = 120  # longer than clients and proxies keep a connection, so that none is closed as it is reused
 ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -43,7 +43,7 @@ class Server:
         self._name, self._key = name, None if api_key is None else api_key.encode()
         self._max_body_bytes, self._max_queued = max_body_bytes, max_queued_requests
         self._created = int(time.time())
-        self._prompts, self._metrics = Prompts(engine, tokenizer), Metrics(engine)
+        self._prompts, self._metrics = Prompts(engine, tokenizer), ServerMetrics(engine)
         self._worker = Worker(engine, self._metrics)
         self._watchers: set[asyncio.Task[None]] = set()
         self._worker.try_out()
@@ -108,7 +108,7 @@ class Server:
         body = await asyncio.to_thread(kind.parse, await self._read(request))
         self._check_name(body.model)
         self._check_room(body)  # so that a full server spends nothing on tokenising
-        call = Call(await asyncio.to_thread(make_choices, body), arrival)
+        call = ApiCall(await asyncio.to_thread(make_choices, body), arrival)
         self._check_room(body)
         self._worker.start(call)
         self._watchers.add(watcher := asyncio.create_task(self._cancel_when_over(request, call)))
@@ -117,10 +117,10 @@ class Server:
         if body.stream:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             return StreamingResponse(_events(body, call, reply), headers=headers, media_type="text/event-stream")
-        pieces = [piece async for piece in call.pieces()]
-        return Response(await asyncio.to_thread(reply.whole, pieces), media_type="application/json")
+        deltas = [delta async for delta in call.deltas()]
+        return Response(await asyncio.to_thread(reply.whole, deltas), media_type="application/json")
 
-    async def _cancel_when_over(self, request: Request, call: Call) -> None:
+    async def _cancel_when_over(self, request: Request, call: ApiCall) -> None:
         """ASGI reports a disconnect both when the client leaves and when the response has been sent."""
         while (await request.receive())["type"] != "http.disconnect":
             pass
@@ -169,11 +169,11 @@ class Server:
         return Response(dumps(error.body()), error.status, headers, media_type="application/json")
 
 
-async def _events(body: Body, call: Call, reply: Reply) -> AsyncIterator[str]:
+async def _events(body: Body, call: ApiCall, reply: Reply) -> AsyncIterator[str]:
     try:
-        async for piece in call.pieces():
-            holds_prompt = piece.choice.echo and not piece.tokens.start
-            yield f"data: {await asyncio.to_thread(reply.chunk, piece) if holds_prompt else reply.chunk(piece)}\n\n"
+        async for delta in call.deltas():
+            holds_prompt = delta.choice.echo and not delta.tokens.start
+            yield f"data: {await asyncio.to_thread(reply.chunk, delta) if holds_prompt else reply.chunk(delta)}\n\n"
         if body.stream_options.include_usage:
             yield f"data: {reply.usage_chunk()}\n\n"
     except ApiError as error:

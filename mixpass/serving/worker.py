@@ -11,8 +11,8 @@ from queue import Empty, SimpleQueue
 from mixpass.runtime.engine import Engine
 from mixpass.runtime.intake import make_request
 from mixpass.runtime.request import Request
-from mixpass.serving.choice import Choice, Piece
-from mixpass.serving.metrics import Metrics
+from mixpass.serving.choice import Choice, Delta
+from mixpass.serving.metrics import ServerMetrics
 from mixpass.serving.protocol import ApiError
 
 IDLE_SECONDS = 0.5  # between two trials of an engine that has failed
@@ -20,43 +20,43 @@ log = logging.getLogger("uvicorn.error")
 
 
 @dataclass(eq=False)
-class Call:
+class ApiCall:
     choices: list[Choice]
     arrival: float
-    inbox: asyncio.Queue[Piece] = field(default_factory=asyncio.Queue)
+    inbox: asyncio.Queue[Delta] = field(default_factory=asyncio.Queue)
 
-    async def pieces(self) -> AsyncIterator[Piece]:
-        """Until every choice has ended. A call that does not stream gets one piece for each."""
+    async def deltas(self) -> AsyncIterator[Delta]:
+        """Until every choice has ended. A call that does not stream gets one delta for each."""
         unfinished = len(self.choices)
         while unfinished:
             if not self.inbox.empty():
                 await asyncio.sleep(0)  # `get` would not yield, and a backlog would be written to a closed socket
-            piece = await self.inbox.get()
-            if piece.finish_reason == "error":
-                raise ApiError(f"generation failed: {piece.choice.error!r}", status=500)
-            if piece.finish_reason == "cancelled":
+            delta = await self.inbox.get()
+            if delta.finish_reason == "error":
+                raise ApiError(f"generation failed: {delta.choice.error!r}", status=500)
+            if delta.finish_reason == "cancelled":
                 raise ApiError("the client hung up", status=499)
-            unfinished -= piece.finish_reason is not None
-            yield piece
+            unfinished -= delta.finish_reason is not None
+            yield delta
 
 
 class Worker:
     """`start` and `cancel` belong to the event loop, and only leave orders: the loop never waits for the engine."""
 
-    def __init__(self, engine: Engine, metrics: Metrics) -> None:
+    def __init__(self, engine: Engine, metrics: ServerMetrics) -> None:
         self.unfinished = 0  # choices; the event loop keeps this count
         self.fault: str | None = None  # of the last step, if it raised
         self._engine, self._metrics = engine, metrics
         self._orders: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._live: dict[Request, tuple[Call, Choice]] = {}
-        self._outbox: list[tuple[Call, Piece]] = []
+        self._live: dict[Request, tuple[ApiCall, Choice]] = {}
+        self._outbox: list[tuple[ApiCall, Delta]] = []
 
-    def start(self, call: Call) -> None:
+    def start(self, call: ApiCall) -> None:
         self._event_loop = asyncio.get_running_loop()
         self.unfinished += len(call.choices)
         self._orders.put(partial(self._admit, call))
 
-    def cancel(self, call: Call) -> None:
+    def cancel(self, call: ApiCall) -> None:
         self._orders.put(partial(self._abort, call.choices, "cancelled"))
 
     def try_out(self) -> None:
@@ -99,7 +99,7 @@ class Worker:
             self.try_out()  # a load balancer sends no call to a server that reports a fault
         self.fault = None
 
-    def _admit(self, call: Call) -> None:
+    def _admit(self, call: ApiCall) -> None:
         self._live |= {choice.request: (call, choice) for choice in call.choices}
         self._engine.enqueue([choice.request for choice in call.choices])
 
@@ -109,7 +109,7 @@ class Worker:
                 choice.finish_reason, choice.error = reason, error
                 self._report(*self._live[choice.request])
 
-    def _report(self, call: Call, choice: Choice) -> None:
+    def _report(self, call: ApiCall, choice: Choice) -> None:
         seen = len(choice.offsets)
         if not choice.finish_reason:
             choice.read()
@@ -120,7 +120,7 @@ class Worker:
             self._outbox.append((call, choice.take()))
         self._metrics.observe(choice, seen, call.arrival)
 
-    def _deliver(self, pieces: list[tuple[Call, Piece]]) -> None:
-        for call, piece in pieces:
-            self.unfinished -= piece.finish_reason is not None
-            call.inbox.put_nowait(piece)
+    def _deliver(self, deltas: list[tuple[ApiCall, Delta]]) -> None:
+        for call, delta in deltas:
+            self.unfinished -= delta.finish_reason is not None
+            call.inbox.put_nowait(delta)

@@ -7,7 +7,7 @@ import pytest
 from mixpass import bench
 from mixpass.bench import Arrival, Run, Timing, Workload, replaying
 from mixpass.errors import MixpassError, RequestError
-from mixpass.runtime import engine as engine_module
+from mixpass.runtime import step, watcher
 from tests.runtime.support import expected, new_engine, prompt
 
 
@@ -29,7 +29,7 @@ def clock(monkeypatch):
     run = runner.run
     monkeypatch.setattr(runner, "run", lambda batch: clock.sleep(1) or run(batch))
     monkeypatch.setattr(replaying, "time", clock)
-    monkeypatch.setattr(engine_module, "time", clock)
+    monkeypatch.setattr(step, "time", clock)
     monkeypatch.setattr(replaying.gc, "collect", lambda: 0)  # it takes longer than all the rest
     return clock
 
@@ -43,7 +43,7 @@ def test_latency_counts_from_when_a_request_was_due():
 
 
 def test_no_checksum_of_the_weights_is_timed(clock, monkeypatch):
-    monkeypatch.setattr(engine_module, "weights_checksum", lambda *_: clock.sleep(3))
+    monkeypatch.setattr(watcher, "weights_checksum", lambda *_: clock.sleep(3))
     run = bench.replay(new_engine(), Workload([Arrival(0, 4, 1), Arrival(10, 4, 1)]))
     assert run.metrics.longest_wait == 1
 

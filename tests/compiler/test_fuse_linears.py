@@ -28,8 +28,8 @@ def test_fused_linears_keep_their_own_input_weight_and_bias():
     torch.manual_seed(0)
     for layer in model.model.layers:
         layer.self_attn = Gated(layer.self_attn)
-    pieces = oracle.assert_generates_alike(model, backend="cpu").engine.runner.program.partition.pieces
-    calls = [node for piece in pieces for node in piece.module.graph.nodes if node.target is ops.dense_matmul]
+    subgraphs = oracle.assert_generates_alike(model, backend="cpu").engine.runner.program.partition.subgraphs
+    calls = [node for subgraph in subgraphs for node in subgraph.module.graph.nodes if node.target is ops.dense_matmul]
     calls = [node for node in calls if len(node.args[1]) > 1]
     assert [[bias is not None for bias in node.args[4]] for node in calls] == [
         [False, False, True],  # the queries, the latent and the gate

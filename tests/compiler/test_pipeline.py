@@ -23,40 +23,40 @@ model.layers.1.self_attn: rewritten: MLA, dense causal; 4 heads, latent 32, rope
     )
 
 
-def test_the_program_between_its_pieces():
+def test_the_program_between_its_subgraphs():
     program = oracle.exact(oracle.shared_model("deepseek_v3")).engine.runner.program
     calls = [node for node in program.partition.main.graph.nodes if op_name(node) not in ("getitem", node.target)]
-    names = [f"piece {node.args[0].args[1]}" if op_name(node) == "call" else op_name(node) for node in calls]
+    names = [f"subgraph {node.args[0].args[1]}" if op_name(node) == "call" else op_name(node) for node in calls]
     assert_expected_inline(
         "\n".join(names),
         """\
-piece 0
+subgraph 0
 with_embeddings
-piece 1
-piece 2
+subgraph 1
+subgraph 2
 split_attention
-piece 3
-piece 2
+subgraph 3
+subgraph 2
 split_attention
 keep_rows
 keep_rows
-piece 4
-piece 5
+subgraph 4
+subgraph 5
 keep_rows
-piece 6""",
+subgraph 6""",
     )
 
 
-def test_like_layers_are_traced_once_and_share_their_code(monkeypatch):
-    stamped = []
+def test_identical_layers_are_traced_once_and_share_their_code(monkeypatch):
+    copied = []
     monkeypatch.setattr(
-        capture, "stamp_layer", lambda *args, real=capture.stamp_layer: stamped.append(args[2]) or real(*args)
+        capture, "copy_layer", lambda *args, real=capture.copy_layer: copied.append(args[2]) or real(*args)
     )
     shallow, deep = (oracle.assert_generates_alike(dense(layers)).engine.stats.compilations for layers in (1, 5))
-    assert shallow == deep and stamped == [f"model.layers.{index}" for index in (1, 2, 3, 4)]
+    assert shallow == deep and copied == [f"model.layers.{index}" for index in (1, 2, 3, 4)]
 
 
-def test_layers_that_differ_in_one_number_are_not_taken_for_like():
+def test_layers_that_differ_in_one_number_are_not_taken_for_identical():
     model = dense(3)
     model.model.layers[2].self_attn.scaling *= 1.01
     model.model.layers[1].input_layernorm.variance_epsilon = 1e-3
@@ -87,8 +87,10 @@ def test_only_the_rows_that_need_logits_go_on_after_the_last_attention():
 
 
 def test_linears_that_share_an_input_are_one_call():
-    pieces = oracle.exact(oracle.shared_model("deepseek_v3"), backend="cpu").engine.runner.program.partition.pieces
-    calls = [node for piece in pieces for node in piece.module.graph.nodes if node.target is ops.dense_matmul]
+    subgraphs = oracle.exact(
+        oracle.shared_model("deepseek_v3"), backend="cpu"
+    ).engine.runner.program.partition.subgraphs
+    calls = [node for subgraph in subgraphs for node in subgraph.module.graph.nodes if node.target is ops.dense_matmul]
     calls = [node for node in calls if len(node.args[1]) > 1]
     # The queries with the latent, gate with up, and the shared expert's gate and up with the router.
     assert [len(node.args[1]) for node in calls] == [2, 2, 3]

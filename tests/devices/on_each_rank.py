@@ -58,7 +58,9 @@ def assert_generates_as(fast, whole):
 
 
 def skips_the_other_ranks_experts(fast):
-    nodes = [node for piece in fast.engine.runner.program.partition.pieces for node in piece.module.graph.nodes]
+    nodes = [
+        node for subgraph in fast.engine.runner.program.partition.subgraphs for node in subgraph.module.graph.nodes
+    ]
     return [arguments(node)["idle"] is not None for node in nodes if node.target is ops.routed_matmul] == [True] * 2
 
 
@@ -207,9 +209,9 @@ def main():
     assert on_both(len(own["requests"])) == [2, 1]  # the second rank also had the bad prompt
     assert on_both("prompts.jsonl, line 7: " in str(leave.call_args)) == [True, False]
     whole = own["engine"].runner.model
-    with mock.patch.object(capture, "stamp_layer", wraps=capture.stamp_layer) as stamp:
+    with mock.patch.object(capture, "copy_layer", wraps=capture.copy_layer) as copy:
         fast = example("tensor_parallel", "--model", FOLDER / "moe", *QUESTIONS)["model"]
-    assert stamp.call_count == 1  # the second layer of experts is not traced
+    assert copy.call_count == 1  # the second layer of experts is not traced
     assert fast.model.layers[1].mlp.experts.down_proj.to_local().shape[0] == 2  # of 4
     equals_the_whole_model(fast, whole)
     rounds_its_cache_as_one_process(fast, whole)

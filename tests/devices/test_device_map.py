@@ -63,7 +63,7 @@ def test_on_disk_equals_in_memory(on_disk, in_memory, tmp_path):
     caches = [[layer.keys for layer in list(out.values())[-1].layers] for out in (ours, theirs)]
     torch.testing.assert_close(*caches, atol=1e-4, rtol=0)
     with pytest.warns(UserWarning, match="offloaded modules"):
-        on_disk.save_pretrained(tmp_path)  # it respells the config's dtype
+        on_disk.save_pretrained(tmp_path)  # it canonicalizes the config's dtype
     on_disk.generate(PROMPTS, max_new_tokens=1)  # filling that cache ran accelerate's hooks, which replace the weights
     assert on_disk.engine.stats.compilations == compilations
     assert all(weight.is_meta for weight in on_disk.parameters())
@@ -140,16 +140,16 @@ no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="it pretends to ha
 
 @no_gpu
 def test_each_cache_is_on_its_layers_gpu(monkeypatch):
-    stamped = []
-    monkeypatch.setattr(capture, "stamp_layer", lambda *a, real=capture.stamp_layer: stamped.append(a[2]) or real(*a))
+    copied = []
+    monkeypatch.setattr(capture, "copy_layer", lambda *a, real=capture.copy_layer: copied.append(a[2]) or real(*a))
     untied = oracle.one_layer(num_hidden_layers=3)
     with pretend_gpus([10_000_000, 1_000_000]):
         model = spread(untied, ["cuda:0", "cuda:1", "cpu"], lm_head="cuda:1")
         fast = oracle.exact(model, batch_max_tokens=7, enable_prefix_caching=True)
         assert_generates_as(fast, untied)
         assert [cache.device.index for cache in fast.engine.runner.memory.caches] == [0, 1, 0]
-        pieces = fast.engine.runner.program.partition.pieces  # Inductor compiles each for its operands' device
-        assert {frozenset(each.device.index for each in piece.operands) for piece in pieces} == set(
+        subgraphs = fast.engine.runner.program.partition.subgraphs  # Inductor compiles each for its operands' device
+        assert {frozenset(each.device.index for each in subgraph.operands) for subgraph in subgraphs} == set(
             map(frozenset, [[0], [1]])
         )
         assert fast.engine.stats.total_pages == 700_000 // (64 * (32 + 8) * 4)  # what fits the fuller GPU
@@ -157,7 +157,7 @@ def test_each_cache_is_on_its_layers_gpu(monkeypatch):
             torch.testing.assert_close(fast(PROMPTS).logits, untied(PROMPTS).logits, atol=1e-4, rtol=0)
         with pytest.raises(mixpass.ConfigError, match="cuda_graphs needs a model on one device"):
             oracle.exact(model, cuda_graphs=True)
-    assert stamped == ["model.layers.2"]  # it is like layer 1, wherever its weights are
+    assert copied == ["model.layers.2"]  # it is identical layer 1, wherever its weights are
 
 
 @no_gpu

@@ -46,7 +46,7 @@ class FakeCuda(FakeTensorMode):
         )
         # These two look at values, once for each model or call.
         monkeypatch.setattr(runner, "probe", lambda runner: None)
-        monkeypatch.setattr("mixpass.runtime.engine.weights_checksum", lambda *_: [])
+        monkeypatch.setattr("mixpass.runtime.watcher.weights_checksum", lambda *_: [])
         monkeypatch.setattr(
             programs, "rewrite", lambda *given, real=programs.rewrite, **named: self._trace(real, given, named)
         )

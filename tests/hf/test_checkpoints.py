@@ -48,9 +48,9 @@ def as_on_a_gpu(oracle):
             module.bias = plain.bias
         if isinstance(module, FP8Experts):
             for name, parts in ("gate_up_proj", 2), ("down_proj", 1):
-                pieces = [quantize_(part) for expert in getattr(plain, name) for part in expert.chunk(parts)]
+                subgraphs = [quantize_(part) for expert in getattr(plain, name) for part in expert.chunk(parts)]
                 weight, scales = (
-                    torch.cat(kind).unflatten(0, (module.num_experts, -1)) for kind in zip(*pieces, strict=True)
+                    torch.cat(kind).unflatten(0, (module.num_experts, -1)) for kind in zip(*subgraphs, strict=True)
                 )
                 tensors |= {name: weight, f"{name}_scale_inv": scales}
         for name, tensor in tensors.items():
@@ -62,7 +62,7 @@ def test_fp8_modules():
     oracle = experts_layer()
     fast = mixpass.compile(as_on_a_gpu(oracle), **EXACT)
     assert_agrees(fast, oracle)
-    code = "".join(piece.code for piece in fast.engine.runner.program.partition.pieces)
+    code = "".join(subgraph.code for subgraph in fast.engine.runner.program.partition.subgraphs)
     assert code.count("mixpass.routed_matmul") == 2 and "dequantize" not in code
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from mixpass.compiler.canonical.canonicalize_attention import respell_attention
+from mixpass.compiler.canonical.canonicalize_attention import canonicalize_attention
 from mixpass.compiler.canonical.lower_complex import lower_complex
 from mixpass.compiler.canonical.normalize import normalize
 from mixpass.patterns.graph import op_name, shape
@@ -18,7 +18,7 @@ def traced(call, weights, *inputs):
         node.meta["varies"] = at >= len(weights)
     normalize(graph)
     lower_complex(graph)
-    respell_attention(graph)
+    canonicalize_attention(graph)
     return graph
 
 

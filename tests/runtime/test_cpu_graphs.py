@@ -1,4 +1,4 @@
-"""Replayed decode steps on a CPU. The eager pieces stand in for Inductor's, but in the last test."""
+"""Replayed decode steps on a CPU. The eager subgraphs stand in for Inductor's, but in the last test."""
 
 import pytest
 import torch
@@ -62,6 +62,6 @@ def test_inductors_kernels_are_replayed_and_follow_the_weights(replays, monkeypa
     engine.release_cache()
     assert_replays_alike(engine, model, replays)
     assert oracle.exact(model, backend="cpu", compiler="inductor", cpu_graphs=False).engine.runner.graphs is None
-    monkeypatch.setattr(Tape, "following", lambda tape, piece: piece)
+    monkeypatch.setattr(Tape, "following", lambda tape, subgraph: subgraph)
     with pytest.raises(mixpass.ConfigError, match="cpu_graphs=False"):
         oracle.exact(model, backend="cpu", compiler="inductor")

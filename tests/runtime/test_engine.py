@@ -13,6 +13,7 @@ import transformers as hf
 
 from mixpass.errors import MixpassError, RequestError
 from mixpass.runtime import engine as engine_module
+from mixpass.runtime import queue, watcher
 from tests import zoo
 from tests.runtime.support import (
     PAGE,
@@ -294,7 +295,8 @@ def test_ctrl_c_on_any_line_of_a_step_loses_nothing():
     ids = [prompt(9), prompt(9), prompt(2) * 2]
     answers = [expected(each, max_new_tokens=3) for each in ids]
     package = engine_module.__file__.removesuffix("runtime/engine.py")
-    watched = tuple(package + name for name in ("scheduling", "runtime/engine", "runtime/outcome", "runtime/request"))
+    parts = "engine", "queue", "step", "watcher", "outcome", "request"
+    watched = (f"{package}scheduling", *(f"{package}runtime/{name}" for name in parts))
     seen = set()
 
     def interrupt_at_a_new_line(frame, event, _):
@@ -392,8 +394,8 @@ def test_weights_changed_while_busy(through_data, enable_prefix_caching):
 @pytest.fixture
 def events(monkeypatch):
     """Each checksum adds itself."""
-    seen, real = [], engine_module.weights_checksum
-    monkeypatch.setattr(engine_module, "weights_checksum", lambda *given: seen.append("checksum") or real(*given))
+    seen, real = [], watcher.weights_checksum
+    monkeypatch.setattr(watcher, "weights_checksum", lambda *given: seen.append("checksum") or real(*given))
     return seen
 
 
@@ -473,7 +475,7 @@ def test_a_large_batch_sets_off_no_collection_and_leaves_the_collector_as_it_was
 
 @pytest.mark.parametrize(("max_cache_tokens", "hits"), [(None, 0), (8192, 2 * PAGE)])
 def test_old_prefixes_make_way_on_a_cpu_unless_the_size_of_the_cache_is_given(monkeypatch, max_cache_tokens, hits):
-    monkeypatch.setattr(engine_module, "CPU_SPARE_BYTES", 4 * PAGE * new_engine().stats.cache_bytes_per_token)
+    monkeypatch.setattr(queue, "CPU_SPARE_BYTES", 4 * PAGE * new_engine().stats.cache_bytes_per_token)
     engine = new_engine(max_cache_tokens=max_cache_tokens)
     for seed in (0, 1, 2, 3, 4, 4, 0):
         list(engine.submit(prompt(2 * PAGE + 1, seed), max_new_tokens=1).stream())

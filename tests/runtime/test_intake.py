@@ -1,4 +1,4 @@
-"""Settings that transformers would take in silence, or fail on late."""
+"""SamplingSettings that transformers would take in silence, or fail on late."""
 
 import numpy as np
 import pytest

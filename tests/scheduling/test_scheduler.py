@@ -175,7 +175,7 @@ class Simulation:
         assert bool(work) == bool(self.live)
         assert sum(size for _, size in work) <= budget
         assert self.limits.mixed or not (plan.prefills and plan.decodes)
-        self.trace.append([(each.seat, each.computed, size, list(each.pages)) for each, size in work])
+        self.trace.append([(each.state_slot, each.computed, size, list(each.pages)) for each, size in work])
         self.check_bounds(plan)
         self.check_pages()
         self.compute(work)
@@ -202,14 +202,14 @@ class Simulation:
         assert pool.holders == Counter(page for each in self.live for page in each.pages)
         assert sorted([*pool.holders, *pool.blank, *pool.reusable]) == list(range(pool.touched))
         assert pool.touched <= pool.size
-        seats = [each.seat for each in scheduler.running] + scheduler.seats
-        assert sorted(seats) == list(range(self.limits.max_running_requests))
+        state_slots = [each.state_slot for each in scheduler.running] + scheduler.state_slots
+        assert sorted(state_slots) == list(range(self.limits.max_running_requests))
 
     def check_bounds(self, plan):
         scheduler, pool = self.scheduler, self.scheduler.pool
         first = next(iter(scheduler.waiting), None)
         admissible = scheduler.prefilling or (
-            first and scheduler.seats and pool.pages_for(len(first.ids)) <= pool.available
+            first and scheduler.state_slots and pool.pages_for(len(first.ids)) <= pool.available
         )
         self.decode_only = self.decode_only + 1 if admissible and not plan.prefills else 0
         self.prefill_only = self.prefill_only + 1 if scheduler.decoding and not plan.decodes else 0

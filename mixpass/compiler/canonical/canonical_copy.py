@@ -12,18 +12,14 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
-from torch._inductor.decomposition import select_decomp_table
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
-from torch.utils import _pytree as pytree
 
+from mixpass import torch_private
 from mixpass.compiler.builder import Builder, mark_varying, replace
-from mixpass.compiler.canonical.canonicalize_attention import respell_attention
-from mixpass.compiler.canonical.lower_complex import lower_complex
-from mixpass.compiler.canonical.normalize import is_plain_size, normalize
+from mixpass.compiler.canonical import CANONICALIZE
+from mixpass.compiler.canonical.normalize import is_plain_size
 from mixpass.patterns.graph import (
     ancestors,
     arguments,
@@ -37,6 +33,7 @@ from mixpass.patterns.graph import (
     size,
     value,
 )
+from mixpass.torch_private import pytree
 
 INHERITED = ("stack_trace", "nn_module_stack", "seq_nr", "partitioner_tag", "recompute", "ac_graph_id")
 
@@ -77,7 +74,7 @@ def _spell_out(build: Builder, node: Node) -> Node:
     return build.reshape(out, batch, heads, queries, shape(values)[3])
 
 
-class Sketch:
+class CanonicalCopy:
     """`graph` is the copy. It computes every tensor of the original, so that each keeps a counterpart."""
 
     def __init__(self, original: Graph) -> None:
@@ -92,9 +89,8 @@ class Sketch:
         self.graph.output([copies[node] for node in self._tensors])
         self._mark_tokens()
         self._expand_fused_attention()
-        normalize(self.graph)
-        lower_complex(self.graph)
-        respell_attention(self.graph)
+        for canonicalize in CANONICALIZE:
+            canonicalize(self.graph)
 
     def _is_readable(self, node: Node) -> bool:
         """A functional op whose sizes follow from those of the graph's inputs."""
@@ -106,7 +102,7 @@ class Sketch:
             return self._inputs.get(operand(node)) is None
         results = [result for result in pytree.tree_leaves(value(node)) if isinstance(result, Tensor)]
         known = all(self._symbols.issuperset(free_symbols(list(result.shape))) for result in results)
-        return known and isinstance(node.target, torch._ops.OpOverload) and not node.target._schema.is_mutable
+        return known and isinstance(node.target, torch_private.OpOverload) and not node.target._schema.is_mutable
 
     def _copy(self, node: Node, copies: dict[Node, Node]) -> Node:
         """What is not readable becomes an input."""
@@ -128,7 +124,7 @@ class Sketch:
         return copy
 
     def _mark_tokens(self) -> None:
-        """Nothing tells a weight from another input here. A wrong guess can lose a match, but not make a wrong one."""
+        """Guesses which inputs are not weights. A wrong guess can lose a match, but not make a wrong one."""
         linear = next((node for node in self.graph.nodes if op(node) in (aten.mm, aten.addmm)), None)
         first_read = ancestors([operand(linear, -2)], lambda node: op(node) is aten.embedding) if linear else set()
         for node, copy in self._inputs.items():
@@ -181,9 +177,9 @@ def _substitute(old: Node, steps: list[Node], known: dict[Node, Node]) -> Node:
         return results[steps[-1]].permute(order).contiguous().permute([order.index(dim) for dim in sorted(order)])
 
     examples = [value(known[source]) for source in sources]
-    fake_mode: Any = detect_fake_mode(examples)
-    with fake_mode, torch.no_grad(), enable_python_dispatcher():
-        traced = make_fx(compute, select_decomp_table())(*examples).graph
+    fake_mode: Any = torch_private.detect_fake_mode(examples)
+    with fake_mode, torch.no_grad(), torch_private.enable_python_dispatcher():
+        traced = make_fx(compute, torch_private.select_decomp_table())(*examples).graph
     traced.eliminate_dead_code()
     for node in traced.nodes:
         node.meta.update({key: old.meta[key] for key in INHERITED if key in old.meta})

@@ -1,4 +1,4 @@
-"""Brings the spellings of attention that people write to the few that the matcher reads.
+"""Canonicalizes the many ways to write attention into the few that the matcher reads.
 
 Afterwards softmax is one op over the last axis, what all heads share is computed once and broadcast last, and an
 up-projection is a matmul on rows of the latent.
@@ -128,7 +128,7 @@ class _Repeats:
         joined = build.permute(build.reshape(joined, batch, tokens, heads, width), 0, 2, 1, 3)
         return build.reshape(joined, groups, tokens, width)
 
-    def respell(self, leaf: Node) -> Node | None:
+    def canonicalize(self, leaf: Node) -> Node | None:
         build = self.build
         if op(leaf) is aten.bmm and shape(leaf)[0] != 1 and not varies(operand(leaf, 1)):
             return self._heads_side_by_side(leaf)
@@ -168,7 +168,7 @@ def _over_last_axis(build: Builder, softmax: Node) -> Node:
     return turned
 
 
-def _respell_around(build: Builder, softmax: Node) -> None:
+def _canonicalize_around(build: Builder, softmax: Node) -> None:
     weighted, side = weighted_sum(softmax)
     values = operand(weighted, 1 - side)
     # Queries are among them: which operand is which is for the matcher to find.
@@ -179,15 +179,16 @@ def _respell_around(build: Builder, softmax: Node) -> None:
             replace(softmax, build.reshape(build(softmax.target, scores, -1, operand(softmax, 2)), *shape(softmax)))
     for leaf in sorted({leaf for node in (values, *keys) for leaf in _leaves(Path.behind(node).source)}):
         with build.before(leaf):
-            if varies(leaf) and (respelled := _Repeats(build).respell(leaf)):
-                replace(leaf, respelled)
+            if varies(leaf) and (canonical := _Repeats(build).canonicalize(leaf)):
+                replace(leaf, canonical)
 
 
-def respell_attention(graph: Graph) -> None:
+def canonicalize_attention(graph: Graph, context: object = None) -> int:
     """The graph must be normalised."""
     recompose_softmax(graph)
-    build = Builder(graph)
-    for softmax in attention_softmaxes(graph):
+    build, softmaxes = Builder(graph), list(attention_softmaxes(graph))
+    for softmax in softmaxes:
         with suppress(Refusal):  # the matcher gives the reason
-            _respell_around(build, _over_last_axis(build, softmax))
+            _canonicalize_around(build, _over_last_axis(build, softmax))
     prune(graph)
+    return len(softmaxes)

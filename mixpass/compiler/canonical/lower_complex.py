@@ -36,7 +36,7 @@ def _as_pair(build: Builder, node: Node, pairs: dict[Any, Pair]) -> Pair | None:
     return None
 
 
-def lower_complex(graph: Graph) -> None:
+def lower_complex(graph: Graph, context: object = None) -> int:
     """Complex values that reach any other op stay as they are."""
     build = Builder(graph)
     pairs: dict[Any, Pair] = {}
@@ -48,3 +48,4 @@ def lower_complex(graph: Graph) -> None:
             elif (pair := _as_pair(build, node, pairs)) is not None:
                 pairs[node] = pair
     prune(graph)
+    return len(pairs)

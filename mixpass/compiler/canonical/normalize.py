@@ -1,4 +1,4 @@
-"""Gives each operation one spelling, and makes the graph independent of strides, so that matchers stay small."""
+"""Gives each operation one form, and makes the graph independent of strides, so that matchers stay small."""
 
 import itertools
 import operator
@@ -40,7 +40,7 @@ def _fills_by_mask(named: dict[str, Any]) -> bool:
     return by_mask and not named["accumulate"] and not value(named["values"]).ndim
 
 
-def _respell(build: Builder, node: Node) -> Node | None:
+def _canonicalize(build: Builder, node: Node) -> Node | None:
     kind, fake = op(node), value(node)
     if kind is operator.getitem:
         return _part_of_split(build, operand(node), operand(node, 1), node) if op(operand(node)) in SPLITS else None
@@ -107,16 +107,18 @@ def _replace_size(old: Node, new: Node | int) -> None:
         user.args, user.kwargs = torch.fx.map_arg((user.args, user.kwargs), lambda arg: new if arg is old else arg)
 
 
-def normalize(graph: Graph) -> None:
+def normalize(graph: Graph, context: object = None) -> int:
     mark_varying(graph)
-    build = Builder(graph)
+    build, matches = Builder(graph), 0
     for node in [node for node in graph.nodes if node.op == "call_function"]:
         if is_plain_size(node):
             _replace_size(node, build.size(size(node)))
         elif not is_size(node):
             with build.before(node):
-                respelled = _respell(build, node)
-            if respelled is not None:
-                replace(node, respelled)
+                canonical = _canonicalize(build, node)
+            if canonical is not None:
+                replace(node, canonical)
+                matches += 1
     prune(graph)
     mark_varying(graph)
+    return matches

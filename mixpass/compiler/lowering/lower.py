@@ -1,4 +1,4 @@
-"""Compiles the pieces with Inductor, once for all lengths."""
+"""Compiles the subgraphs with Inductor, once for all lengths."""
 
 import copy
 import functools
@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch import config as functorch_config
-from torch._subclasses import FakeTensorMode
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
+from mixpass import torch_private
 from mixpass.compiler.lowering.native_calls import call_natively
-from mixpass.compiler.lowering.partition import Operand, Piece
+from mixpass.compiler.lowering.partition import Operand, Subgraph
 from mixpass.errors import ConfigError
 
 INDUCTOR_OPTIONS = {"cpp.dynamic_threads": True, "cpu_backend": "cpp", "cpp_wrapper": False}
@@ -29,10 +28,10 @@ def _example(operand: Operand, length: Any) -> Tensor:
 
 
 @dataclass(frozen=True)
-class CpuPiece:
+class CpuSubgraph:
     """Inductor's own code, without AOTAutograd's wrappers.
 
-    Those handle gradients, writes to inputs and sizes that are passed as numbers. A piece has none of these.
+    Those handle gradients, writes to inputs and sizes that are passed as numbers. A subgraph has none of these.
     """
 
     call: Any
@@ -40,7 +39,7 @@ class CpuPiece:
     def __call__(self, *operands: Tensor) -> Any:
         return self.call(list(operands))
 
-    def launching_through(self, launch: Callable[..., None]) -> "CpuPiece":
+    def launching_through(self, launch: Callable[..., None]) -> "CpuSubgraph":
         """A copy that calls `launch(kernel, *arguments)` in place of each of its C++ kernels."""
         code = getattr(self.call, "__func__", self.call)
         names = {
@@ -48,55 +47,54 @@ class CpuPiece:
             for name, item in code.__globals__.items()
         }
         copied = FunctionType(code.__code__, names)
-        return CpuPiece(copied if code is self.call else MethodType(copied, self.call.__self__))
+        return CpuSubgraph(copied if code is self.call else MethodType(copied, self.call.__self__))
 
 
 def _inductor(module: GraphModule, examples: list[Tensor]) -> Callable[..., Any]:
-    from torch._inductor.compile_fx import compile_fx, compile_fx_inner  # slow to import
 
     if any(not example.is_cpu for example in examples):
-        return torch._inductor.compile(module, examples, INDUCTOR_OPTIONS)  # type: ignore[arg-type]
+        return torch_private.compile(module, examples, INDUCTOR_OPTIONS)
     inner: list[Any] = []
 
     def keep(*args: Any, **kwargs: Any) -> Any:
-        inner.append(compile_fx_inner(*args, **kwargs))
+        inner.append(torch_private.compile_fx_inner(*args, **kwargs))
         return inner[0]
 
-    with functorch_config.patch(enable_autograd_cache=False):  # A hit there would skip `keep`.
-        compile_fx(module, examples, keep, INDUCTOR_OPTIONS)
-    # Inductor compiles nothing for a piece that only returns its inputs.
-    return CpuPiece(inner[0].current_callable) if inner and hasattr(inner[0], "current_callable") else module.forward
+    with torch_private.config.patch(enable_autograd_cache=False):  # A hit there would skip `keep`.
+        torch_private.compile_fx(module, examples, keep, INDUCTOR_OPTIONS)
+    # Inductor compiles nothing for a subgraph that only returns its inputs.
+    return CpuSubgraph(inner[0].current_callable) if inner and hasattr(inner[0], "current_callable") else module.forward
 
 
 @functools.cache
-def compile_piece(piece: Piece, most_tokens: int) -> Callable[..., Any]:
+def compile_subgraph(subgraph: Subgraph, most_tokens: int) -> Callable[..., Any]:
     """The result checks no guard.
 
     Inductor assumes bounds on the length to pick index types and summation orders, and takes them from the example.
     The example is therefore the longest step there can be, which makes every upper bound hold for all steps.
     """
-    mode = FakeTensorMode(shape_env=ShapeEnv())
+    mode = torch_private.FakeTensorMode(shape_env=ShapeEnv())
     dynamic: Any = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.DYNAMIC])
     length = mode.from_tensor(torch.empty(most_tokens, device="meta"), symbolic_context=dynamic).shape[0]
     with mode:
-        examples = [_example(operand, length) for operand in piece.operands]
+        examples = [_example(operand, length) for operand in subgraph.operands]
     try:
         with torch.no_grad():
-            compiled = _inductor(call_natively(copy.deepcopy(piece.module)), examples)
+            compiled = _inductor(call_natively(copy.deepcopy(subgraph.module)), examples)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise ConfigError(f'Inductor failed ({cause}); compiler="eager" runs the rewritten graph without it') from error
-    if length.node.expr.is_number:  # type: ignore[attr-defined]
+    if length.node.expr.is_number:
         raise ConfigError('Inductor specialised on the number of tokens; compiler="eager" runs the graph without it')
     return compiled
 
 
-def lower(pieces: list[Piece], compiler: str, most_tokens: int) -> list[Callable[..., Any]]:
-    """The few ops before and after the layers run once a step, and would cost seconds to save microseconds."""
-    has_layers = any(piece.in_layer for piece in pieces)
+def lower(subgraphs: list[Subgraph], compiler: str, most_tokens: int) -> list[Callable[..., Any]]:
+    """Leaves the few ops outside the layers uncompiled: compiling them would take seconds and save microseconds."""
+    has_layers = any(subgraph.in_layer for subgraph in subgraphs)
     return [
-        compile_piece(piece, most_tokens)
-        if compiler == "inductor" and (piece.in_layer or not has_layers)
-        else piece.module.forward
-        for piece in pieces
+        compile_subgraph(subgraph, most_tokens)
+        if compiler == "inductor" and (subgraph.in_layer or not has_layers)
+        else subgraph.module.forward
+        for subgraph in subgraphs
     ]

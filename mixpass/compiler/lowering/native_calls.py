@@ -1,4 +1,4 @@
-"""Points a compiled piece's products straight at the C++ kernels, past the Python that picks a backend.
+"""Points a compiled subgraph's products straight at the C++ kernels, past the Python that picks a backend.
 
 Between two products a CPU's caches hold little but weights, so each line of Python there costs several times as much
 as it would in a loop.

@@ -1,6 +1,6 @@
-"""Cuts the graph at its layers and at the ops that see the whole step, into pieces that like layers share.
+"""Cuts the graph at its layers and at the ops that see the whole step, into subgraphs that identical layers share.
 
-A piece is token-wise and has one symbolic size, so one compiled version serves every step. The ops between pieces
+A subgraph is token-wise and has one symbolic size, so one compiled version serves every step. The ops between subgraphs
 run as they are: the cache never enters a compiled graph, and the mix of a step is no compile-time matter.
 """
 
@@ -17,8 +17,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from mixpass import ops
 from mixpass.compiler.lowering.place import relocate, to_device
-from mixpass.compiler.passes.trim_logits import keep_rows, with_embeddings
-from mixpass.ops import sparse
+from mixpass.compiler.step_ops import sees_whole_step
 from mixpass.patterns.graph import (
     COLLECTIVES,
     ancestors,
@@ -34,28 +33,15 @@ from mixpass.patterns.graph import (
     varies,
 )
 
-BETWEEN_PIECES = {
-    ops.split_attention,
-    sparse.select_keys,
-    sparse.group_tokens,
-    operator.call,
-    with_embeddings,
-    keep_rows,
-}
-
-
-def runs_between_pieces(node: Node) -> bool:
-    return node.target in BETWEEN_PIECES
-
 
 def _outside(node: Node) -> bool:
     source = operand(node) if op(node) is operator.getitem else node
-    return runs_between_pieces(source) or op(source) in COLLECTIVES
+    return sees_whole_step(source) or op(source) in COLLECTIVES
 
 
 @dataclass(frozen=True)
 class Operand:
-    """An input of a piece. Along `token_dim` it has `shape[token_dim]` entries for each token, and it is contiguous."""
+    """A contiguous input of a subgraph. Along `token_dim` it has `shape[token_dim]` entries for each token."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -65,7 +51,7 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Piece:
+class Subgraph:
     code: str
     operands: tuple[Operand, ...]
     in_layer: bool
@@ -74,7 +60,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class Partition:
-    """`main(step, weights, derived, caches, pieces, calls, modules)` runs a step; `derive` gives `derived`.
+    """`main(step, weights, derived, caches, subgraphs, calls, modules)` runs a step; `derive` gives `derived`.
 
     `derive(weights, dequantize)` calls its second argument in place of `ops.dequantize`.
     `main` calls each offloaded entry of `weights` to read it, and holds at most `most_loaded` bytes of them at once.
@@ -82,7 +68,7 @@ class Partition:
 
     main: GraphModule
     derive: GraphModule
-    pieces: list[Piece]
+    subgraphs: list[Subgraph]
     most_loaded: dict[torch.device, int] = field(default_factory=dict)
 
 
@@ -99,13 +85,13 @@ def _operand(node: Node) -> Operand:
 
 
 def _copy(graph: Graph, node: Node, lookup: Callable[[Node], Any]) -> Node:
-    """A copy with a name of its own, so that the code of like layers is equal."""
+    """A copy with a name of its own, so that the code of identical layers is equal."""
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lookup)
     return graph.call_function(node.target, args, kwargs)  # type: ignore[arg-type]
 
 
 def _cut(members: list[Node], results: list[Node], positions: Node) -> tuple[Graph, list[Node]]:
-    """What depends on weights and sizes alone is computed again in each piece that needs it, unless it is hoisted."""
+    """What depends on weights and sizes alone is recomputed in each subgraph that needs it, unless it is hoisted."""
     own = set(members)
 
     def given(node: Node) -> bool:
@@ -153,7 +139,7 @@ class _Assembler:
     def __init__(self, graph: Graph, positions: Node) -> None:
         self.positions = positions
         self.main, self.derive = Graph(), Graph()
-        names = ("step", "weights", "derived", "caches", "pieces", "calls", "modules")
+        names = ("step", "weights", "derived", "caches", "subgraphs", "calls", "modules")
         self.roots = {name: self.main.placeholder(name) for name in names}
         self.weights = self.derive.placeholder("weights")
         self.dequantize = self.derive.placeholder("dequantize", default_value=None)
@@ -166,7 +152,7 @@ class _Assembler:
         self.loaded: Copies = {}  # from this layer's offloaded weights: `main` frees each value after its last use
         self.most_loaded: dict[torch.device, int] = {}
         self.exported: list[Node] = []
-        self.pieces: list[Piece] = []
+        self.subgraphs: list[Subgraph] = []
         self.numbers: dict[Hashable, int] = {}
 
     def enter(self, node: Node) -> None:
@@ -217,7 +203,7 @@ class _Assembler:
         elif root and not (root == "weights" and (self.spread or node.meta.get("offloaded"))):
             self.known[key] = self._entry(root, name)
         elif any(map(dynamic_dims, sources := ancestors([node]))):
-            self.add_piece([node], [node])
+            self.add_subgraph([node], [node])
         elif any(source.meta.get("offloaded") for source in sources):
             return self._load(node)
         else:
@@ -225,24 +211,24 @@ class _Assembler:
             self.known[key] = self._entry("derived", len(self.exported) - 1)
         return self.known[key]
 
-    def add_piece(self, members: list[Node], results: list[Node]) -> None:
+    def add_subgraph(self, members: list[Node], results: list[Node]) -> None:
         graph, sources = _cut(members, results, self.positions)
         operands, in_layer = tuple(map(_operand, sources)), bool(members[0].meta.get("layer"))
         if self.device != self.first_device:
             operands = _relocated(graph, operands, self.first_device, self.device)
-        # Generating code costs more than all the rest, so like layers are told by their nodes.
+        # Generating code is the slowest part, so equal subgraphs are recognised by their nodes.
         key = tuple((node.target, repr(node.args), repr(node.kwargs)) for node in graph.nodes), operands, in_layer
-        if self.numbers.setdefault(key, len(self.pieces)) == len(self.pieces):
+        if self.numbers.setdefault(key, len(self.subgraphs)) == len(self.subgraphs):
             module = GraphModule({}, graph)
-            self.pieces.append(Piece(module.code, operands, in_layer, module))
-        function = self._entry("pieces", self.numbers[key])
+            self.subgraphs.append(Subgraph(module.code, operands, in_layer, module))
+        function = self._entry("subgraphs", self.numbers[key])
         call = self.main.call_function(operator.call, (function, *map(self.lookup, sources)))
         for index, result in enumerate(results):
             self.define(result, self.main.call_function(operator.getitem, (call, index)))
 
 
 def _segment(node: Node) -> tuple[Any, ...]:
-    """Equal for neighbours that share a piece: of one layer and device, with rows for the same tokens or groups."""
+    """Equal for neighbours that share a subgraph: of one layer and device, with rows for the same tokens or groups."""
     place = node.meta.get("layer"), node.meta.get("device")
     if _outside(node):
         return True, place
@@ -263,9 +249,9 @@ def partition(graph: Graph, positions: Node) -> Partition:
         else:
             own = set(members)
             results = [node for node in members if isinstance(value(node), Tensor) and not own.issuperset(node.users)]
-            assembler.add_piece(members, results)
+            assembler.add_subgraph(members, results)
     assembler.enter(graph.output_node())
     assembler.main.output(torch.fx.map_arg(graph.output_node().args[0], assembler.lookup))
     assembler.derive.output(assembler.exported)
     main, derive = GraphModule({}, assembler.main), GraphModule({}, assembler.derive)
-    return Partition(main, derive, assembler.pieces, assembler.most_loaded)
+    return Partition(main, derive, assembler.subgraphs, assembler.most_loaded)

@@ -1,44 +1,15 @@
-"""A model on several devices, or with offloaded weights, is traced as if it were all on one, and placed afterwards.
-
-The matchers then meet no copy between devices, and like layers stay alike wherever they are.
-"""
+"""Gives each op and each cache of a graph, which was traced on one device, the device of its module."""
 
 import dataclasses
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch._subclasses import FakeTensor, FakeTensorMode
+from torch import Tensor
 from torch.fx import Graph, Node
-from torch.utils import _pytree as pytree
 
 from mixpass.compiler.builder import add_input
-from mixpass.hf.placement import Placement
-from mixpass.hf.rope import depends_on_length
-from mixpass.ops.cache import CacheSpec
-
-
-def use_stand_ins(model: nn.Module, main: torch.device, mode: FakeTensorMode) -> None:
-    """Gives a borrowed model fake weights on one device."""
-    made: dict[Tensor, Tensor] = {}
-
-    def stand_in(tensor: Tensor) -> Tensor:
-        if tensor not in made:
-            with mode:
-                fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=main)
-                made[tensor] = nn.Parameter(fake, requires_grad=False) if isinstance(tensor, nn.Parameter) else fake
-            vars(made[tensor])["stands_in"] = True
-        return made[tensor]
-
-    for module in model.modules():
-        if not depends_on_length(module):  # it is not traced, but run
-            for held in ("_parameters", "_buffers"):
-                vars(module)[held] = pytree.tree_map_only(Tensor, stand_in, dict(vars(module)[held]))
-
-
-def is_stored(tensor: Tensor) -> bool:
-    """Whether a tensor in a trace outlives it."""
-    return not isinstance(tensor, FakeTensor) or "stands_in" in vars(tensor)
+from mixpass.compiler.context import Context
+from mixpass.torch_private import pytree
 
 
 def to_device(tree: Any, device: torch.device) -> Any:
@@ -53,11 +24,12 @@ def relocate(node: Node, main: torch.device, device: torch.device) -> Node:
     return node
 
 
-def place(graph: Graph, placement: Placement, weights: list[str | Tensor], caches: list[CacheSpec]) -> list[CacheSpec]:
-    """Notes each op's device and which weights are offloaded, and returns the caches with their devices.
+def place(graph: Graph, context: Context) -> int:
+    """Notes each op's device and which weights are offloaded, and lists the caches with their devices.
 
     Layers on two devices that share a cache get one each. That is right because each op writes what it then reads.
     """
+    placement, weights, caches = context.placement, context.captured.weights, list(context.paging.caches.values())
     placed: dict[tuple[int, torch.device], int] = {}
     for node in graph.nodes:
         kind, key = node.meta.get("source", (None, None))
@@ -73,7 +45,8 @@ def place(graph: Graph, placement: Placement, weights: list[str | Tensor], cache
             own = placed.setdefault((number, user.meta["device"]), len(placed))
             user.replace_input_with(node, add_input(graph, f"cache_{own}", ("caches", own)))
         graph.erase_node(node)
-    return [dataclasses.replace(caches[number], device=device) for number, device in placed]
+    context.caches = [dataclasses.replace(caches[number], device=device) for number, device in placed]
+    return len(placed)
 
 
 def _is_cache(node: Node) -> bool:

@@ -2,18 +2,33 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import sympy
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from mixpass import ops
-from mixpass.compiler.builder import Builder
-from mixpass.patterns.attention import AttentionMatch, Column, Product
+from mixpass.compiler.builder import Builder, prune
+from mixpass.compiler.context import Context
+from mixpass.compiler.report import Report
+from mixpass.patterns.attention import AttentionMatch, Column, Product, match_attention
 from mixpass.patterns.evaluate import Path
-from mixpass.patterns.graph import MOVES, Refusal, aten, is_float_cast, numel, op, operand, shape, value, varies
+from mixpass.patterns.graph import (
+    MOVES,
+    Refusal,
+    aten,
+    dynamic_dims,
+    is_float_cast,
+    numel,
+    op,
+    operand,
+    scope,
+    shape,
+    value,
+    varies,
+)
 from mixpass.patterns.latent import PROJECTIONS
 from mixpass.patterns.scores import MaskTerm
 
@@ -199,5 +214,28 @@ def fuse_attention(build: Builder, match: AttentionMatch) -> Node:
         fusion = _Fusion(build, match)
         fused, value_bias = fusion.emit()
         match.output.node.replace_all_uses_with(result := fusion.finish(fused, value_bias))
+    fused.meta["scope"] = match.softmax.meta.get("scope")
     _skip_round_trip(build, result)
     return fused
+
+
+def fuse_softmaxes(build: Builder, softmaxes: Iterable[Node], report: Report) -> list[Node]:
+    """Fuses the attention around each softmax, or reports why it cannot. Returns the ops' nodes."""
+    fused = []
+    for softmax in softmaxes:
+        try:
+            if isinstance(match := match_attention(softmax), Refusal):
+                raise match
+            fused.append(fuse_attention(build, match))
+        except Refusal as refusal:
+            report.refuse(scope(softmax), refusal.reason)
+    return fused
+
+
+def fuse_latent_attention(graph: Graph, context: Context) -> int:
+    softmaxes = graph.find_nodes(op="call_function", target=aten._softmax.default)
+    if not (over_tokens := [softmax for softmax in softmaxes if len(dynamic_dims(softmax)) > 1]):
+        context.report.refuse("the model's forward", "it has no softmax attention over its tokens")
+    fused = fuse_softmaxes(context.paging.build, over_tokens, context.report)
+    prune(graph)
+    return len(fused)

@@ -16,7 +16,7 @@ def _input(linear: Node) -> tuple[object, ...]:
     return operand(x) if op(x) is aten.reshape else x, shape(x), linear.meta.get("layer")
 
 
-def fuse_linears(graph: Graph) -> None:
+def fuse_linears(graph: Graph, context: object = None) -> int:
     groups: dict[tuple[object, ...], list[Node]] = defaultdict(list)
     for node in graph.find_nodes(op="call_function", target=ops.dense_matmul):
         # A computed weight should not be alive sooner than it is now.
@@ -33,3 +33,4 @@ def fuse_linears(graph: Graph) -> None:
         for node, result in zip(members, results, strict=True):
             replace(next(iter(node.users)), result)
     prune(graph)
+    return sum(len(group) > 1 for group in groups.values())

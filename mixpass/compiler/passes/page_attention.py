@@ -1,23 +1,28 @@
 """Turns each stateless attention op into the boundary-split op: its cache and the step's plan become graph inputs."""
 
-from typing import NamedTuple
+import itertools
+from typing import Any, NamedTuple
 
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from mixpass import ops
+from mixpass.compiler.builder import prune
+from mixpass.compiler.context import Context
 from mixpass.compiler.paging import Paging
 from mixpass.compiler.passes.page_indexer import page_indexer
+from mixpass.compiler.report import Finding
 from mixpass.ops.addressing import Space
+from mixpass.ops.attention import Activations, AttentionSettings, AttentionWeights, PagedCaches
 from mixpass.ops.cache import CacheSpec
 from mixpass.ops.plan import AttentionKind
-from mixpass.patterns.graph import Refusal, Size, arguments, aten, op, operand, shape, value, varies
+from mixpass.patterns.graph import Refusal, Size, arguments, aten, op, operand, scope, shape, value, varies
 from mixpass.patterns.mask import causal_window
 from mixpass.patterns.selection import match_selection, shows_complete_groups
 from mixpass.patterns.trials import ratio_of
 
 
 class Selected(NamedTuple):
-    indices: Node | None = None
+    indices: Any = None  # a node, if keys are selected
     top_k: int = 0
 
 
@@ -51,8 +56,9 @@ def _compressed(node: Node, paging: Paging) -> tuple[Node, Node, Node, Node, int
     return keys[0], keys[1], masks[0], masks[1], ratio
 
 
-def page_attention(node: Node, paging: Paging) -> AttentionKind:
-    named, build = arguments(node), paging.build
+def _page(node: Node, paging: Paging) -> AttentionKind:
+    named = arguments(node)
+    build: Any = paging.build  # Its nodes stand in for the tensors that the op's arguments declare.
     batch, queries, heads, width = shape(named["query"])
     if (batch, queries) != (1, paging.length):
         raise Refusal(node, "its queries are not the tokens of one sequence, one each")
@@ -79,16 +85,30 @@ def page_attention(node: Node, paging: Paging) -> AttentionKind:
         dtype = value(latent).dtype
         query, latent = build.reshape(named["query"], queries, heads, width), build.reshape(latent, queries, rank)
         rope = build.reshape(named["rope"], queries, rope_width) if rope_width else None
-        cache = paging.cache((latent, rope), CacheSpec(rank, rope_width, dtype, Space(window), tail))
-        entry_cache = None
+        cache: Any = paging.cache((latent, rope), CacheSpec(rank, rope_width, dtype, Space(window), tail))
+        entry_cache: Any = None
         if entries is not None:
             entries = build.reshape(entries, shape(entries)[-2], rank)
             entry_cache = paging.cache(entries, CacheSpec(rank, 0, dtype, Space(ratio=ratio), tail))
-        step = query, latent, rope, entries, selected.indices
-        weights = named["key_up"], named["value_up"], named["sinks"]
-        settings = named["scale"], window, selected.top_k, tail
-        out = build(
-            ops.split_attention, *step, *weights, *settings, cache, entry_cache, *paging.plan(kind), paging.backend
+        plan: Any = paging.plan(kind)
+        groups = (
+            Activations(query, latent, rope, entries, selected.indices),
+            AttentionWeights(named["key_up"], named["value_up"], named["sinks"]),
+            AttentionSettings(named["scale"], window, selected.top_k, tail),
+            PagedCaches(cache, entry_cache, *plan),
         )
+        out = build(ops.split_attention, *itertools.chain(*groups), paging.backend)
         node.replace_all_uses_with(build.reshape(out, *shape(node)))
     return kind
+
+
+def page_attention(graph: Graph, context: Context) -> int:
+    report, nodes = context.report, sorted(graph.find_nodes(op="call_function", target=ops.latent_attention))
+    for node in nodes:
+        try:
+            report.findings.append(Finding(scope(node), _page(node, context.paging)))
+        except Refusal as refusal:
+            report.refuse(scope(node), refusal.reason)
+    report.findings.sort(key=lambda finding: [int(part) for part in finding.path.split(".") if part.isdecimal()])
+    prune(graph)
+    return sum(finding.kind is not None for finding in report.findings)

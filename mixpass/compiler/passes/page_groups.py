@@ -4,9 +4,10 @@ What the model then computes from the groups stays in the graph, with a row for 
 """
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from mixpass.compiler.builder import add_input, prune
+from mixpass.compiler.context import Context
 from mixpass.compiler.paging import Paging, group_numbers_name
 from mixpass.ops import sparse
 from mixpass.ops.addressing import Space
@@ -28,11 +29,14 @@ def _page(match: GroupingMatch, paging: Paging) -> Node:
     return build(sparse.group_tokens, tokens, paging.cache(tokens, spec), tensors, example=groups[0])
 
 
-def page_groups(paging: Paging) -> None:
+def page_groups(graph: Graph, context: Context) -> int:
     """Any other scatter over the tokens is left for the token-wise proof to refuse."""
-    for scatter in paging.graph.find_nodes(op="call_function", target=aten.scatter_add.default):
+    paging, matches = context.paging, 0
+    for scatter in graph.find_nodes(op="call_function", target=aten.scatter_add.default):
         for match in match_groupings(scatter, paging.trials):
             with paging.build.before(match.groups):
                 groups = match.tokens if match.span == 1 else _page(match, paging)
                 match.groups.replace_all_uses_with(paging.build.reshape(groups, *shape(match.groups)))
-    prune(paging.graph)
+            matches += 1
+    prune(graph)
+    return matches

@@ -1,11 +1,10 @@
 """Makes the tokens' positions an input. The traced forward counts them from 0; in a packed step it cannot."""
 
-from collections.abc import Sequence
-
 import torch
 from torch.fx import Graph, Node
 
 from mixpass.compiler.builder import Builder, mark_varying, replace
+from mixpass.compiler.context import Context
 from mixpass.patterns.elements import counting
 from mixpass.patterns.graph import arguments, aten, dynamic_dims, op, operand, shape, value, varies
 
@@ -24,9 +23,9 @@ def _from_counter(build: Builder, node: Node, counter: Node) -> Node | None:
     return None
 
 
-def feed_positions(graph: Graph, counters: Sequence[Node]) -> None:
-    """`counters` are the inputs that number the step's tokens, and its groups of each size."""
-    build = Builder(graph)
+def feed_positions(graph: Graph, context: Context) -> int:
+    counters = [context.positions, *context.paging.counters]  # They number the tokens, and the groups of each size.
+    build, matches = Builder(graph), 0
     for node in reversed(list(graph.nodes)):
         if node.op != "call_function":
             continue
@@ -37,4 +36,6 @@ def feed_positions(graph: Graph, counters: Sequence[Node]) -> None:
                 fed = next(filter(None, (_from_counter(build, node, counter) for counter in counters)), None)
             if fed is not None:
                 replace(node, fed)
+                matches += 1
     mark_varying(graph)
+    return matches

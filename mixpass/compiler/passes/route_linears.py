@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 
 from mixpass import ops
 from mixpass.compiler.builder import Builder, prune, replace
-from mixpass.compiler.report import Report
+from mixpass.compiler.context import Context
 from mixpass.kernels.interface import KERNEL_DTYPES
 from mixpass.kernels.weights import PLAIN
 from mixpass.patterns.graph import aten, operand, scope, shape, value
@@ -39,12 +39,12 @@ def _dense(build: Builder, match: LinearMatch, backend: str, result: Any) -> Nod
     return build(operator.getitem, results, 0, example=result)
 
 
-def route_linears(graph: Graph, backend: str, report: Report | None = None) -> None:
+def route_linears(graph: Graph, context: Context) -> int:
     """Experts are traced as a gather of one weight for each row, and a packed weight as its plain form.
 
     Neither should run as it stands. What is left of them goes into the report.
     """
-    build, report = Builder(graph), report or Report()
+    build, backend, report = Builder(graph), context.backend, context.report
     for node in list(graph.nodes):
         with build.before(node):
             if experts := match_experts(node):
@@ -64,3 +64,4 @@ def route_linears(graph: Graph, backend: str, report: Report | None = None) -> N
             f"its experts do not match the routed op, since {getattr(reader, '__name__', 'another op')} reads their "
             f"gathered weights where a batched matmul should. Each step copies {size:,.3g} MB for every routed token"
         )
+    return sum(node.target in (ops.dense_matmul, ops.routed_matmul) for node in graph.nodes)

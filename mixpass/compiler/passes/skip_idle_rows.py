@@ -6,14 +6,16 @@ would do the whole model's arithmetic.
 
 from torch.fx import Graph
 
-from mixpass.ops import routed_linear_unless as routed_linear_unless
+from mixpass.compiler.context import Context
 from mixpass.ops import routed_matmul
 from mixpass.patterns.idle_rows import match_idle_rows
 
 IDLE_ARGUMENT = 5
 
 
-def skip_idle_rows(graph: Graph) -> None:
-    nodes = graph.find_nodes(op="call_function", target=routed_matmul)
-    for node, idle in [(node, match_idle_rows(node, {routed_matmul})) for node in nodes]:
+def skip_idle_rows(graph: Graph, context: Context) -> int:
+    nodes = graph.find_nodes(op="call_function", target=routed_matmul) if context.collectives else []
+    matches = {node: idle for node in nodes if (idle := match_idle_rows(node, {routed_matmul}))}
+    for node, idle in matches.items():
         node.update_arg(IDLE_ARGUMENT, idle)
+    return len(matches)

@@ -10,29 +10,26 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, nn
-from torch._dispatch.python import enable_python_dispatcher
-from torch._export.utils import _compiling_state_context
-from torch._subclasses import FakeTensorMode
-from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
+from mixpass import torch_private
 from mixpass.compiler import markers
 from mixpass.compiler.builder import add_input, replace
-from mixpass.compiler.lowering.place import is_stored, use_stand_ins
 from mixpass.compiler.trace.collectives import FunctionalCollectives, sharding_unguarded
-from mixpass.compiler.trace.copy_layers import TracedLayer, stamp_layer
+from mixpass.compiler.trace.copy_layers import TracedLayer, copy_layer
 from mixpass.compiler.trace.host_calls import HostCall, install_host_calls
-from mixpass.compiler.trace.identical_layers import Survey, find_layers, tensors_in
+from mixpass.compiler.trace.identical_layers import ShapeOnlyTrace, find_layers, tensors_in
 from mixpass.compiler.trace.out_of_place import out_of_place
+from mixpass.compiler.trace.stand_ins import is_stored, use_stand_ins
 from mixpass.hf.adapters import use_traceable_adapters
 from mixpass.hf.model import borrowed, context_length, named_tensors, use_traceable_code
 from mixpass.hf.placement import Placement, drop_moving_hooks, local_part, placement_of
 from mixpass.patterns.graph import aten, op
+from mixpass.torch_private import pytree
 
 LONG = 1 << 17
 
@@ -53,6 +50,7 @@ class Capture:
     longest: int
     weights: list[str | Tensor]  # a path in the model, or a tensor that has none
     calls: list[HostCall]
+    copied_layers: int = 0  # identical to an earlier one, and so not traced
 
 
 def _polar(magnitude: Tensor, angle: Tensor) -> Tensor:
@@ -105,7 +103,7 @@ class _Scopes:
 class _Weights:
     """Makes each tensor that the forward reads an input, so that it is read live."""
 
-    def __init__(self, graph: Graph, traced: dict[str, Tensor], mode: FakeTensorMode) -> None:
+    def __init__(self, graph: Graph, traced: dict[str, Tensor], mode: torch_private.FakeTensorMode) -> None:
         self.graph, self.mode = graph, mode
         self.paths = {id(local_part(tensor)): path for path, tensor in reversed(traced.items())}
         self.inputs: dict[int, Node] = {}
@@ -131,8 +129,8 @@ class _Weights:
 class _LayerReuse:
     """Runs the first layer of each kind between two markers, and puts one marker in place of each of the others."""
 
-    def __init__(self, survey: Survey) -> None:
-        self.calls, self.originals = survey.calls, survey.originals()
+    def __init__(self, shape_trace: ShapeOnlyTrace) -> None:
+        self.calls, self.originals = shape_trace.calls, shape_trace.originals()
         self.markers: list[list[Node]] = []
         self.results: dict[int, Any] = {}
 
@@ -160,19 +158,19 @@ class _LayerReuse:
         results = iter(self._mark(operands, tensors_in(like)))
         return pytree.tree_map_only(Tensor, lambda _: next(results), like)
 
-    def stamp(self, graph: Graph, weights: _Weights) -> None:
+    def fill_in(self, graph: Graph, weights: _Weights) -> None:
         """The weights of a skipped layer bypass the tracer, which searches the whole model for each one."""
         for index, first in enumerate(self.originals):
             if first != index:
                 original = TracedLayer(self.calls[first].path, *self.markers[first])
                 call = self.calls[index]
-                stamp_layer(graph, self.markers[index][0], call.path, original, list(map(weights.input, call.weights)))
+                copy_layer(graph, self.markers[index][0], call.path, original, list(map(weights.input, call.weights)))
 
 
 @contextmanager
 def _quiet_fakes() -> Iterator[None]:
     """Fake tensors log a traceback for each error that they raise, and the error is reported anyway."""
-    logger = logging.getLogger(FakeTensorMode.__module__)
+    logger = logging.getLogger(torch_private.FakeTensorMode.__module__)
     was_disabled, logger.disabled = logger.disabled, True
     try:
         yield
@@ -182,12 +180,12 @@ def _quiet_fakes() -> Iterator[None]:
 
 @contextmanager
 def _instrumented(
-    model: Any, placement: Placement, mode: FakeTensorMode, scopes: _Scopes, run_layer: LayerRunner
+    model: Any, placement: Placement, mode: torch_private.FakeTensorMode, scopes: _Scopes, run_layer: LayerRunner
 ) -> Iterator[list[HostCall]]:
     with (
         borrowed(model, True),
         torch.no_grad(),
-        _compiling_state_context(),
+        torch_private.compiling_state_context(),
         sdpa_kernel(SDPBackend.MATH),
         _quiet_fakes(),
     ):
@@ -253,23 +251,25 @@ def _capture(model: Any, placement: Placement, longest: int) -> Capture:
         with FunctionalCollectives():
             return model(input_ids=input_ids, use_cache=False, return_dict=True).logits
 
-    survey, fixed = Survey(), FakeTensorMode(allow_non_fake_inputs=True)
-    with _instrumented(model, placement, fixed, _Scopes(ShapeEnv()), survey.layer):
-        surveyed = named_tensors(model)
+    shape_trace, fixed = ShapeOnlyTrace(), torch_private.FakeTensorMode(allow_non_fake_inputs=True)
+    with _instrumented(model, placement, fixed, _Scopes(ShapeEnv()), shape_trace.layer):
+        first_seen = named_tensors(model)
         fake = fixed.from_tensor(example)
-        with survey, _NoPeeking():
+        with shape_trace, _NoPeeking():
             logits(fake)
 
-    shape_env, reuse = _RecordingShapeEnv(), _LayerReuse(survey)
+    shape_env, reuse = _RecordingShapeEnv(), _LayerReuse(shape_trace)
     scopes = _Scopes(shape_env)
-    mode = FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True, static_shapes=True)
+    mode = torch_private.FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True, static_shapes=True)
     dynamic: Any = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.STATIC, DimDynamic.DYNAMIC])
     input_ids = mode.from_tensor(example, static_shapes=False, symbolic_context=dynamic)
-    length = input_ids.shape[1].node.expr  # type: ignore[attr-defined]
-    with _instrumented(model, placement, mode, scopes, reuse.layer) as calls, enable_python_dispatcher():
+    length = input_ids.shape[1].node.expr
+    with _instrumented(model, placement, mode, scopes, reuse.layer) as calls, torch_private.enable_python_dispatcher():
         traced = named_tensors(model)
-        survey.exchange({id(surveyed[path]): tensor for path, tensor in traced.items() if tensor is not surveyed[path]})
-        functional = dispatch_functionalize(logits, FunctionalTensorMode())
+        shape_trace.exchange(
+            {id(first_seen[path]): tensor for path, tensor in traced.items() if tensor is not first_seen[path]}
+        )
+        functional = torch_private.dispatch_functionalize(logits, torch_private.FunctionalTensorMode())
         module = make_fx(functional, decomposition_table={aten.polar.default: _polar})(input_ids)
 
     graph = module.graph
@@ -284,6 +284,7 @@ def _capture(model: Any, placement: Placement, longest: int) -> Capture:
         schema = getattr(node.target, "_schema", None)
         if schema and schema.is_mutable:
             raise CaptureError(node.meta["scope"], "its forward changes a tensor that outlives the call")
-    reuse.stamp(graph, weights)
+    reuse.fill_in(graph, weights)
     _show_buffers(graph, weights.sources, model, placement)
-    return Capture(graph, length, scopes.guards, example.shape[1], weights.sources, calls)
+    copied = len(reuse.originals) - len(set(reuse.originals))
+    return Capture(graph, length, scopes.guards, example.shape[1], weights.sources, calls, copied)

@@ -1,25 +1,21 @@
-"""The collectives of a sharded model: how they enter its trace, and what must hold of them."""
+"""How a sharded model's collectives enter its trace."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import _functional_collectives as functional
-from torch.distributed.distributed_c10d import _resolve_process_group
-from torch.fx import Graph, Node
 from torch.overrides import TorchFunctionMode
 
-from mixpass.patterns.graph import COLLECTIVES, Refusal, arguments, op, op_name, shape, value, varies
+from mixpass import torch_private
 
 
 def _all_reduce(tensor: Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False) -> None:
     if async_op:
         raise RuntimeError("it starts an all_reduce that it waits for later")
-    name = functional.REDUCE_OP_TO_STR[op]
+    name = torch_private.REDUCE_OP_TO_STR[op]
     reduced = torch.ops._c10d_functional.all_reduce(tensor, name, (group or dist.group.WORLD).group_name)  # type: ignore[union-attr]
     tensor.copy_(torch.ops._c10d_functional.wait_tensor(reduced))
 
@@ -44,34 +40,12 @@ def sharding_unguarded(shape_env: Any) -> Iterator[None]:
     if not (dist.is_available() and dist.is_initialized()):
         yield
         return
-    from torch.distributed.tensor._sharding_prop import ShardingPropagator
 
-    theirs = ShardingPropagator.propagate_op_sharding_non_cached
+    theirs = torch_private.ShardingPropagator.propagate_op_sharding_non_cached
 
     def choose(*args: Any) -> Any:
         with shape_env.suppress_guards():
             return theirs(*args)
 
-    with mock.patch.object(ShardingPropagator, theirs.__name__, choose):
+    with torch_private.replaced(torch_private.ShardingPropagator, theirs.__name__, choose):
         yield
-
-
-def _members(node: Node) -> list[int]:
-    return dist.get_process_group_ranks(_resolve_process_group(arguments(node)["group_name"]))
-
-
-def check_collectives(graph: Graph, ranks: tuple[int, ...]) -> tuple[str, ...]:
-    """Raises Refusal unless they carry tokens, among the `ranks` that take the same steps.
-
-    Returns a description of each, which those ranks must have in common.
-    """
-    described = []
-    for node in graph.nodes:
-        if op(node) in COLLECTIVES and "group_name" in arguments(node):
-            if not set(_members(node)) <= set(ranks):
-                raise Refusal(node, f"its {op_name(node)} reaches ranks that hold no shard of this model's weights")
-            if not varies(node):
-                raise Refusal(node, f"its {op_name(node)} gathers a weight, and mixpass computes on the shards alone")
-            extents = [extent if isinstance(extent, int) else "tokens" for extent in shape(node)]
-            described.append(f"{node.meta['scope']}: {op_name(node)} of {extents} {value(node).dtype}")
-    return tuple(described)

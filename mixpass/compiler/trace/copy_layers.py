@@ -1,4 +1,4 @@
-"""Fills in the layers that were not traced with copies of the like layer that was."""
+"""Fills in the layers that were not traced with copies of the identical layer that was."""
 
 import operator
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ class TracedLayer:
     exit: Node
 
 
-def stamp_layer(graph: Graph, stub: Node, path: str, original: TracedLayer, weights: Sequence[Node] = ()) -> None:
+def copy_layer(graph: Graph, stub: Node, path: str, original: TracedLayer, weights: Sequence[Node] = ()) -> None:
     """Replaces `stub`, an `opaque` marker with the skipped layer's arguments."""
     copies = dict(zip(operand(original.entry), [*operand(stub), *weights], strict=True))
     node = original.entry.next

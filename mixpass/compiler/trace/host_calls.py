@@ -2,23 +2,19 @@
 
 import functools
 import inspect
-import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Graph
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
 
+from mixpass import torch_private
 from mixpass.compiler import markers
-from mixpass.compiler.builder import Builder, add_input, prune, replace
 from mixpass.compiler.trace.identical_layers import tensors_in
 from mixpass.hf.recurrent import RecurrentCall, find_recurrent
 from mixpass.hf.rope import depends_on_length, private_copy, rope_tables
-from mixpass.patterns.graph import Refusal, Size, operand, shape, value
+from mixpass.torch_private import pytree
 
 
 @dataclass(frozen=True)
@@ -49,7 +45,7 @@ def _trace_rope(calls: list[HostCall], module: nn.Module, *args: Any, **kwargs: 
     named = inspect.signature(type(module).forward).bind(module, *args, **kwargs).arguments
     (_, _), (_, like), (_, positions), *options = named.items()
     call = RopeCall(like.dtype, tuple(options))
-    with _disable_current_modes():
+    with torch_private.disable_current_modes():
         on_host = private_copy(module)
         on_host._buffers = {name: buffer.cpu() for name, buffer in on_host._buffers.items()}
         sample = call.forward(on_host, torch.zeros(1, 1, dtype=torch.long, device="cpu"))
@@ -78,17 +74,3 @@ def install_host_calls(model: nn.Module) -> list[HostCall]:
     for module, call in find_recurrent(model).items():
         module.forward = functools.partial(_trace_recurrent, calls, call, module)
     return calls
-
-
-def bind_host_calls(graph: Graph, length: Size) -> None:
-    build = Builder(graph)
-    for node in graph.find_nodes(op="call_function", target=markers.opaque):
-        if shape(operand(node)[0])[:2] != (1, length):
-            raise Refusal(node, "it runs outside the graph, so it must be given one row for each token")
-        path, number = node.meta["scope"], operand(node, 2)
-        function = add_input(graph, f"host_call_{number}", ("calls", number))
-        module = add_input(graph, path.replace(".", "_"), ("modules", path))
-        step = add_input(graph, "step", ("step", None))
-        with build.before(node):
-            replace(node, build(operator.call, function, module, step, *operand(node), example=value(node)))
-    prune(graph)

@@ -10,17 +10,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from mixpass.compiler.lowering.place import is_stored
+from mixpass import torch_private
+from mixpass.compiler.trace.stand_ins import is_stored
 from mixpass.hf.model import PLAIN
 from mixpass.hf.wrappers import code_of
+from mixpass.torch_private import pytree
 
 
 @dataclass
 class LayerCall:
-    """One call of a layer. `steps` names tensors by order of appearance, so like calls have equal ones."""
+    """One call of a layer. `steps` names tensors by order of appearance, so identical calls have equal ones."""
 
     path: str
     steps: list[Any]
@@ -44,7 +44,7 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 
 def _code(layer: nn.Module) -> list[Any]:
-    """What decides which Python runs: a branch on the length may not show at this one."""
+    """All that decides which Python runs. The ops alone could hide a branch that only another length takes."""
     return [
         (
             type(module),
@@ -57,7 +57,7 @@ def _code(layer: nn.Module) -> list[Any]:
     ]
 
 
-class Survey(TorchDispatchMode):
+class ShapeOnlyTrace(torch_private.TorchDispatchMode):
     """Records the layer calls of a forward that runs under it."""
 
     def __init__(self) -> None:
@@ -111,7 +111,7 @@ class Survey(TorchDispatchMode):
         self._note_reads(tensors_in(operands))
         if self._current is not None:
             literal = function is torch.ops.aten.lift_fresh.default  # torch.tensor(...), which is new in each call
-            with _disable_current_modes():
+            with torch_private.disable_current_modes():
                 given = repr(args[0].tolist()) if literal else list(map(self._name, operands))
             self._current.steps.append((function, given))
         for tensor in tensors_in(result):

@@ -1,4 +1,4 @@
-"""Functionalisation passes over values that come from weights alone, such as `(a @ b).mul_(scale)` in an adapter."""
+"""Removes the in-place ops that functionalization misses: those on weights alone, as in `(a @ b).mul_(scale)`."""
 
 from torch.fx import Graph, Node
 
@@ -7,7 +7,7 @@ from mixpass.patterns.graph import aten, op_name, operand, value
 
 
 def _is_temporary(node: Node) -> bool:
-    """Whether its one user is all that can see its memory."""
+    """Whether nothing but its one user can see its memory."""
     if node.op != "call_function" or len(node.users) != 1 or not hasattr(node.target, "is_view"):
         return False
     return _is_temporary(operand(node)) if node.target.is_view or op_name(node) == "_unsafe_view" else True

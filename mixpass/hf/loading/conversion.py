@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from transformers.core_model_loading import WeightConverter
 
+from mixpass import torch_private
 from mixpass.errors import ConfigError
+from mixpass.hf import transformers_private
 from mixpass.hf.loading.checkpoint import DTYPES, StoredWeight
 from mixpass.hf.packed.modules import CODES, RAW_BITS, SCALES
 from mixpass.hf.placement import local_part
@@ -82,11 +83,12 @@ def _shard(parameter: Any) -> tuple[slice, ...]:
     if not hasattr(parameter, "placements"):
         return tuple(slice(0, size) for size in parameter.shape)
     from torch.distributed.tensor import Replicate, Shard
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
     if any(type(placement) not in (Replicate, Shard) for placement in parameter.placements):
         raise ConfigError(f"packed weights can be sharded by rows, columns or experts, not as {parameter.placements}")
-    sizes, starts = compute_local_shape_and_global_offset(parameter.shape, parameter.device_mesh, parameter.placements)
+    sizes, starts = torch_private.compute_local_shape_and_global_offset(
+        parameter.shape, parameter.device_mesh, parameter.placements
+    )
     return tuple(slice(start, start + size) for start, size in zip(starts, sizes, strict=True))
 
 
@@ -125,7 +127,7 @@ def _saved(conversion: Conversion, suffix: str, tensor: Tensor, as_stored: bool)
                 yield f"{source.name}_shape", torch.tensor(conversion.part_shape)
 
 
-class _Converter(WeightConverter):
+class _Converter(transformers_private.WeightConverter):
     """One for all parameters. It looks keys up, where transformers' own converters match them against patterns."""
 
     PATTERN = "packed by mixpass"

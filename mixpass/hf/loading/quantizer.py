@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 from transformers.quantizers import HfQuantizer, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -20,6 +19,7 @@ from mixpass.hf.loading.conversion import Conversion, Packer
 from mixpass.hf.loading.footprint import check_fits
 from mixpass.hf.loading.precision import INTEGER_CODES, Precision
 from mixpass.hf.packed.modules import CODES, SCALES, holds_experts, make_packed
+from mixpass.hf.transformers_private import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 from mixpass.kernels.weights import PLAIN, WeightFormat
 from mixpass.ops.backends import load_backend
 

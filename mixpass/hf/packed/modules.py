@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.integrations.moe import batched_mm_experts_forward
 
+from mixpass.hf import transformers_private
 from mixpass.hf.packed.tensor import PackedTensor, Routed
 from mixpass.kernels.weights import Packed, WeightFormat
 
@@ -53,7 +53,7 @@ class _WithRoutedWeights:
 
 def experts_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """transformers' batched forward, in which a packed weight is never gathered or widened."""
-    return batched_mm_experts_forward(_WithRoutedWeights(module), *args, **kwargs)
+    return transformers_private.batched_mm_experts_forward(_WithRoutedWeights(module), *args, **kwargs)
 
 
 class PackedExperts(PackedModule):

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
 
 from mixpass.errors import ConfigError, UnsupportedModelError
+from mixpass.hf import transformers_private
 from mixpass.hf.packed.modules import PackedModule, experts_forward
 from mixpass.hf.packed.tensor import TRACED, PackedTensor
 from mixpass.kernels.weights import GROUP, Packed, WeightFormat
@@ -31,8 +31,10 @@ class QuantizedElsewhere(UnsupportedModelError):
 
 
 def _fp8_weights(module: nn.Module) -> list[str]:
-    held = module._parameters if isinstance(module, FP8Linear | FP8Experts) else {}
-    return [name for name, w in held.items() if f"{name}_scale_inv" in held and w is not None and w.itemsize == 1]
+    held = module._parameters
+    scaled = [name for name, w in held.items() if f"{name}_scale_inv" in held and w is not None and w.itemsize == 1]
+    known = scaled and isinstance(module, transformers_private.FP8Linear | transformers_private.FP8Experts)
+    return scaled if known else []
 
 
 def _packed(module: Any, name: str) -> Packed:

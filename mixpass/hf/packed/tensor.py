@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from mixpass import ops
+from mixpass import ops, torch_private
 from mixpass.errors import MixpassError
 from mixpass.kernels.weights import Packed
 from mixpass.ops.backends import choose_backend
+from mixpass.torch_private import pytree
 
 TRACED = "traced"  # In place of a backend: products are spelled with plain weights, for the compiler to match.
 
@@ -56,7 +56,7 @@ class PackedTensor(Tensor):
             return _linear(*args, **kwargs)
         if isinstance(first, cls):
             if name in METADATA:
-                with torch._C.DisableTorchFunctionSubclass():
+                with torch_private.DisableTorchFunctionSubclass():
                     return function(*args, **kwargs)
             if name in ("data", "detach") or (name == "requires_grad_" and args[1:] == (False,)):
                 return first

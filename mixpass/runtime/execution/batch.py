@@ -13,7 +13,7 @@ class Chunk:
     tokens: Sequence[int]
     start: int  # position of the first token, and so the number of tokens already cached
     pages: Sequence[int]  # covers at least `start + len(tokens)` tokens
-    seat: int  # below `max_running_requests`, and this request's alone until it ends or is preempted
+    state_slot: int  # below `max_running_requests`, and this request's alone until it ends or is preempted
     prompt_length: int  # rope that depends on length takes `max(prompt_length, position + 1)`
     logit_rows: int  # how many of the last tokens need logits
     embeddings: Tensor | None = None  # [n, hidden], standing in for the first n tokens

@@ -1,4 +1,4 @@
-"""Keeps Python's collector of cycles out of a stretch of code."""
+"""Pauses Python's garbage collector."""
 
 import gc
 from collections.abc import Iterator

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from mixpass.compiler.pipeline import Program
 from mixpass.config import Options
@@ -27,9 +26,10 @@ from mixpass.runtime.execution.inputs import HostInputs, host_inputs, lay_out
 from mixpass.runtime.execution.memory import Memory
 from mixpass.runtime.execution.transfer import packed, unpacked
 from mixpass.scheduling import windows
+from mixpass.torch_private import pytree
 
 LEAST_CONTEXT = 512
-PADDING = Chunk(tokens=[0], start=-1, pages=(), seat=-1, prompt_length=0, logit_rows=1, shift=1)
+PADDING = Chunk(tokens=[0], start=-1, pages=(), state_slot=-1, prompt_length=0, logit_rows=1, shift=1)
 
 Forward = Callable[..., Sequence[Tensor]]  # from a step's inputs to results [1, rows, ...]
 

@@ -56,9 +56,9 @@ def lay_out(batch: Batch, options: Options, memory: Memory) -> StepLayout:
     tokens = _requests(queries, lengths, [chunk.pages for chunk in chunks], options.page_size)
     recent = {}
     for window, pool in memory.windows.items():
-        held = pool.advance([(chunk.seat, chunk.start, chunk.start + len(chunk.tokens)) for chunk in chunks])
-        covered = np.array([seat.end - seat.first for seat in held])
-        recent[window] = _requests(queries, covered, [seat.pages for seat in held], windows.PAGE_SIZE)
+        held = pool.advance([(chunk.state_slot, chunk.start, chunk.start + len(chunk.tokens)) for chunk in chunks])
+        covered = np.array([state_slot.end - state_slot.first for state_slot in held])
+        recent[window] = _requests(queries, covered, [state_slot.pages for state_slot in held], windows.PAGE_SIZE)
     # With the split off, a step that prefills sends all its rows that way; one that only decodes is never mixed.
     decodes = batch.decodes if options.split_decode_attn or batch.decodes == len(chunks) else 0
     return StepLayout(tokens, recent, decodes, *tokens.last_items(queries))

@@ -1,4 +1,4 @@
-"""All that requests leave behind from one step to the next: the caches, window pages and recurrent states."""
+"""The state that outlives a step: the caches, window pages and recurrent states."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -38,7 +38,7 @@ class Memory:
         ranks: Ranks = ALONE,
     ) -> None:
         self._specs, self._devices = specs, [spec.device or device for spec in specs]
-        self._seats, self._batch_tokens, self._ranks = options.max_running_requests, batch_tokens, ranks
+        self._state_slots, self._batch_tokens, self._ranks = options.max_running_requests, batch_tokens, ranks
         self.release()
         page_size = options.page_size
         self._per_page = [
@@ -49,7 +49,7 @@ class Memory:
         self.bytes_per_token = round((self._bytes(1) - self._bytes(0)) / page_size)
         if options.max_cache_tokens is None:
             # Twice the context, since transformers lets a sequence outgrow it.
-            useful = max(self._seats, Options.max_running_requests) * 2 * context
+            useful = max(self._state_slots, Options.max_running_requests) * 2 * context
             budgets = {each: _budget(each, (reserved or {}).get(each, 0), ranks) for each in set(self._devices)}
             affordable = min(self._pages_within(budget, each) for each, budget in budgets.items())
             self.num_pages = min(affordable, -(-useful // page_size), MAX_SLOTS // page_size)
@@ -76,7 +76,7 @@ class Memory:
     def release(self) -> None:
         self._caches: list[Tensor] = []
         sizes = {spec.space.window for spec in self._specs} - {0}
-        self.windows = {size: windows.WindowPages(size, self._seats, self._batch_tokens) for size in sizes}
+        self.windows = {size: windows.WindowPages(size, self._state_slots, self._batch_tokens) for size in sizes}
         self.states: dict[Any, Any] = {}
 
     @property

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,9 +14,7 @@ from mixpass.hf.recurrent import cache_argument
 from mixpass.hf.rope import depends_on_length, private_copy
 from mixpass.runtime.execution.batch import Batch, Chunk
 from mixpass.runtime.execution.cpu_graphs import CpuGraphs
-
-if TYPE_CHECKING:
-    from mixpass.runtime.execution.runner import Runner
+from mixpass.runtime.execution.executor import Executor
 
 LENGTHS = (9, 3)
 # For each step: (request, first token, end) of its chunks, and how many of them decode.
@@ -25,13 +23,13 @@ STEPS = (([(0, 0, 5)], 0), ([(0, 5, 7), (1, 0, 1)], 0), ([(0, 7, 9), (1, 1, 2)],
 TOLERANCE = {4: 2e-3, 2: 0.2}
 
 
-def _packed_logits(runner: "Runner", prompts: list[list[int]]) -> list[Tensor]:
+def _packed_logits(runner: Executor, prompts: list[list[int]]) -> list[Tensor]:
     rows: list[list[Tensor]] = [[] for _ in prompts]
     for spans, decodes in STEPS:
         chunks = [Chunk(prompts[r][start:end], start, [r], r, LENGTHS[r], end - start) for r, start, end in spans]
         logits, _ = runner.run(Batch(chunks, decodes))
         for chunk, part in zip(chunks, logits.split([chunk.logit_rows for chunk in chunks]), strict=True):
-            rows[chunk.seat].append(part)
+            rows[chunk.state_slot].append(part)
     return [torch.cat(parts) for parts in rows]
 
 
@@ -62,13 +60,13 @@ def _error(actual: Tensor, expected: Tensor) -> float:
     return (difference.norm(dim=1) / expected.norm(dim=1).clamp(min=1e-20)).quantile(0.5).item()
 
 
-def _prompts(runner: "Runner") -> list[Tensor]:
+def _prompts(runner: Executor) -> list[Tensor]:
     vocabulary = min(runner.vocab_size, embedding_shape(runner.model)[0])
     generator = torch.Generator().manual_seed(0)
     return [torch.randint(vocabulary, (1, n), generator=generator, device="cpu").to(runner.device) for n in LENGTHS]
 
 
-def embeddings_stand_for_ids(runner: "Runner") -> bool:
+def embeddings_stand_for_ids(runner: Executor) -> bool:
     """False for a model that, say, scales what it looks up, but not the embeddings that it is given."""
     model, ids = runner.model, _prompts(runner)[0]
     with _undisturbed(model):
@@ -87,7 +85,7 @@ def _check(error: float, tolerance: float, offloaded: bool) -> None:
         )
 
 
-def _check_replay(runner: "Runner", ids: list[int]) -> None:
+def _check_replay(runner: Executor, ids: list[int]) -> None:
     """A tape that missed a kernel would repeat the recorded step's values. Of three steps, the last is replayed."""
     logits = []
     for steps_before_recording in 0, len(ids):
@@ -101,7 +99,7 @@ def _check_replay(runner: "Runner", ids: list[int]) -> None:
         raise ConfigError("on a probe, a replayed decode step differs from one that is run: pass cpu_graphs=False")
 
 
-def probe(runner: "Runner") -> None:
+def probe(runner: Executor) -> None:
     prompts = _prompts(runner)
     expected = _model_logits(runner.model, *prompts)
     actual = _packed_logits(runner.unquantized(len(LENGTHS), max(LENGTHS)), [ids[0].tolist() for ids in prompts])

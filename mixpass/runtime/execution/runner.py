@@ -1,7 +1,5 @@
-"""Runs steps: it owns the compiled program, the weights bound to it, and the memory of the requests."""
+"""Compiles the model, binds its live weights, and does either again when the model changes."""
 
-import copy
-import dataclasses
 import operator
 from collections.abc import Hashable
 from typing import Any
@@ -14,19 +12,13 @@ from mixpass.compiler.programs import program_for
 from mixpass.config import Options
 from mixpass.errors import ConfigError, UnsupportedModelError
 from mixpass.hf.adapters import settle_adapters
-from mixpass.hf.model import Parts, context_length
+from mixpass.hf.model import Parts
 from mixpass.hf.placement import local_part, placement_of
-from mixpass.hf.ranks import ranks_of
 from mixpass.hf.rope import regime
 from mixpass.kernels.interface import KERNEL_DTYPES
 from mixpass.ops.backends import choose_backend, load_backend
-from mixpass.runtime.execution.batch import Batch, Chunk
-from mixpass.runtime.execution.cpu_graphs import CpuGraphs
-from mixpass.runtime.execution.graphs import DecodeGraphs, StepGraphs
-from mixpass.runtime.execution.inputs import step_inputs
-from mixpass.runtime.execution.memory import Memory
+from mixpass.runtime.execution.executor import Executor
 from mixpass.runtime.execution.probe import embeddings_stand_for_ids, probe
-from mixpass.runtime.execution.tape import Tape
 from mixpass.runtime.execution.widened import Widened
 
 CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 512, 8192
@@ -34,26 +26,10 @@ CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 512, 8192
 _version_of = operator.attrgetter("_version")
 
 
-def _contents(chunk: Chunk) -> tuple[Any, ...]:
-    """All of a chunk that decides its logits. Which pages hold it is each rank's own matter."""
-    embeddings = None if chunk.embeddings is None else chunk.embeddings.double().sum(1).tolist()
-    return (
-        list(chunk.tokens),
-        chunk.start,
-        chunk.prompt_length,
-        chunk.logit_rows,
-        chunk.hidden_rows,
-        chunk.shift,
-        embeddings,
-    )
-
-
-class Runner:
+class Runner(Executor):
     def __init__(self, model: Any, options: Options) -> None:
-        self.model, self.options = model, options
-        self.ranks = ranks_of(model)
+        super().__init__(model, options)
         self.compilations = 0
-        self.hidden_states = torch.empty(0)  # of the last step's `hidden_rows`, as the output head reads them
         self._structure: Hashable = None
         self._widened = Widened()
         self.refresh()
@@ -86,7 +62,7 @@ class Runner:
         backend = self.backend = choose_backend(self.options.backend, self.device)
         native = (backend, self.options.compiler) == ("cpu", "inductor") and placement.in_one_place and not self.ranks
         self._replays_on_cpu = native and self.options.cpu_graphs
-        self.program = program_for(self.model, current, backend)
+        self.program = program_for(self.model, current, backend, self.options.custom_passes)
         if strange := {cache.dtype for cache in self.program.caches} - KERNEL_DTYPES:
             raise UnsupportedModelError(f"mixpass computes in float32, bfloat16 or float16, not {strange.pop()}")
         self.vocab_size, self.rewindable = self.program.vocab_size, self.program.rewindable
@@ -95,8 +71,8 @@ class Runner:
         self._most_tokens = max(self.batch_max_tokens, default_tokens)  # smaller budgets share the compiled code
         self._takes_embeddings: bool | None = None
         load_backend(backend)
-        self._pieces = lower(self.program.partition.pieces, self.options.compiler, self._most_tokens)
-        self.compilations += len(self._pieces)
+        self._subgraphs = lower(self.program.partition.subgraphs, self.options.compiler, self._most_tokens)
+        self.compilations += len(self._subgraphs)
 
     def _bind(self, parts: Parts) -> None:
         held: dict[str, Any] = parts.tensors | parts.offloaded
@@ -117,31 +93,6 @@ class Runner:
         """Grows with each in-place write that torch counts. Unlike a checksum, it is cheap enough for every step."""
         return sum(self.ranks.gather("the start of a step", sum(map(_version_of, self._versioned))))
 
-    def _size_memory(self) -> None:
-        self.graphs: StepGraphs | None = None
-        vars(self).pop("memory", None)  # the old cache must not count against the new one
-        sizes = context_length(self.model), self._most_tokens, self.program.partition.most_loaded
-        self.memory = Memory(self.program.caches, self.options, self.device, *sizes, self.ranks)
-        self.num_pages, self.cache_bytes_per_token = self.memory.num_pages, self.memory.bytes_per_token
-        if self.options.cuda_graphs or self._replays_on_cpu:
-            kind = DecodeGraphs if self.options.cuda_graphs else CpuGraphs
-            self.graphs = kind(self.program, self.options, self.memory, self.device, self._most_tokens)
-
-    def unquantized(self, requests: int, length: int) -> "Runner":
-        """A runner on the same program, with room for so many requests in a cache that is never quantised."""
-        other, page_size = copy.copy(self), Options.page_size
-        sizes = {"max_cache_tokens": requests * -(-length // page_size) * page_size, "max_running_requests": requests}
-        plain: dict[str, Any] = {"kv_cache_dtype": "auto", "cuda_graphs": False, "page_size": page_size, **sizes}
-        other.options = dataclasses.replace(self.options, **plain)
-        other._size_memory()
-        return other
-
-    def release(self) -> None:
-        """Frees the cache; the next step allocates it again."""
-        self.memory.release()
-        if self.graphs:
-            self.graphs.clear()
-
     def takes_embeddings(self) -> bool:
         """Checked on first use, since that costs two forwards."""
         if self._takes_embeddings is None:
@@ -151,25 +102,3 @@ class Runner:
     def rope_regime(self, length: int) -> Hashable:
         """Equal for lengths that get the same rope."""
         return tuple(regime(module, length) for module in self._ropes)
-
-    @torch.inference_mode(False)
-    @torch.no_grad()
-    def run(self, batch: Batch) -> tuple[Tensor, int]:
-        """The logits [rows that asked for them, vocabulary], and the number of tokens dequantised."""
-        if self.ranks:
-            self.ranks.require_same("the requests of a step", (batch.decodes, list(map(_contents, batch.chunks))))
-        with torch.autocast(self.device.type, enabled=False):
-            if self.graphs and self.graphs.covers(batch):
-                (logits, hidden_states), dequantized = self.graphs.run(batch, self._forward), 0
-            else:
-                step, dequantized = step_inputs(batch, self.program.kinds, self.options, self.memory, self.device)
-                logits, hidden_states = self._forward(step)
-        self.hidden_states = hidden_states[0]
-        return logits[0, : sum(chunk.logit_rows for chunk in batch.chunks)], dequantized
-
-    def _forward(self, step: dict[str, Any], tape: Tape | None = None) -> Any:
-        pieces, calls = self._pieces, self.program.calls
-        if tape:
-            pieces, calls = list(map(tape.following, pieces)), list(map(tape.repeating, calls))  # type: ignore[arg-type]
-        held = self._weights, self._derived, self.memory.caches
-        return self.program.partition.main.forward(step, *held, pieces, calls, self._modules)

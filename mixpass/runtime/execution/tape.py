@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from mixpass.compiler.lowering.lower import CpuPiece
+from mixpass import torch_private
+from mixpass.compiler.lowering.lower import CpuSubgraph
 from mixpass.compiler.trace.identical_layers import tensors_in
 from mixpass.errors import MixpassError
 from mixpass.kernels.cpu import backend as cpu
@@ -32,7 +32,7 @@ def _into(results: list[Tensor], compute: Callable[[], Any]) -> None:
         result.copy_(value)
 
 
-class Tape(TorchDispatchMode):
+class Tape(torch_private.TorchDispatchMode):
     """The code that runs under it may depend on shapes, but not on a tensor's values."""
 
     def __init__(self) -> None:
@@ -79,20 +79,20 @@ class Tape(TorchDispatchMode):
             self._add(_into, tensors_in(result), functools.partial(op._op, *args, **kwargs))
         return result
 
-    def following(self, piece: Callable[..., Any]) -> Callable[..., Any]:
-        """The piece, with the kernels that Inductor calls past the dispatcher on the tape too."""
+    def following(self, subgraph: Callable[..., Any]) -> Callable[..., Any]:
+        """The subgraph, with the kernels that Inductor calls past the dispatcher on the tape too."""
 
         def launch(kernel: Callable[..., None], *args: Any) -> None:
             kernel(*args)
             self._add(kernel, *args)
 
-        return piece.launching_through(launch) if isinstance(piece, CpuPiece) else piece
+        return subgraph.launching_through(launch) if isinstance(subgraph, CpuSubgraph) else subgraph
 
     def repeating(self, call: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
         """For Python that must run in every step, such as a recurrent layer's."""
 
         def run(*args: Any) -> list[Tensor]:
-            with _disable_current_modes():
+            with torch_private.disable_current_modes():
                 results = [each.clone() for each in call(*args)]
             self._add(_into, results, functools.partial(call, *args))
             return results

@@ -1,4 +1,4 @@
-"""Many small arrays of integers as one copy to the device, for which the host does not wait."""
+"""Sends many small arrays of integers to the device in one asynchronous copy."""
 
 import itertools
 from collections.abc import Sequence

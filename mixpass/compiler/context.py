@@ -1,0 +1,45 @@
+"""What a pass may read and write besides the graph."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from torch.fx import Graph, Node
+
+from mixpass.compiler.builder import add_input
+from mixpass.compiler.paging import Paging
+from mixpass.compiler.report import Report
+from mixpass.compiler.trace.capture import Capture
+from mixpass.hf.placement import Placement
+from mixpass.hf.ranks import Ranks
+from mixpass.ops.cache import CacheSpec
+from mixpass.patterns.graph import value
+
+
+@dataclass
+class Context:
+    captured: Capture
+    backend: str
+    placement: Placement
+    ranks: Ranks
+    report: Report
+    # The passes fill these in for the program.
+    collectives: tuple[str, ...] = ()
+    takes_embeddings: bool = False
+    caches: list[CacheSpec] = field(default_factory=list)
+
+    @cached_property
+    def paging(self) -> Paging:
+        return Paging(self.captured.graph, self.captured.length, self.backend)
+
+    @property
+    def input_ids(self) -> Node:
+        return add_input(self.captured.graph, "input_ids", ("step", "input_ids"))
+
+    @cached_property
+    def positions(self) -> Node:
+        return add_input(self.captured.graph, "positions", ("step", "positions"), value(self.input_ids)[0])
+
+
+# A pass changes the graph in place, and returns its number of matches. To refuse the model, it raises `Refusal`.
+Pass = Callable[[Graph, Context], int]

@@ -1,0 +1,46 @@
+"""The proofs that many requests may share one row of tokens. These passes change nothing, and raise `Refusal`."""
+
+import sympy
+import torch.distributed as dist
+from torch.fx import Graph
+
+from mixpass import torch_private
+from mixpass.compiler import markers
+from mixpass.compiler.context import Context
+from mixpass.compiler.step_ops import sees_whole_step
+from mixpass.patterns.graph import COLLECTIVES, Refusal, arguments, op, op_name, shape, value, varies
+from mixpass.patterns.guards import first_excluded_length
+from mixpass.patterns.tokenwise import prove_tokenwise
+
+
+def check_tokenwise(graph: Graph, context: Context) -> int:
+    """Outside the ops that see the whole step, each token's values depend on that token alone."""
+    prove_tokenwise(graph, lambda node: sees_whole_step(node) or node.target is markers.mark)
+    return sum(node.op == "call_function" and varies(node) for node in graph.nodes)
+
+
+def check_collectives(graph: Graph, context: Context) -> int:
+    """Each carries tokens, among the ranks that take the same steps. Those ranks later compare the descriptions."""
+    for node in graph.nodes:
+        if op(node) in COLLECTIVES and "group_name" in arguments(node):
+            members = dist.get_process_group_ranks(torch_private.resolve_process_group(arguments(node)["group_name"]))
+            if not set(members) <= set(context.ranks.members):
+                raise Refusal(node, f"its {op_name(node)} reaches ranks that hold no shard of this model's weights")
+            if not varies(node):
+                raise Refusal(node, f"its {op_name(node)} gathers a weight, and mixpass computes on the shards alone")
+            extents = [extent if isinstance(extent, int) else "tokens" for extent in shape(node)]
+            context.collectives += (f"{node.meta['scope']}: {op_name(node)} of {extents} {value(node).dtype}",)
+    return len(context.collectives)
+
+
+def check_guards(graph: Graph, context: Context) -> int:
+    """The traced Python takes the same branches at every length."""
+    captured = context.captured
+    for guard, path in captured.guards:
+        length = first_excluded_length(guard, captured.length, context.paging.shortest(path), captured.longest)
+        if length is not None:
+            condition = guard.xreplace({captured.length: sympy.Symbol("length")})
+            reason = f"it takes another branch at {length} tokens than at {captured.longest} (it tests {condition})"
+            context.report.refuse(path or "the model's forward", reason)
+            break
+    return len(captured.guards)

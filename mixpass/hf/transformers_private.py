@@ -1,0 +1,56 @@
+"""Every function and class outside transformers' public API that mixpass uses, under the feature that needs it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from mixpass.torch_private import on_demand, resolve
+
+NEEDED_FOR = {
+    "mixpass.load": [
+        "transformers.core_model_loading:WeightConverter",
+        "transformers.core_model_loading:WeightRenaming",
+        "transformers.core_model_loading:dot_natural_key",
+        "transformers.core_model_loading:rename_source_key",
+    ],
+    "a model with packed experts": ["transformers.integrations.moe:batched_mm_experts_forward"],
+    "a model with transformers' FP8 modules": [
+        "transformers.integrations.finegrained_fp8:FP8Experts",
+        "transformers.integrations.finegrained_fp8:FP8Linear",
+    ],
+    "true_block_sizes": [
+        "transformers.integrations.finegrained_fp8:Fp8Dequantize",
+        "transformers.integrations.finegrained_fp8:Fp8Dequantize._dequantize_one",
+    ],
+    "generate_batch": [
+        "transformers.generation.continuous_batching.requests:GenerationOutput",
+        "transformers.generation.continuous_batching.requests:RequestStatus",
+    ],
+    "checking a chat template": ["transformers.utils.chat_template_utils:_get_template_variables"],
+}
+__getattr__ = on_demand(NEEDED_FOR, globals())
+
+
+def _method_of(owner: Any, name: str, feature: str) -> Any:
+    resolve(f"transformers:GenerationMixin.{name}", feature)
+    return getattr(owner, name)
+
+
+def _method(name: str, feature: str = "a request's settings") -> Callable[..., Any]:
+    """It takes the model first, whose class may override it."""
+    return lambda model, *args, **kwargs: _method_of(model, name, feature)(*args, **kwargs)
+
+
+prepare_generation_config = _method("_prepare_generation_config")
+prepare_special_tokens = _method("_prepare_special_tokens")
+prepare_generated_length = _method("_prepare_generated_length")
+validate_generated_length = _method("_validate_generated_length")
+get_logits_processor = _method("_get_logits_processor")
+get_stopping_criteria = _method("_get_stopping_criteria")
+get_candidate_generator = _method("_get_candidate_generator", "speculative decoding")
+
+
+def overrides(base: type, around_loop: Callable[[Any], Any], around_processors: Callable[[Any], Any]) -> dict[str, Any]:
+    """A subclass's members: the decoding loops of `generate` and the method that builds its processors, wrapped."""
+    wrappers = dict.fromkeys(["_sample", "_assisted_decoding", "_beam_search"], around_loop)
+    wrappers["_get_logits_processor"] = around_processors
+    return {name: wrap(_method_of(base, name, "generate")) for name, wrap in wrappers.items()}

@@ -1,0 +1,98 @@
+"""Runs batches through a program that is compiled and bound to its weights. It owns the cache."""
+
+import copy
+import dataclasses
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from mixpass.compiler.pipeline import Program
+from mixpass.config import Options
+from mixpass.hf.model import context_length
+from mixpass.hf.ranks import ranks_of
+from mixpass.runtime.execution.batch import Batch, Chunk
+from mixpass.runtime.execution.cpu_graphs import CpuGraphs
+from mixpass.runtime.execution.graphs import DecodeGraphs, StepGraphs
+from mixpass.runtime.execution.inputs import step_inputs
+from mixpass.runtime.execution.memory import Memory
+from mixpass.runtime.execution.tape import Tape
+
+
+def _contents(chunk: Chunk) -> tuple[Any, ...]:
+    """Everything in a chunk that decides its logits. Page numbers may differ by rank, and are left out."""
+    embeddings = None if chunk.embeddings is None else chunk.embeddings.double().sum(1).tolist()
+    return (
+        list(chunk.tokens),
+        chunk.start,
+        chunk.prompt_length,
+        chunk.logit_rows,
+        chunk.hidden_rows,
+        chunk.shift,
+        embeddings,
+    )
+
+
+class Executor:
+    """`Runner` sets these attributes, and sets them again when the model changes."""
+
+    program: Program
+    device: torch.device
+    vocab_size: int
+    _most_tokens: int
+    _replays_on_cpu: bool
+    _subgraphs: list[Any]
+    _weights: list[Any]
+    _derived: Any
+    _modules: dict[str, Any]
+
+    def __init__(self, model: Any, options: Options) -> None:
+        self.model, self.options, self.ranks = model, options, ranks_of(model)
+        self.hidden_states = torch.empty(0)  # of the last step's `hidden_rows`, as the output head reads them
+
+    def _size_memory(self) -> None:
+        self.graphs: StepGraphs | None = None
+        vars(self).pop("memory", None)  # the old cache must not count against the new one
+        sizes = context_length(self.model), self._most_tokens, self.program.partition.most_loaded
+        self.memory = Memory(self.program.caches, self.options, self.device, *sizes, self.ranks)
+        self.num_pages, self.cache_bytes_per_token = self.memory.num_pages, self.memory.bytes_per_token
+        if self.options.cuda_graphs or self._replays_on_cpu:
+            kind = DecodeGraphs if self.options.cuda_graphs else CpuGraphs
+            self.graphs = kind(self.program, self.options, self.memory, self.device, self._most_tokens)
+
+    def unquantized(self, requests: int, length: int) -> Self:
+        """A copy on the same program, with room for so many requests in a cache that is never quantised."""
+        other, page_size = copy.copy(self), Options.page_size
+        sizes = {"max_cache_tokens": requests * -(-length // page_size) * page_size, "max_running_requests": requests}
+        plain: dict[str, Any] = {"kv_cache_dtype": "auto", "cuda_graphs": False, "page_size": page_size, **sizes}
+        other.options = dataclasses.replace(self.options, **plain)
+        other._size_memory()
+        return other
+
+    def release(self) -> None:
+        """Frees the cache; the next step allocates it again."""
+        self.memory.release()
+        if self.graphs:
+            self.graphs.clear()
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def run(self, batch: Batch) -> tuple[Tensor, int]:
+        """The logits [rows that asked for them, vocabulary], and the number of tokens dequantised."""
+        if self.ranks:
+            self.ranks.require_same("the requests of a step", (batch.decodes, list(map(_contents, batch.chunks))))
+        with torch.autocast(self.device.type, enabled=False):
+            if self.graphs and self.graphs.covers(batch):
+                (logits, hidden_states), dequantized = self.graphs.run(batch, self._forward), 0
+            else:
+                step, dequantized = step_inputs(batch, self.program.kinds, self.options, self.memory, self.device)
+                logits, hidden_states = self._forward(step)
+        self.hidden_states = hidden_states[0]
+        return logits[0, : sum(chunk.logit_rows for chunk in batch.chunks)], dequantized
+
+    def _forward(self, step: dict[str, Any], tape: Tape | None = None) -> Any:
+        subgraphs, calls = self._subgraphs, self.program.calls
+        if tape:
+            subgraphs, calls = list(map(tape.following, subgraphs)), list(map(tape.repeating, calls))  # type: ignore[arg-type]
+        held = self._weights, self._derived, self.memory.caches
+        return self.program.partition.main.forward(step, *held, subgraphs, calls, self._modules)

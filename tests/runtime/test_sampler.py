@@ -1,0 +1,29 @@
+import math
+
+import pytest
+import torch
+
+from mixpass.runtime import sampler
+
+
+def test_a_draw_is_that_of_multinomial():
+    probabilities = torch.randn(64, 1000, generator=torch.Generator().manual_seed(0)).softmax(-1)
+    torch.manual_seed(1)
+    expected = torch.multinomial(probabilities, 1)[:, 0]
+    torch.manual_seed(1)
+    assert torch.equal(sampler.draw(probabilities), expected)
+
+
+@pytest.mark.parametrize("vocabulary", [2 * sampler.BLOCK, 2 * sampler.BLOCK + 9])
+def test_drawing_by_blocks_is_fair(vocabulary):
+    torch.manual_seed(0)
+    chances = torch.zeros(vocabulary)
+    chances[[0, 1, sampler.BLOCK - 1, sampler.BLOCK, -1]] = torch.tensor([0.1, 0.4, 0.05, 0.15, 0.3])
+    shares = sampler._unseeded(chances.log().expand(8000, -1), []).bincount(minlength=vocabulary) / 8000
+    assert torch.equal(shares > 0, chances > 0) and (shares - chances).abs().max() < 0.02
+
+
+def test_a_row_that_allows_no_token():
+    scores = torch.full((4, 600), -math.inf)
+    scores[0, 599], scores[1, 300], scores[2, 300] = 0, math.nan, math.inf
+    assert sampler._unseeded(scores, []).tolist() == [599, -1, -1, -1]
