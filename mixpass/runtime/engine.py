@@ -53,9 +53,13 @@ class Engine:
             if self._watcher.outline_changed:
                 self.refresh()
             self._watcher.start_call()
-        request = make_request(self, token_ids, generation_config, **settings)
+        request = self.make_request(token_ids, generation_config, **settings)
         self.enqueue([request])
         return request
+
+    def make_request(self, *args: Any, **settings: Any) -> Request:
+        """A checked request from the arguments of `submit`, for `enqueue`."""
+        return make_request(self, *args, **settings)
 
     def step(self) -> Step:
         """Run one batch. If this raises, no page stays held, and every request resumes on the next call."""

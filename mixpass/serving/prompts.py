@@ -8,7 +8,6 @@ from typing import Any
 from mixpass.errors import RequestError
 from mixpass.hf.model import context_length
 from mixpass.runtime.engine import Engine
-from mixpass.runtime.intake import make_request
 from mixpass.runtime.settings import check_ids
 from mixpass.serving import sampling
 from mixpass.serving.chats import template_arguments
@@ -31,12 +30,16 @@ def _blaming(param: str | None, errors: type[Exception] = RequestError) -> Itera
 class Prompts:
     """Any thread may call it, while the engine steps."""
 
-    def __init__(self, engine: Engine, tokenizer: Any) -> None:
+    def __init__(
+        self, engine: Engine, tokenizer: Any, settings: dict[str, Any] | None = None, past_context: bool = False
+    ) -> None:
+        """`settings` go to every request. With `past_context`, only the cache limits a sequence's length."""
+        self._settings = settings or {}
         self.engine, self.tokenizer, self.spellings = engine, tokenizer, Spellings(tokenizer)
         context, cache = context_length(engine.model), engine.stats.total_pages * engine.options.page_size
-        self.context = min(context, cache)
+        self.context = cache if past_context else min(context, cache)
         self._limit = f"the model's context is {context} tokens"
-        if cache < context:
+        if self.context != context:
             self._limit = f"the cache, which --max-cache-tokens sets, limits the context to {cache} tokens"
 
     def completion(self, body: CompletionBody) -> list[Choice]:
@@ -144,11 +147,11 @@ class Prompts:
         self._check_ids(list(body.logit_bias), "logit_bias")
         self._check_ids(body.stop_token_ids, "stop_token_ids")
         config = self.engine.model.generation_config
-        stops = body.stop or listed(config.stop_strings or [])  # the engine would leave the model's own in the text
-        settings = sampling.settings(body, config, self.tokenizer, len(ids))
+        stops = [*body.stop, *listed(config.stop_strings or [])]  # the engine would leave the model's own in the text
+        settings = self._settings | sampling.settings(body, config, self.tokenizer, len(ids))
         settings |= scoring | {"max_new_tokens": max(1, new_tokens), "max_length": None, "stop_strings": None}
         seeds = [None if body.seed is None else body.seed + number for number in range(body.n)]
         # Not `submit`, which looks for changes to the model each time the engine leaves idle: here nothing makes any.
         with _blaming(None):
-            requests = [make_request(self.engine, ids, seed=seed, **settings) for seed in seeds]
+            requests = [self.engine.make_request(ids, seed=seed, **settings) for seed in seeds]
         return [Choice(index, each, body, self.spellings, stops, echo) for index, each in enumerate(requests, first)]

@@ -39,11 +39,12 @@ class Server:
         max_body_bytes: int,
         max_queued_requests: int,
         log_level: str,
+        settings: dict[str, Any] | None = None,
     ) -> None:
         self._name, self._key = name, None if api_key is None else api_key.encode()
         self._max_body_bytes, self._max_queued = max_body_bytes, max_queued_requests
         self._created = int(time.time())
-        self._prompts, self._metrics = Prompts(engine, tokenizer), ServerMetrics(engine)
+        self._prompts, self._metrics = Prompts(engine, tokenizer, settings), ServerMetrics(engine)
         self._worker = Worker(engine, self._metrics)
         self._watchers: set[asyncio.Task[None]] = set()
         self._worker.try_out()

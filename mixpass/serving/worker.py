@@ -9,7 +9,6 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from mixpass.runtime.engine import Engine
-from mixpass.runtime.intake import make_request
 from mixpass.runtime.request import Request
 from mixpass.serving.choice import Choice, Delta
 from mixpass.serving.metrics import ServerMetrics
@@ -61,7 +60,7 @@ class Worker:
 
     def try_out(self) -> None:
         """Runs a prefill and a decode, or raises what stands in their way."""
-        request = make_request(self._engine, [0], max_new_tokens=2, max_length=None, stop_strings=None)
+        request = self._engine.make_request([0], max_new_tokens=2, max_length=None, stop_strings=None)
         self._engine.enqueue([request])
         try:
             list(request.stream())
