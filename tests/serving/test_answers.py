@@ -124,7 +124,7 @@ def test_stop_strings_end_a_sequence_at_once(served, monkeypatch):
     assert texts(served.complete(**asked, stop=stop, extra_body={"min_tokens": 30})) == [free]
     assert texts(served.complete(**asked, stop=stop, extra_body={"min_tokens": cut + 2})) == [free[:cut]]
     monkeypatch.setattr(model().generation_config, "stop_strings", stop)
-    assert texts(served.complete(**asked)) == [free[:cut]] and texts(served.complete(**asked, stop="x")) == [free]
+    assert texts(served.complete(**asked)) == texts(served.complete(**asked, stop="x")) == [free[:cut]]
 
 
 def test_values_that_ask_for_nothing(served):
