@@ -3,7 +3,7 @@
 import copy
 from collections import OrderedDict
 from itertools import islice
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -36,6 +36,10 @@ def generate_batch(
     with invalid_settings_refused():
         settings = config.update(num_return_sequences=1, **settings)
 
+    if (share := getattr(continuous_batching_config, "max_memory_percent", None)) is not None:
+        if not (isinstance(share, Real) and 0 < float(share) <= 1):
+            raise RequestError(f"max_memory_percent must be above 0 and at most 1, not {share!r}")
+        engine.limit_memory(float(share))
     engine.refresh()
     requests: dict[str, Request] = {}
     for index, prompt in enumerate(inputs):
@@ -72,6 +76,7 @@ def _batching_settings(config: Any, settings: dict[str, Any]) -> dict[str, Any]:
         return {}
     defaults = vars(type(config)())
     changed = {name: value for name, value in vars(config).items() if value != defaults.get(name)}
+    changed.pop("max_memory_percent", None)
     served = {"logprobs": changed.pop("return_logprobs", None), "seed": changed.pop("seed", None)}
     if changed:
         raise RequestError(

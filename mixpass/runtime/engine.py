@@ -102,6 +102,13 @@ class Engine:
             self._queue.restart()
             self.runner.release()
 
+    def limit_memory(self, share: float) -> None:
+        """From now on, a cache of the default size takes at most this share of the free memory."""
+        if share != self.runner.memory_share:
+            with self._stepping:
+                self.runner.limit_memory(share)
+                self.release_cache()
+
     def reset_prefix_cache(self) -> None:
         """Forget every cached page, and keep the memory. Live requests are then computed again."""
         with self._stepping:

@@ -1,9 +1,12 @@
+from types import SimpleNamespace
+
 import pytest
 import transformers as hf
 
 from mixpass.errors import RequestError
 from mixpass.generation.batch import generate_batch
-from tests.runtime.support import expected, new_engine, prompt
+from tests.oracle import exact
+from tests.runtime.support import compiled, expected, new_engine, prompt
 
 PROMPTS = [prompt(length) for length in (5, 23, 2)]
 
@@ -49,3 +52,16 @@ def test_bad_input_is_refused_before_any_work():
     with pytest.raises(RequestError, match="max_batch_tokens"):
         run(engine, [[1]], None, hf.ContinuousBatchingConfig(max_batch_tokens=64), max_new_tokens=2)
     assert not engine.busy and engine.stats.steps == 0
+
+
+def test_max_memory_percent_caps_the_cache(monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=10**7))
+    engine = exact(compiled()).engine
+    for share in 0.1, 0.5:
+        outputs = run(engine, PROMPTS, None, hf.ContinuousBatchingConfig(max_memory_percent=share), max_new_tokens=3)
+        assert [each.generated_tokens for each in outputs.values()] == [
+            expected(ids, max_new_tokens=3) for ids in PROMPTS
+        ]
+        assert engine.stats.total_pages == int(share * 10**7) // (64 * engine.stats.cache_bytes_per_token)
+    with pytest.raises(RequestError, match="at most 1, not 50"):
+        run(engine, PROMPTS, None, hf.ContinuousBatchingConfig(max_memory_percent=50))

@@ -39,6 +39,7 @@ class Executor:
     program: Program
     device: torch.device
     vocab_size: int
+    memory_share = 1.0  # the most of the free memory that a cache of the default size may take
     _most_tokens: int
     _replays_on_cpu: bool
     _subgraphs: list[Any]
@@ -54,7 +55,7 @@ class Executor:
         self.graphs: StepGraphs | None = None
         vars(self).pop("memory", None)  # the old cache must not count against the new one
         sizes = context_length(self.model), self._most_tokens, self.program.partition.most_loaded
-        self.memory = Memory(self.program.caches, self.options, self.device, *sizes, self.ranks)
+        self.memory = Memory(self.program.caches, self.options, self.device, *sizes, self.ranks, self.memory_share)
         self.num_pages, self.cache_bytes_per_token = self.memory.num_pages, self.memory.bytes_per_token
         if self.options.cuda_graphs or self._replays_on_cpu:
             kind = DecodeGraphs if self.options.cuda_graphs else CpuGraphs
@@ -68,6 +69,10 @@ class Executor:
         other.options = dataclasses.replace(self.options, **plain)
         other._size_memory()
         return other
+
+    def limit_memory(self, share: float) -> None:
+        self.memory_share = share
+        self._size_memory()
 
     def release(self) -> None:
         """Frees the cache; the next step allocates it again."""

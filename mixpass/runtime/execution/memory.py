@@ -17,11 +17,11 @@ CPU_MEMORY_SHARE, GPU_MEMORY_SHARE = 0.5, 0.7  # of what is free; the rest is fo
 MAX_SLOTS = 2**31 - 1
 
 
-def _budget(device: torch.device, reserved: int, ranks: Ranks) -> float:
+def _budget(device: torch.device, reserved: int, ranks: Ranks, most: float) -> float:
     if device.type == "cuda":
-        return GPU_MEMORY_SHARE * (free_bytes(device) - reserved)
+        return min(most, GPU_MEMORY_SHARE) * (free_bytes(device) - reserved)
     # The ranks may all be on this host.
-    return CPU_MEMORY_SHARE * (free_bytes(device) - reserved) / max(1, len(ranks.members))
+    return min(most, CPU_MEMORY_SHARE) * (free_bytes(device) - reserved) / max(1, len(ranks.members))
 
 
 class Memory:
@@ -36,6 +36,7 @@ class Memory:
         batch_tokens: int,
         reserved: Mapping[torch.device, int] | None = None,
         ranks: Ranks = ALONE,
+        share: float = 1.0,
     ) -> None:
         self._specs, self._devices = specs, [spec.device or device for spec in specs]
         self._state_slots, self._batch_tokens, self._ranks = options.max_running_requests, batch_tokens, ranks
@@ -50,7 +51,7 @@ class Memory:
         if options.max_cache_tokens is None:
             # Twice the context, since transformers lets a sequence outgrow it.
             useful = max(self._state_slots, Options.max_running_requests) * 2 * context
-            budgets = {each: _budget(each, (reserved or {}).get(each, 0), ranks) for each in set(self._devices)}
+            budgets = {each: _budget(each, (reserved or {}).get(each, 0), ranks, share) for each in set(self._devices)}
             affordable = min(self._pages_within(budget, each) for each, budget in budgets.items())
             self.num_pages = min(affordable, -(-useful // page_size), MAX_SLOTS // page_size)
         else:
