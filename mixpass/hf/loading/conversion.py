@@ -1,6 +1,7 @@
 """From a checkpoint's tensors to a module's codes and scales, a matrix at a time, and back again for saving."""
 
 import functools
+import math
 import mmap
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -19,8 +20,10 @@ from mixpass.hf.placement import local_part
 from mixpass.kernels.weights import PLAIN, Packed, Weight, WeightFormat
 
 HUGE_PAGE = 2 << 20
+WORD = 8  # the most weights that one stored number holds
 
-Reader = Callable[[str], Tensor]
+Reader = Callable[[str], Tensor]  # It maps the file, so only what is then used is read.
+Window = tuple[range, range]  # rows and columns of a plain matrix
 
 
 @dataclass(frozen=True)
@@ -47,25 +50,36 @@ def on_huge_pages(like: Tensor) -> Tensor:
     return torch.frombuffer(memory, dtype=like.dtype).view(like.shape)
 
 
-def _matrix(read: Reader, conversion: Conversion, part: int, expert: int, kernels: Any) -> Weight:
-    """In the `packed` format."""
-    experts, stored = conversion.sources[part], conversion.stored
+def _cut(tensor: Tensor, window: Window, block: tuple[int, int]) -> Tensor:
+    """What covers the window, of a tensor that has one element for each block of weights."""
+    rows, columns = (slice(span.start // size, -(span.stop // -size)) for span, size in zip(window, block, strict=True))
+    return tensor[rows, columns].contiguous()
+
+
+def _matrix(read: Reader, conversion: Conversion, part: int, expert: int, window: Window, kernels: Any) -> Weight:
+    """The window of one source, in the `packed` format."""
+    experts, stored, shape = conversion.sources[part], conversion.stored, tuple(map(len, window))
     source = experts[expert if len(experts) > 1 else 0]
 
     def own(key: str) -> Tensor:
         tensor = read(key)
         return tensor[expert] if len(source.data.shape) == 3 and tensor.ndim else tensor
 
-    weight: Weight = own(source.data.key)
-    if source.scales:
+    data = own(source.data.key)
+    weight: Weight
+    if source.scales is None:
+        weight = _cut(data, window, (1, 1))
+    else:
         scales = own(source.scales.key).reshape(stored.scale_shape(*conversion.part_shape))
-        weight = Packed(own(source.data.key).view(torch.uint8), scales, stored)
-        if stored == conversion.packed and weight.shape == conversion.part_shape:
+        scales = _cut(scales.view(RAW_BITS[scales.itemsize]), window, stored.block)
+        codes = _cut(data.view(RAW_BITS[data.itemsize]), window, (1, data.itemsize * stored.per_byte))
+        weight = Packed(codes.view(torch.uint8), scales, stored)
+        if stored == conversion.packed and weight.shape == shape:
             return weight
-        if weight.shape != conversion.part_shape:  # The last word of a row is padded, and may begin a block.
+        if weight.shape != shape:  # The last word of a row is padded, and may begin a block.
             columns = torch.arange(stored.scale_shape(*weight.shape)[1]).clamp(max=scales.shape[1] - 1)
-            weight = weight._replace(scales=scales.view(RAW_BITS[scales.itemsize])[:, columns])
-        weight = kernels().dequantize(weight, torch.float32)[:, : conversion.shape[-1]]
+            weight = weight._replace(scales=scales[:, columns])
+        weight = kernels().dequantize(weight, torch.float32)[:, : shape[1]]
     return weight if conversion.packed == PLAIN else kernels().quantize(weight, conversion.packed)
 
 
@@ -92,19 +106,34 @@ def _shard(parameter: Any) -> tuple[slice, ...]:
     return tuple(slice(start, start + size) for start, size in zip(starts, sizes, strict=True))
 
 
+def _window(conversion: Conversion, shard: tuple[slice, ...]) -> Window:
+    """What a shard of the codes needs of each source: its own rows and columns, out to the edges of whole blocks."""
+    per_byte, formats = conversion.held.per_byte, (conversion.stored, conversion.packed, conversion.held)
+
+    def widened(start: int, stop: int, axis: int, least: int) -> range:
+        size = conversion.part_shape[axis]
+        step = math.lcm(least, *(form.block[axis] for form in formats if form.codes and form.block[axis] < size))
+        return range(start // step * step, min(size, -(stop // -step) * step))
+
+    rows = shard[-2] if len(conversion.sources) == 1 else slice(0, conversion.part_shape[0])
+    return widened(rows.start, rows.stop, 0, 1), widened(shard[-1].start * per_byte, shard[-1].stop * per_byte, 1, WORD)
+
+
 def _loaded(read: Reader, conversion: Conversion, parameters: list[Tensor], kernels: Any) -> list[Tensor]:
     """This rank's values of the codes and the scales, or of the one plain parameter."""
     results, shards = [on_huge_pages(local_part(each)) for each in parameters], list(map(_shard, parameters))
     experts = shards[0][0] if len(conversion.shape) == 3 else slice(0, 1)
+    rows, columns = window = _window(conversion, shards[0])
+    corners = [(rows.start // a, columns.start // b) for a, b in ((1, conversion.held.per_byte), conversion.held.block)]
     for place, expert in enumerate(range(experts.start, experts.stop)):
-        parts = [_matrix(read, conversion, part, expert, kernels) for part in range(len(conversion.sources))]
-        blocks = conversion.packed, conversion.held, conversion.part_shape
+        parts = [_matrix(read, conversion, part, expert, window, kernels) for part in range(len(conversion.sources))]
+        blocks = conversion.packed, conversion.held, (len(rows), len(columns))
         pieces = [
             (each.codes, _with_blocks(each.scales, *blocks)) if type(each) is Packed else (each,) for each in parts
         ]
-        for result, shard, own in zip(results, shards, zip(*pieces, strict=True), strict=True):
-            whole = torch.cat(own) if len(own) > 1 else own[0]
-            (result[place] if result.ndim == 3 else result).copy_(whole[shard[-2:]])
+        for result, shard, corner, own in zip(results, shards, corners, zip(*pieces, strict=True), strict=False):
+            within = tuple(slice(span.start - at, span.stop - at) for span, at in zip(shard[-2:], corner, strict=True))
+            (result[place] if result.ndim == 3 else result).copy_((torch.cat(own) if len(own) > 1 else own[0])[within])
     return results
 
 
