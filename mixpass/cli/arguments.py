@@ -2,14 +2,16 @@
 
 import argparse
 import dataclasses
+import math
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from mixpass.cli import bench_flags, serve_flags
-from mixpass.cli.flags import add_model, add_options, count, keep_abbreviations
+from mixpass.cli.flags import add_answer, add_model, add_options, add_serving, count, keep_abbreviations
 from mixpass.config import Options
+from mixpass.errors import RequestError
 
 MAX_KL = {None: 0.02, "int8": 0.02, "int4": 0.25}  # of `check`, by --weights
 
@@ -20,6 +22,19 @@ def compile_options(arguments: argparse.Namespace) -> dict[str, Any]:
     given = {name: setting for name, setting in vars(arguments).items() if name in names}
     Options(**given)
     return given
+
+
+def answer_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The flags of `add_answer` that were given, by the server's names."""
+    named = {name: getattr(arguments, name) for name in ("temperature", "top_p", "top_k")}
+    sampling = {name: setting for name, setting in named.items() if setting is not None}
+    for name, setting in sampling.items():
+        if not 0 <= setting <= (1 if name == "top_p" else math.inf):
+            raise RequestError(f"--{name.replace('_', '-')} cannot be {setting}")
+    if arguments.temperature == 0 and len(sampling) > 1:
+        raise RequestError("--top-p and --top-k are for sampling, which --temperature 0 turns off")
+    others = {"max_tokens": arguments.max_new_tokens, "seed": arguments.seed}
+    return sampling | {name: setting for name, setting in others.items() if setting is not None}
 
 
 def _make_parser() -> argparse.ArgumentParser:
@@ -35,15 +50,24 @@ def _make_parser() -> argparse.ArgumentParser:
     generate = commands.add_parser("generate", help="continue or answer prompts")
     add_model(generate)
     generate.add_argument("prompts", metavar="PROMPT", nargs="*")
-    generate.add_argument("--file", type=Path, help="UTF-8: a prompt on each line, or JSON Lines if named *.jsonl")
+    generate.add_argument("--file", type=Path, help="lines of text, JSON Lines, a JSON array or CSV; - is stdin")
     generate.add_argument("--json", action="store_true", help="write JSON Lines, as --file does")
     generate.add_argument("--raw", action="store_true", help="continue the text as it is, with no chat template")
-    generate.add_argument("--max-new-tokens", type=count, default=128, metavar="N", help="default: %(default)s")
-    generate.add_argument("--temperature", type=float, help="0 is greedy; default: the model's generation config")
-    generate.add_argument("--top-p", type=float)
-    generate.add_argument("--top-k", type=int)
-    generate.add_argument("--seed", type=int, help="prompt number i, from 0, is sampled with this seed plus i")
+    generate.add_argument("--output", type=Path, metavar="FILE", help="write JSON Lines there, each as it finishes")
+    generate.add_argument("--resume", action="store_true", help="run only the rows that --output lacks")
+    add_answer(generate, max_new_tokens=128)
+    add_serving(generate)
     add_options(generate)
+    keep_abbreviations(generate, "assume_frozen_weights", "--a", "--as", "--ass", action="store_true")
+    keep_abbreviations(generate, "raw", "--r", action="store_true")
+    keep_abbreviations(generate, "offload_folder", "--o")
+
+    chat = commands.add_parser("chat", help="talk with a model in the terminal")
+    add_model(chat)
+    chat.add_argument("--system", metavar="TEXT", help="a system message that opens the conversation")
+    add_answer(chat, max_new_tokens=None)
+    add_serving(chat)
+    add_options(chat)
 
     explain = commands.add_parser("explain", help="show what matches in each layer; exit 1 if the model is refused")
     add_model(explain)
@@ -55,15 +79,17 @@ def _make_parser() -> argparse.ArgumentParser:
     )
     add_model(check)
     check.add_argument("--text", type=Path, help="a UTF-8 file; default: prose from Python's own documentation")
-    tokens = check.add_argument("--tokens", type=count, default=768, metavar="N", help="of the text; default: 768")
-    keep_abbreviations(check, tokens, "--to", "--tok", "--toke", "--token")
+    check.add_argument("--tokens", type=count, default=768, metavar="N", help="of the text; default: 768")
+    keep_abbreviations(check, "tokens", "--to", "--tok", "--toke", "--token", type=count)
     check.add_argument(
         "--max-kl", type=float, help=f"mean nats a token; default: {MAX_KL[None]}, or {MAX_KL['int4']} in int4"
     )
     add_options(check)
 
     bench_flags.add(commands.add_parser("bench", help="replay timed arrivals, and report throughput and latency"))
-    serve_flags.add(commands.add_parser("serve", help="serve OpenAI's completion and chat API"))
+    serve_flags.add(serve := commands.add_parser("serve", help="serve OpenAI's completion and chat API"))
+    add_serving(serve)
+    keep_abbreviations(serve, "assume_frozen_weights", "--as", "--ass", action="store_true")
     return parser
 
 

@@ -61,10 +61,8 @@ def add(parser: argparse.ArgumentParser) -> None:
     ]:
         flag = f"--{name.replace('_', '-')}"
         load.add_argument(flag, type=kind, metavar=metavar, help=meaning.format(SYNTHETIC[name]))
-    trace = load.add_argument(
-        "--trace", type=Path, metavar="FILE", help="JSON Lines of arrivals, in place of the four above"
-    )
-    keep_abbreviations(parser, trace, "--t", "--tr")
+    load.add_argument("--trace", type=Path, metavar="FILE", help="JSON Lines of arrivals, in place of the four above")
+    keep_abbreviations(parser, "trace", "--t", "--tr", type=Path)
     load.add_argument("--concurrency", type=count, metavar="N", help="put arrivals off while N are unfinished")
     load.add_argument("--shared-prefix", type=_count_or_zero, default=0, metavar="N", help="tokens before each prompt")
     load.add_argument("--seed", type=int, default=0, help="of the times, lengths and token ids")
@@ -79,10 +77,10 @@ def add(parser: argparse.ArgumentParser) -> None:
         help="run each setting of an option below, and give ratios to the last; repeat it for all combinations",
     )
     method.add_argument("--repeats", type=count, default=1, metavar="N", help="interleaved; medians are reported")
-    warm_ups = method.add_argument(
+    method.add_argument(
         "--warm-ups", type=_count_or_zero, default=0, metavar="N", help="unmeasured runs before each run"
     )
-    keep_abbreviations(parser, warm_ups, "--w")
+    keep_abbreviations(parser, "warm_ups", "--w", type=_count_or_zero)
     method.add_argument("--steady", action="store_true", help="leave out the ramp-up and the drain")
     method.add_argument("--json", type=Path, metavar="FILE", help="write the figures and every token's time")
     method.add_argument("--plot", type=Path, metavar="FILE", help="draw a .png, .svg or .pdf; needs mixpass[plot]")

@@ -37,10 +37,31 @@ def _memory_limit(text: str) -> tuple[int | str, int | str]:
     return int(device) if device.isdecimal() else device, int(size) if size.isdecimal() else size
 
 
-def keep_abbreviations(parser: argparse.ArgumentParser, flag: argparse.Action, *prefixes: str) -> None:
-    """Prefixes that mean this flag although another begins with them too. Help does not list them."""
-    hidden = argparse.SUPPRESS
-    parser.add_argument(*prefixes, dest=flag.dest, type=flag.type or str, default=hidden, help=hidden)
+def keep_abbreviations(parser: argparse.ArgumentParser, dest: str, *prefixes: str, **kind: Any) -> None:
+    """Prefixes that mean the flag of `dest` although another begins with them too. Help does not list them."""
+    parser.add_argument(*prefixes, dest=dest, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **kind)
+
+
+def add_answer(parser: argparse.ArgumentParser, max_new_tokens: int | None) -> None:
+    limit = f"default: {max_new_tokens or 'the rest of the context'}"
+    parser.add_argument("--max-new-tokens", type=count, default=max_new_tokens, metavar="N", help=limit)
+    parser.add_argument("--temperature", type=float, help="0 is greedy; default: the model's generation config")
+    parser.add_argument("--top-p", type=float)
+    parser.add_argument("--top-k", type=int)
+    parser.add_argument("--seed", type=int, help="prompt number i, from 0, is sampled with this seed plus i")
+
+
+def add_serving(parser: argparse.ArgumentParser) -> None:
+    """For the commands that answer prompts."""
+    drafts = parser.add_argument_group("speculative decoding (see docs/engine.md)").add_mutually_exclusive_group()
+    drafts.add_argument(
+        "--prompt-lookup-num-tokens", type=count, metavar="N", help="guess N tokens that followed the same words before"
+    )
+    drafts.add_argument("--use-mtp", type=count, metavar="N", help="guess N tokens with the model's prediction layer")
+    drafts.add_argument("--assistant-model", metavar="NAME_OR_FOLDER", help="guess with this smaller model")
+    parser.add_argument_group("under torchrun (see docs/devices.md)").add_argument(
+        "--replicate-experts", action="store_true", help="every rank holds all experts, and only the rest is sharded"
+    )
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

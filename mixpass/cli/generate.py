@@ -1,15 +1,21 @@
 """`mixpass generate`"""
 
 import argparse
-import json
-import math
+import os
+import shlex
+import stat
 import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 from tqdm import tqdm
 
-from mixpass.cli.arguments import compile_options
-from mixpass.cli.prompts import Prompt, read_prompts, token_ids
+from mixpass.cli.arguments import answer_settings, compile_options
+from mixpass.cli.progress import waiting
+from mixpass.cli.prompts import STANDARD_INPUT, Row, name_of, read_rows
+from mixpass.cli.results import Results, open_results, result_line
 from mixpass.cli.tokenizer import load_tokenizer
 from mixpass.errors import RequestError
 
@@ -19,65 +25,109 @@ NO_TEMPLATE = (
 )
 
 
-def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    named = {name: getattr(arguments, name) for name in ("temperature", "top_p", "top_k")}
-    sampling = {name: setting for name, setting in named.items() if setting is not None}
-    for name, setting in sampling.items():
-        if not 0 <= setting <= (1 if name == "top_p" else math.inf):
-            raise RequestError(f"--{name.replace('_', '-')} cannot be {setting}")
-    if arguments.temperature == 0:
-        if len(sampling) > 1:
-            raise RequestError("--top-p and --top-k are for sampling, which --temperature 0 turns off")
-        sampling = {"do_sample": False}
-    elif sampling:
-        sampling["do_sample"] = True
-    return {**sampling, "max_new_tokens": arguments.max_new_tokens}
+def _read(arguments: argparse.Namespace) -> list[Row]:
+    if not (arguments.prompts or arguments.file):
+        if stat.S_ISCHR(os.fstat(0).st_mode):  # a terminal, or nothing
+            raise RequestError("give a PROMPT, or --file")
+        arguments.file = STANDARD_INPUT
+    rows = [Row(f"prompt {number}", {"prompt": text}) for number, text in enumerate(arguments.prompts, start=1)]
+    rows += read_rows(arguments.file) if arguments.file else []
+    if not rows:
+        raise RequestError(f"{name_of(arguments.file)} is empty: it holds no prompt")
+    if all(row.fault for row in rows):
+        raise RequestError(f"no row can be read. {rows[0].place}: {rows[0].fault}")
+    return rows
 
 
-def _write(arguments: argparse.Namespace, prompts: list[Prompt], index: int, result: dict[str, Any]) -> None:
-    place, record = prompts[index]
-    if "error" in result:
-        tqdm.write(f"mixpass: {place}: {result['error']}", file=sys.stderr)
+def _answers(reader: Any, engine: Any, rows: list[Row], todo: deque[int]) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each row's index and result, as it finishes. A row is read only shortly before there is room to run it."""
+    from mixpass.cli.rows import failure, read_on, result_of
+
+    live: dict[Any, tuple[int, Any, list[Any]]] = {}
+    while todo or live:
+        while todo and len(live) < 2 * engine.options.max_running_requests:
+            row = rows[index := todo.popleft()]
+            try:
+                if row.fault:
+                    raise RequestError(row.fault)
+                choices = reader.start(row.record, index)
+            except RequestError as error:
+                yield index, failure(error)
+            else:
+                live |= {choice.request: (index, choice, choices) for choice in choices}
+        for request in engine.step().requests:
+            index, choice, choices = live[request]
+            read_on(choice)
+            if choice.finish_reason:
+                del live[request]
+                if all(each.finish_reason for each in choices):
+                    yield index, result_of(choices)
+
+
+def _write(arguments: argparse.Namespace, rows: list[Row], index: int, result: dict[str, Any]) -> None:
     if arguments.json or arguments.file:
-        tqdm.write(json.dumps({"index": index, "input": record, **result}))
+        tqdm.write(result_line(index, rows[index], result))
     elif "text" in result:
-        tqdm.write(result["text"] if len(prompts) == 1 else f"[{index + 1}] {record['prompt']}\n{result['text']}\n")
+        prompt = rows[index].record["prompt"]
+        tqdm.write(result["text"] if len(rows) == 1 else f"[{index + 1}] {prompt}\n{result['text']}\n")
     sys.stdout.flush()
 
 
-def run(arguments: argparse.Namespace) -> int:
-    """A prompt that fails is reported, and costs the others nothing; the exit status is then 1."""
-    options, settings = compile_options(arguments), _settings(arguments)
-    prompts = [Prompt(f"prompt {number}", {"prompt": text}) for number, text in enumerate(arguments.prompts, start=1)]
-    prompts += read_prompts(arguments.file) if arguments.file else []
-    if not prompts:
-        raise RequestError(f"{arguments.file} holds no prompt" if arguments.file else "give a PROMPT, or --file")
+def _run_rows(arguments: argparse.Namespace, rows: list[Row], results: Results | None, failed: dict[int, bool]) -> None:
+    """It runs the rows that `failed` lacks, and enters each there."""
+    options, flags = compile_options(arguments), answer_settings(arguments)
     tokenizer = load_tokenizer(arguments)
     if not (arguments.raw or tokenizer.chat_template):
         print(NO_TEMPLATE, file=sys.stderr)
-    from mixpass.cli.loading import compile_model, load_model  # slow, so after the checks above
-    from mixpass.hf.tokenizer import known_ids
+    from mixpass.cli.loading import start_engine  # slow, so after the checks above
+    from mixpass.cli.rows import Rows
+    from mixpass.serving.prompts import Prompts
 
-    known = known_ids(tokenizer)
-    engine = compile_model(load_model(arguments), options).engine
-    indices, failed = {}, False
-    for index, prompt in enumerate(prompts):
-        seed = None if arguments.seed is None else arguments.seed + index
+    engine, settings = start_engine(arguments, options, tokenizer)
+    reader = Rows(Prompts(engine, tokenizer, settings, past_context=True), flags, arguments.raw)
+    todo = deque(index for index in range(len(rows)) if index not in failed)
+    with waiting("Generating", len(rows), len(failed)) as bar:
+        for index, result in _answers(reader, engine, rows, todo):
+            failed[index] = "error" in result
+            if results:
+                results.add(index, result)
+            else:
+                _write(arguments, rows, index, result)
+            if failed[index]:
+                tqdm.write(f"mixpass: {rows[index].place}: {result['error']}", file=sys.stderr)
+            bar.update()
+
+
+def _how_to_resume(arguments: argparse.Namespace) -> str:
+    if arguments.output:
+        return f"They are in {shlex.quote(str(arguments.output))}: run the same command with --resume for the rest."
+    if arguments.json or arguments.file:
+        return "If they went to a file, run the same command with --output FILE --resume for the rest."
+    return "A job that has --output FILE can be resumed."
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """A row that fails is reported, and costs the others nothing; the exit status is then 1."""
+    if arguments.resume and not arguments.output:
+        raise RequestError("--resume needs --output FILE, where the finished rows are")
+    rows = _read(arguments)
+    with open_results(arguments.output, rows, arguments.resume) if arguments.output else nullcontext() as results:
+        failed = results.failed if results else {}
+        if failed:
+            print(f"mixpass: {arguments.output} already has {len(failed)} of {len(rows)} rows", file=sys.stderr)
+
+        def take_stock(cause: str) -> None:
+            done = f"{len(failed)} of {len(rows)} rows are done"
+            print(f"mixpass: {cause}, and {done}. {_how_to_resume(arguments)}", file=sys.stderr)
+
+        if "watchdog" in arguments:
+            arguments.watchdog.last_words = take_stock
         try:
-            ids = token_ids(tokenizer, prompt.record, arguments.raw)
-            indices[engine.submit(ids, seed=seed, tokenizer=tokenizer, **settings)] = index
-        except RequestError as error:
-            failed = True
-            _write(arguments, prompts, index, {"finish_reason": "error", "error": str(error)})
-    with tqdm(total=len(indices), desc="Generating", unit="prompt", disable=None, leave=False) as bar:
-        while engine.busy:
-            for request in engine.step().requests:
-                if request.finish_reason:
-                    failed |= request.error is not None
-                    text = tokenizer.decode(
-                        [each for each in request.tokens if each in known], skip_special_tokens=True
-                    )
-                    result = {"error": str(request.error)} if request.error else {"text": text}
-                    _write(arguments, prompts, indices[request], {"finish_reason": request.finish_reason, **result})
-                    bar.update()
-    return int(failed)
+            if len(failed) < len(rows):
+                _run_rows(arguments, rows, results, failed)
+        except KeyboardInterrupt:
+            take_stock("the job was interrupted")
+            raise
+    if (failures := sum(failed.values())) and len(rows) > 1:
+        print(f"mixpass: {failures} of {len(rows)} rows failed", file=sys.stderr)
+    return int(failures > 0)

@@ -1,14 +1,17 @@
 """Loads and compiles the model that a command names."""
 
 import argparse
+from contextlib import nullcontext
 from typing import Any
 
 import torch
+import transformers
 
 import mixpass
-from mixpass.cli.progress import waiting
+from mixpass.cli.progress import shows_bars, waiting
 from mixpass.cli.tokenizer import load_tokenizer as load_tokenizer
 from mixpass.hf.loading import pretrained
+from mixpass.runtime.leader import LedEngine
 
 COMPUTED_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 
@@ -27,24 +30,65 @@ def _placement(arguments: argparse.Namespace) -> dict[str, Any]:
     return {"device_map": device_map, "max_memory": dict(limits) if limits else None, "offload_folder": folder}
 
 
-def load_model(arguments: argparse.Namespace) -> Any:
-    """As `mixpass.load` does before it compiles."""
-    given, placement = vars(arguments), _placement(arguments)
+def _sharding(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The keywords of `from_pretrained` that spread a model over all ranks."""
+    from transformers.distributed import DistributedConfig
+
+    own = "cuda" if torch.cuda.is_available() else "cpu"
+    if _placement(arguments) or arguments.device not in (None, own):
+        raise mixpass.ConfigError(f"under torchrun each rank takes its own {own} device: drop --device or --device-map")
+    config = pretrained.load_config(arguments.model, arguments.trust_remote_code).get_text_config()
+    ranks = torch.distributed.get_world_size()
+    if arguments.replicate_experts or not getattr(config, "base_model_ep_plan", None):
+        return {"distributed_config": DistributedConfig(tp_plan="auto")}
+    if not hasattr(DistributedConfig, "ep_size"):
+        raise mixpass.ConfigError("sharding the experts needs transformers 5.27: upgrade, or give --replicate-experts")
+    return {"distributed_config": DistributedConfig(tp_plan="auto", ep_size=ranks)}
+
+
+def _device(arguments: argparse.Namespace) -> torch.device:
     try:
         device = torch.device(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        torch.empty(0, device=device)  # an absent device fails here, before any download
+        return torch.empty(0, device=device).device  # an absent device fails here, before any download
     except (RuntimeError, AssertionError) as error:
         raise mixpass.ConfigError(f"cannot load {arguments.model}: {error}") from error
-    return pretrained.load_model(
-        arguments.model,
-        given.get("weights"),
-        given.get("backend", "auto"),
-        dtype=arguments.dtype,
-        trust_remote_code=given.get("trust_remote_code", False),
-        **placement or {"device_map": device},
-    )
+
+
+def _load(name: str, arguments: argparse.Namespace, weights: str | None, placement: dict[str, Any]) -> Any:
+    if not shows_bars():
+        transformers.logging.disable_progress_bar()
+    given = vars(arguments)
+    trust = given.get("trust_remote_code", False)
+    with nullcontext() if shows_bars() else waiting(f"Loading {name}"):
+        return pretrained.load_model(
+            name, weights, given.get("backend", "auto"), dtype=arguments.dtype, trust_remote_code=trust, **placement
+        )
+
+
+def load_model(arguments: argparse.Namespace) -> Any:
+    """As `mixpass.load` does before it compiles."""
+    placement = _sharding(arguments) if "watchdog" in arguments else _placement(arguments)
+    placement = placement or {"device_map": _device(arguments)}
+    return _load(arguments.model, arguments, vars(arguments).get("weights"), placement)
 
 
 def compile_model(model: Any, options: dict[str, Any]) -> Any:
     with waiting("Compiling (about a minute the first time; the result is cached)"):
         return mixpass.compile(model, **options)
+
+
+def start_engine(arguments: argparse.Namespace, options: dict[str, Any], tokenizer: Any) -> tuple[Any, dict[str, Any]]:
+    """The engine of a command that answers prompts, and the settings that each of its requests gets."""
+    if arguments.replicate_experts and "watchdog" not in arguments:
+        raise mixpass.ConfigError("--replicate-experts is for several ranks: start this with torchrun")
+    settings = {name: count for name in ("prompt_lookup_num_tokens", "use_mtp") if (count := getattr(arguments, name))}
+    resident = {"tokenizer": tokenizer}
+    if arguments.assistant_model:  # Each rank has all of it.
+        assistant = _load(arguments.assistant_model, arguments, None, {"device_map": _device(arguments)})
+        settings["assistant_model"] = resident["assistant_model"] = assistant
+    engine = compile_model(load_model(arguments), options).engine
+    if "watchdog" in arguments:
+        engine = LedEngine(engine.runner, resident, arguments.watchdog.give_up)
+    if settings:  # A drafter that cannot work is refused now, and one that needs loading is loaded on every rank.
+        engine.make_request([0], max_new_tokens=2, max_length=None, stop_strings=None, **settings)
+    return engine, settings

@@ -1,25 +1,54 @@
-"""A running clock for waits that have no steps to count."""
+"""Progress on standard error: a bar on a terminal, and an occasional line in a log."""
 
+import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from tqdm import tqdm
 
+FIRST_GAP, LONGEST_GAP = 5, 60  # seconds between two lines of a log; each gap is twice the last
+COUNTED = "{desc}: {n_fmt}/{total_fmt} ({percentage:.0f}%) [{elapsed}<{remaining}]"
+
+
+def _speaks() -> bool:
+    return os.environ.get("RANK", "0") == "0"  # Under torchrun, one rank does for all.
+
+
+def shows_bars() -> bool:
+    return _speaks() and sys.stderr.isatty()
+
 
 @contextmanager
-def waiting(description: str) -> Iterator[None]:
-    done = threading.Event()
-    with tqdm(desc=description, bar_format="{desc} [{elapsed}]") as clock:
+def waiting(description: str, total: int | None = None, done: int = 0) -> Iterator[tqdm]:
+    """A running clock. With a `total` it also counts the calls of the result's `update`."""
+    ended, on_terminal = threading.Event(), shows_bars()
+    style: dict[str, Any] = {"bar_format": COUNTED if total else "{desc} [{elapsed}]", "smoothing": 0}
+    with (
+        open(os.devnull, "w") as nowhere,
+        tqdm(desc=description, total=total, initial=done, file=None if on_terminal else nowhere, **style) as bar,
+    ):
+
+        def log() -> None:
+            if _speaks() and not on_terminal:
+                print(bar, file=sys.stderr, flush=True)
 
         def tick() -> None:
-            while not done.wait(1):
-                clock.refresh()
+            gap = FIRST_GAP
+            while not ended.wait(1 if on_terminal else gap):
+                gap = min(2 * gap, LONGEST_GAP)
+                bar.refresh()
+                log()
 
+        log()
         ticker = threading.Thread(target=tick, daemon=True)
         ticker.start()
         try:
-            yield
+            yield bar
         finally:
-            done.set()
+            ended.set()
             ticker.join()
+        if total:
+            log()

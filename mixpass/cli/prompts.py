@@ -1,12 +1,20 @@
-"""Reads prompts and text from files, and turns a prompt into tokens."""
+"""Reads prompts and text from files, as people have them."""
 
+import csv
+import io
 import json
+import re
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mixpass.errors import RequestError
 
 JSON_LINES = (".jsonl", ".ndjson", ".json")
+TABLES, DELIMITERS = (".csv", ".tsv"), ",;\t"
+STANDARD_INPUT = Path("-")
+JSON_OPENING = re.compile(r'\s*(\{\s*"|\[\s*["{\]])')
 
 
 class Prompt(NamedTuple):
@@ -14,67 +22,136 @@ class Prompt(NamedTuple):
     record: dict[str, Any]  # has "prompt" or "messages"; the rest is copied to the result
 
 
+class Row(NamedTuple):
+    place: str
+    record: Any  # as a prompt's; with a fault, whatever could be read
+    fault: str | None = None
+
+
+def name_of(path: Path) -> str:
+    return "standard input" if path == STANDARD_INPUT else str(path)
+
+
 def read_text(path: Path) -> str:
+    raw = sys.stdin.buffer.read() if path == STANDARD_INPUT else path.read_bytes()
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(raw), "utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise RequestError(
-            f"{path} is not UTF-8 text ({error.reason} at byte {error.start}): save it as UTF-8"
+            f"{name_of(path)} is not UTF-8 text ({error.reason} at byte {error.start}): save it as UTF-8"
         ) from None
     if "\0" in text:
-        raise RequestError(f"{path} holds NUL characters, as UTF-16 text does: save it as UTF-8")
+        raise RequestError(f"{name_of(path)} holds NUL characters, as UTF-16 text does: save it as UTF-8")
     return text
-
-
-def _is_chat(messages: Any) -> bool:
-    def is_message(message: Any) -> bool:
-        return isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))
-
-    return isinstance(messages, list) and bool(messages) and all(map(is_message, messages))
 
 
 def parse_json(line: str, place: str) -> Any:
     try:
         return json.loads(line)
-    except json.JSONDecodeError as error:
-        raise RequestError(
-            f"{place} is not JSON ({error.msg}, column {error.colno}): write one object a line"
-        ) from None
-
-
-def _record(line: str, place: str) -> dict[str, Any]:
-    record = parse_json(line, place)
-    record = {"prompt": record} if isinstance(record, str) else record
-    if not isinstance(record, dict) or ("prompt" in record) == ("messages" in record):
-        raise RequestError(f'{place} must be an object with either "prompt" or "messages"')
-    if not (isinstance(record["prompt"], str) if "prompt" in record else _is_chat(record["messages"])):
-        raise RequestError(
-            f'{place}: "prompt" must be text, and "messages" a list of objects with "role" and "content"'
-        )
-    return record
+    except (ValueError, RecursionError) as error:
+        why = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+        raise RequestError(f"{place} is not JSON ({why}): write one object a line") from None
 
 
 def read_lines(path: Path) -> list[tuple[str, str]]:
     """The lines that are not blank, each with its place for messages."""
+    return _lines(read_text(path), name_of(path))
+
+
+def _lines(text: str, name: str) -> list[tuple[str, str]]:
     # Not splitlines(), which also breaks at form feeds and Unicode separators inside a prompt.
-    numbered = enumerate(read_text(path).split("\n"), start=1)
-    return [(line, f"{path}, line {number}") for number, line in numbered if line.strip()]
+    return [(line, f"{name}, line {number}") for number, line in enumerate(text.split("\n"), start=1) if line.strip()]
+
+
+def _row(item: Any, place: str) -> Row:
+    record = {"prompt": item} if isinstance(item, str) else item
+    if not isinstance(record, dict) or (record.get("prompt") is None) == (record.get("messages") is None):
+        return Row(place, record, 'the row must be an object with either "prompt" or "messages"')
+    chat = record.get("messages")
+    if not (isinstance(record["prompt"], str) if chat is None else chat and isinstance(chat, list)):
+        return Row(place, record, '"prompt" must be text, and "messages" a list of objects with "role" and "content"')
+    return Row(place, record)
+
+
+def _json_rows(text: str, name: str) -> Iterator[Row]:
+    """Of an array, of one object, or else of one value on each line."""
+    try:
+        whole = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        if text.lstrip().startswith("[") and "Extra data" not in str(error):
+            raise RequestError(f"{name} opens a JSON array, but is not JSON: {error}") from None
+        for line, place in _lines(text, name):
+            try:
+                yield _row(parse_json(line, "the row"), place)
+            except RequestError as fault:
+                yield Row(place, line, str(fault))
+    else:
+        for number, item in enumerate(whole if isinstance(whole, list) else [whole], start=1):
+            yield _row(item, f"{name}, item {number}")
+
+
+def _delimiter(header: str) -> str | None:
+    """The one that gives a table's first line a column named "prompt"."""
+    for delimiter in DELIMITERS:
+        if "prompt" in (names := [name.strip(' "').lower() for name in header.split(delimiter)]):
+            return delimiter if len(names) > 1 else "\0"  # With one column, a comma is only text.
+    return None
+
+
+def _table_rows(text: str, name: str, delimiter: str) -> Iterator[Row]:
+    csv.field_size_limit(sys.maxsize)
+    reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True), 1
+    columns: list[str] = []
+    try:
+        for cells in reader:
+            place, line = f"{name}, line {line}", reader.line_num + 1
+            if not any(map(str.strip, cells)):
+                continue
+            if not columns:
+                columns = ["prompt" if cell.strip().lower() == "prompt" else cell.strip() for cell in cells]
+                if twice := [column for column in columns if column and columns.count(column) > 1]:
+                    raise RequestError(f'{name} has two columns named "{twice[0]}"')
+            elif any(cells[len(columns) :]):
+                yield Row(place, cells, f"the row has more cells than the header: quote a cell that has {delimiter!r}")
+            else:
+                yield _row(dict(zip(columns, cells, strict=False)), place)
+    except csv.Error as error:
+        raise RequestError(f"{name}, line {line} is not CSV ({error}): look for a quote that is not doubled") from None
+
+
+def read_rows(path: Path) -> list[Row]:
+    """A file's name says what it holds. Standard input has none, so its opening does."""
+    text, name, suffix, nameless = read_text(path), name_of(path), path.suffix.lower(), path == STANDARD_INPUT
+    first = text.lstrip().partition("\n")[0]
+    if suffix in JSON_LINES or (nameless and JSON_OPENING.match(text)):
+        return list(_json_rows(text, name))
+    if (suffix in TABLES or nameless) and (delimiter := _delimiter(first)):
+        return list(_table_rows(text, name, delimiter))
+    if suffix in TABLES and first:
+        if any(all(each in line for line, _ in _lines(text, name)[:2]) for each in DELIMITERS):
+            raise RequestError(f'{name} needs a column named "prompt", and its first line is {first[:200]!r}')
+        print(f'mixpass: {name} has no column named "prompt", so each line is taken as a prompt', file=sys.stderr)
+    return [Row(place, {"prompt": line}) for line, place in _lines(text, name)]
 
 
 def read_prompts(path: Path) -> list[Prompt]:
-    is_json = path.suffix.lower() in JSON_LINES
-    return [Prompt(place, _record(line, place) if is_json else {"prompt": line}) for line, place in read_lines(path)]
+    """As `read_rows`, but one bad row is an error."""
+    rows = read_rows(path)
+    for row in rows:
+        if row.fault:
+            raise RequestError(f"{row.place}: {row.fault}")
+    return [Prompt(row.place, row.record) for row in rows]
 
 
 def token_ids(tokenizer: Any, record: dict[str, Any], raw: bool = False) -> list[int]:
-    if "prompt" in record and not record["prompt"]:
-        raise RequestError("the prompt is empty")
-    if "messages" in record and (raw or not tokenizer.chat_template):
-        raise RequestError('"messages" needs a chat template, which the tokenizer lacks or --raw turned off')
+    """For a program that submits the records itself. A row's own settings are not read."""
+    from mixpass.cli.rows import RowChat, read_body  # slow
+
+    body = read_body({key: record.get(key) for key in ("prompt", "messages")}, tokenizer, raw)
     try:
-        if raw or not tokenizer.chat_template:
+        if not isinstance(body, RowChat):
             return list(tokenizer(record["prompt"]).input_ids)
-        messages = record.get("messages") or [{"role": "user", "content": record["prompt"]}]
+        messages = [message.model_dump(exclude_none=True) for message in body.messages]
         # Kimi's tokenizer gives text unless it is asked for ids.
         return list(
             tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=True, return_dict=False)

@@ -27,8 +27,6 @@ def _check_environment() -> None:
         raise ConfigError(
             f'serving needs {", ".join(missing)}: run pip install "mixpass[serve]", or ".[serve]" in a clone'
         )
-    if (ranks := os.environ.get("WORLD_SIZE") or "1") != "1":
-        raise ConfigError(f"serve runs as one process, but WORLD_SIZE is {ranks}: start it without torchrun")
 
 
 def _api_key(arguments: argparse.Namespace) -> str | None:
@@ -83,21 +81,23 @@ def run(arguments: argparse.Namespace) -> int:
     _allow_connections(arguments.max_queued_requests)
     name = arguments.served_model_name or arguments.model
     with listen(arguments.host, arguments.port) as listener:
-        from mixpass.cli.loading import compile_model, load_model  # slow, so after the checks above
+        from mixpass.cli.loading import start_engine  # slow, so after the checks above
         from mixpass.serving.server import Server
 
         host, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(host).is_loopback:
             print(f"mixpass: with no --api-key, anyone who reaches port {port} can use the model", file=sys.stderr)
         _check_template(tokenizer := load_tokenizer(arguments, template))
+        engine, settings = start_engine(arguments, options, tokenizer)
         server = Server(
-            compile_model(load_model(arguments), options).engine,
+            engine,
             tokenizer,
             name=name,
             api_key=api_key,
             max_body_bytes=arguments.max_body_bytes,
             max_queued_requests=arguments.max_queued_requests,
             log_level=arguments.log_level,
+            settings=settings,
         )
         gc.collect()
         gc.freeze()  # or each full collection would stall every stream while it goes through all of torch

@@ -45,6 +45,7 @@ class Request(Job):
     num_prompt_logprobs: int | None = None
     drafter: Drafter | None = None
     streamer: Any = None
+    arguments: Any = None  # what it was made from, where other ranks must make it too
 
     finish_reason: str | None = None
     error: BaseException | None = None

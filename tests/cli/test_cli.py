@@ -51,7 +51,7 @@ def test_a_bad_prompt_in_a_file_costs_the_others_nothing(folder, tmp_path, capsy
     results = sorted(map(json.loads, captured.out.splitlines()), key=lambda result: result["index"])
     assert [result["input"] for result in results] == records
     assert [result.get("text") for result in results] == [expected_text("<one>"), None, expected_text("<two>")]
-    assert "prompts.jsonl, line 2" in captured.err and "never fit" in results[1]["error"]
+    assert "prompts.jsonl, line 2" in captured.err and "limits the context to 128 tokens" in results[1]["error"]
 
 
 @pytest.mark.parametrize("words", ["M a b --raw", "M --raw a b", "M a --raw b", "--raw M --seed 1 -- a b"])
@@ -94,6 +94,7 @@ def test_check_shows_what_the_weights_cost(folder, capsys):
     ("arguments", "message"),
     [
         (["generate", "{}"], "give a PROMPT"),
+        (["generate", "{}", "hi", "--resume"], "--resume needs --output"),
         (["generate", "{}", "hi", "--max-cache-tokens", "3"], "less than one page"),
         (["generate", "{}", "--file", "{}/none.txt"], "none.txt"),
         (["generate", "{}", "hi", "--top-k", "-1"], "--top-k cannot be -1"),
@@ -118,7 +119,7 @@ def test_text_files_as_people_save_them(tmp_path, content):
     [
         ('"a"'.encode("utf-16"), "UTF-8"),
         ('"a"'.encode("utf-16-le"), "UTF-8"),
-        (b'"a"\n{"prompt": ', "line 2 is not JSON"),
+        (b'"a"\n{"prompt": ', "line 2: the row is not JSON"),
         (b'{"text": "a"}', 'either "prompt" or "messages"'),
         (b'{"prompt": 3}', "must be text"),
     ],

@@ -32,7 +32,7 @@ def among_the_files(files, monkeypatch):
     monkeypatch.chdir(files)
 
 
-@pytest.mark.parametrize("command", ["generate", "explain", "check", "bench", "serve"])
+@pytest.mark.parametrize("command", ["generate", "chat", "explain", "check", "bench", "serve"])
 def test_every_command_takes_the_flags(command):
     def flags(*words):
         given = parse([command, "M", *words])
@@ -46,6 +46,8 @@ def test_every_command_takes_the_flags(command):
 def test_abbreviations_keep_their_meaning():
     assert {parse(["check", "M", "--tokens"[:end], "5"]).tokens for end in range(4, 9)} == {5}
     assert {parse(["bench", "M", "--trace"[:end], "f"]).trace for end in range(3, 8)} == {Path("f")}
+    given = parse(["generate", "M", "--r", "--ass", "--o", "f"])
+    assert (given.raw, given.assume_frozen_weights, given.offload_folder) == (True, True, "f")
     assert parse(["bench", "M", "--w=2"]).warm_ups == 2
     assert (parse(["check", "M"]).tokens, parse(["bench", "M"]).warm_ups) == (768, 0)
 

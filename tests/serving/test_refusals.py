@@ -140,7 +140,8 @@ def test_a_bad_start_is_refused_before_the_model_loads(monkeypatch, capsys):
     monkeypatch.setenv("MIXPASS_API_KEY", "")
     assert "key is empty" in message()
     monkeypatch.setenv("WORLD_SIZE", "2")
-    assert "torchrun" in message()
+    assert "the ranks cannot meet" in message()
+    monkeypatch.delenv("WORLD_SIZE")
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert 'needs uvicorn: run pip install "mixpass[serve]"' in message()
 

@@ -1,6 +1,8 @@
 """Loads a checkpoint as it was released, into the class that transformers has for it."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import transformers
@@ -61,6 +63,21 @@ def _use_packing(config: Any, weights: str | None, backend: str, keywords: dict[
     keywords["quantization_config"] = PackingConfig(weights=weights, stored=stored, backend=backend)
 
 
+@contextmanager
+def _loading(name: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except TooLarge:
+        raise
+    except (OSError, ValueError, TypeError, RuntimeError, ImportError, SafetensorError) as error:
+        raise ConfigError(f"cannot load {name}: {error}") from error
+
+
+def load_config(name: str | os.PathLike[str], trust_remote_code: bool = False) -> Any:
+    with _loading(name):
+        return _class_and_config(name, {"trust_remote_code": trust_remote_code})[1]
+
+
 def load_model(name: str | os.PathLike[str], weights: str | None = None, backend: str = "auto", **keywords: Any) -> Any:
     """The transformers model, not yet compiled. `keywords` are those of `from_pretrained`."""
     if weights not in (None, *WEIGHTS):
@@ -68,14 +85,10 @@ def load_model(name: str | os.PathLike[str], weights: str | None = None, backend
     if keywords.pop("output_loading_info", False):
         raise ConfigError("output_loading_info is not taken: a weight that is missing is an error")
     keywords.setdefault("trust_remote_code", False)
-    try:
+    with _loading(name):
         loader, config = _class_and_config(name, keywords)
         _use_packing(config, weights, backend, keywords)
         model, loaded = loader.from_pretrained(name, config=config, output_loading_info=True, **keywords)
-    except TooLarge:
-        raise
-    except (OSError, ValueError, TypeError, RuntimeError, ImportError, SafetensorError) as error:
-        raise ConfigError(f"cannot load {name}: {error}") from error
     if missing := sorted(loaded["missing_keys"]):
         more = f" and {len(missing) - SHOWN_KEYS} more" if len(missing) > SHOWN_KEYS else ""
         raise ConfigError(f"cannot load {name}: its files lack {', '.join(missing[:SHOWN_KEYS])}{more}")

@@ -1,0 +1,95 @@
+"""`mixpass chat`"""
+
+import argparse
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from mixpass.cli.arguments import answer_settings, compile_options
+from mixpass.cli.tokenizer import load_tokenizer
+from mixpass.errors import ConfigError, RequestError
+
+CLEAR, EXIT = "/clear", "/exit"
+HELP = f"Ctrl-C stops an answer, {CLEAR} starts again, and {EXIT} or Ctrl-D leaves. A final \\ continues a line."
+
+
+def _messages() -> Iterator[str]:
+    if typed := sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401  With it, `input` edits lines and recalls earlier ones.
+    while True:
+        try:
+            text = input("\n> " if typed else "")
+            while text.endswith("\\"):
+                text = text[:-1] + "\n" + input("  " if typed else "")
+        except EOFError:
+            return
+        except KeyboardInterrupt:
+            if not typed:
+                raise
+            print(f"\n{HELP}", file=sys.stderr)
+            continue
+        if text.strip() == EXIT:
+            return
+        if text.strip():
+            yield text
+
+
+def _stream(reader: Any, engine: Any, messages: list[dict[str, str]]) -> str:
+    """Prints the answer as it comes, and returns it."""
+    from mixpass.cli.rows import read_on
+
+    # The answer stops between two steps: an exception inside one would drop the cached conversation.
+    stopped, parts = threading.Event(), []
+    usual = signal.signal(signal.SIGINT, lambda *_: stopped.set())
+    hits, start = engine.stats.prefix_hit_tokens, time.perf_counter()
+    try:
+        (choice,) = reader.start({"messages": messages})
+        while not choice.finish_reason:
+            if stopped.is_set():
+                choice.request.cancel()
+            else:
+                engine.step()
+            read_on(choice)
+            parts.append(choice.take().text)
+            print(parts[-1], end="", flush=True)
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    print(flush=True)
+    if choice.error:
+        raise RequestError(str(choice.error))
+    request, cached = choice.request, engine.stats.prefix_hit_tokens - hits
+    end = {"cancelled": "stopped; ", "length": "cut at the limit; "}.get(choice.finish_reason, "")
+    figures = f"{request.new_tokens} tokens in {time.perf_counter() - start:.1f} s"
+    print(f"[{end}{figures}; {cached} of the prompt's {request.prompt_length} were cached]", file=sys.stderr)
+    return "".join(parts)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    options, flags, tokenizer = compile_options(arguments), answer_settings(arguments), load_tokenizer(arguments)
+    if not tokenizer.chat_template:
+        raise ConfigError("chat needs a chat template, and the tokenizer has none: give one with --chat-template FILE")
+    from mixpass.cli.loading import start_engine  # slow, so after the checks above
+    from mixpass.cli.rows import Rows
+    from mixpass.serving.prompts import Prompts
+
+    engine, settings = start_engine(arguments, options, tokenizer)
+    reader = Rows(Prompts(engine, tokenizer, settings), flags)
+    opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
+    history, failed = opening, False
+    print(HELP, file=sys.stderr)
+    for text in _messages():
+        if text.strip() == CLEAR:
+            history = opening
+            continue
+        asked = [*history, {"role": "user", "content": text}]
+        try:
+            history = [*asked, {"role": "assistant", "content": _stream(reader, engine, asked)}]
+        except RequestError as error:
+            failed = True
+            print(f"mixpass: {error}. That message is left out; {CLEAR} starts again.", file=sys.stderr)
+    return int(failed)

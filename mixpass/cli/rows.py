@@ -1,0 +1,114 @@
+"""A row of a batch, or a turn of a chat, read and answered by the server's code."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, ConfigDict, Field
+
+from mixpass.errors import RequestError
+from mixpass.serving.choice import Choice
+from mixpass.serving.prompts import Prompts
+from mixpass.serving.protocol import ApiError, ChatBody, CompletionBody, Message
+from mixpass.serving.replies import ChatReply, CompletionReply
+
+# The server's fields that say nothing of an answer. In a row they are the user's own keys, and may hold anything.
+LABELS = {"model", "user", "metadata", "safety_identifier", "prompt_cache_key", "store", "stream", "stream_options"}
+SETTINGS = {*ChatBody.model_fields, *CompletionBody.model_fields} - LABELS
+ROLES = ("system", "developer", "user", "assistant", "tool")
+TOP_K = 50  # transformers' own, for a generation config that has none
+
+
+class RowMessage(Message):
+    """A template may know more roles and keys than OpenAI's API has."""
+
+    model_config = ConfigDict(extra="allow")
+    role: Annotated[str, AfterValidator(lambda role: role.lower() if role.lower() in ROLES else role)]  # type: ignore[assignment]
+
+
+class RowChat(ChatBody):
+    messages: Annotated[list[RowMessage], Field(min_length=1)]  # type: ignore[assignment]
+
+
+@contextmanager
+def _as_request_error() -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        raise RequestError(str(error)) from error
+
+
+def read_body(record: dict[str, Any], tokenizer: Any, raw: bool) -> RowChat | CompletionBody:
+    """The call that a client would send for this row. An empty cell counts as absent."""
+    fields = {key: value for key, value in record.items() if key in SETTINGS and value not in (None, "")}
+    if not fields.keys() & {"prompt", "messages"}:
+        raise RequestError("the prompt is empty")
+    chat = bool(tokenizer.chat_template) and not raw
+    if "messages" in fields and not chat:
+        raise RequestError('"messages" needs a chat template, which the tokenizer lacks or --raw turned off')
+    if chat and "prompt" in fields:
+        fields["messages"] = [{"role": "user", "content": fields.pop("prompt")}]
+    with _as_request_error():
+        return (RowChat if chat else CompletionBody).parse(json.dumps(fields).encode())
+
+
+class Rows:
+    """A setting is the row's own, or else one of `flags`, or else that of the model's generation config."""
+
+    def __init__(self, prompts: Prompts, flags: dict[str, Any], raw: bool = False) -> None:
+        self._prompts, self._flags, self._raw = prompts, flags, raw
+
+    def start(self, record: dict[str, Any], index: int = 0) -> list[Choice]:
+        """Queues the row's sequences, or raises RequestError."""
+        prompts = self._prompts
+        body = read_body(record, prompts.tokenizer, self._raw)
+        body = body.model_copy(update=self._defaults(body.model_fields_set, index))
+        with _as_request_error():
+            choices = prompts.chat(body) if isinstance(body, RowChat) else prompts.completion(body)
+        if isinstance(body, RowChat):
+            self._check_roles(body, choices[0].request.prompt)
+        prompts.engine.enqueue([choice.request for choice in choices])
+        return choices
+
+    def _defaults(self, given: set[str], index: int) -> dict[str, Any]:
+        config, flags = self._prompts.engine.model.generation_config, dict(self._flags)
+        if "seed" in flags:
+            flags["seed"] += index
+        if "max_completion_tokens" in given:
+            flags.pop("max_tokens", None)
+        if not (config.do_sample or {*given, *flags} & {"temperature", "top_p", "top_k", "min_p"}):
+            flags["temperature"] = 0
+        if config.top_k is None:
+            flags.setdefault("top_k", TOP_K)
+        return {name: value for name, value in flags.items() if name not in given}
+
+    def _check_roles(self, body: RowChat, ids: list[int]) -> None:
+        """Many templates pass over a role that they do not know."""
+        for message in (message for message in body.messages if message.role not in ROLES):
+            if (message.content or "").strip() not in self._prompts.tokenizer.decode(ids):
+                raise RequestError(f'the chat template leaves out a message whose role is "{message.role}"')
+
+
+def read_on(choice: Choice) -> None:
+    """Call it after each step that names the choice's request."""
+    choice.read()
+    if choice.finish_reason:
+        choice.request.engine.finish(choice.request, choice.finish_reason, choice.error)
+
+
+def result_of(choices: list[Choice]) -> dict[str, Any]:
+    """The server's reply, with the first choice's fields at the top."""
+    if error := next((choice.error for choice in choices if choice.error), None):
+        return failure(error)
+    kind = ChatReply if isinstance(choices[0].body, RowChat) else CompletionReply
+    reply, answers = json.loads(kind("", choices).whole([choice.take() for choice in choices])), []
+    for choice in reply["choices"]:
+        fields = choice.pop("message", {}) | choice
+        head = {"finish_reason": fields.pop("finish_reason"), "text": fields.pop("content", None) or ""}
+        answers.append(head | {key: value for key, value in fields.items() if value and key not in ("index", "role")})
+    return answers[0] | ({"choices": answers} if len(answers) > 1 else {}) | {"usage": reply["usage"]}
+
+
+def failure(error: object) -> dict[str, Any]:
+    return {"finish_reason": "error", "error": str(error)}

@@ -1,0 +1,33 @@
+import io
+import re
+import signal
+
+from tests import oracle
+from tests.cli.test_cli import byte_tokenizer
+
+
+def answer(*turns, new=6):
+    tokenizer = byte_tokenizer()
+    ids = tokenizer("".join(f"<{turn}>" for turn in turns)).input_ids
+    return tokenizer.decode(oracle.greedy(oracle.shared_model("deepseek_v3"), ids, new)[0])
+
+
+def test_a_conversation_reuses_its_prefix_and_outlives_ctrl_c(command, shared_engine, monkeypatch, capsys):
+    def step(real=shared_engine.step):
+        done = real()
+        if (request := done.requests[0]).new_tokens == 2 and request.prompt_length == len("<be brief><hello there>"):
+            signal.raise_signal(signal.SIGINT)
+        return done
+
+    monkeypatch.setattr(shared_engine, "step", step)
+    lines = ["hello there", "", "x" * 100_000, "two\\", "lines", "/clear", "again", "/exit", "unread"]
+    monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(lines)))
+    shared_engine.reset_prefix_cache()
+    assert command("chat", "--system", "be brief") == 1
+    out, err = capsys.readouterr()
+    first = answer("be brief", "hello there", new=2)
+    answers = first, answer("be brief", "hello there", first, "two\nlines"), answer("be brief", "again")
+    assert out == "".join(f"{each}\n" for each in answers)
+    assert re.findall(r"(\d+) of the prompt's", err) == ["0", "20", "8"]
+    assert err.count("[stopped; 2 tokens") == err.count("That message is left out") == 1
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler and not shared_engine.busy
