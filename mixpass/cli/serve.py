@@ -99,6 +99,8 @@ def run(arguments: argparse.Namespace) -> int:
             log_level=arguments.log_level,
             settings=settings,
         )
+        if "watchdog" in arguments:
+            arguments.watchdog.last_words = server.fail
         gc.collect()
         gc.freeze()  # or each full collection would stall every stream while it goes through all of torch
         _on_first_signal(server.drain)

@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import socket
+import threading
 import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -47,6 +48,7 @@ class Server:
         self._prompts, self._metrics = Prompts(engine, tokenizer, settings), ServerMetrics(engine)
         self._worker = Worker(engine, self._metrics)
         self._watchers: set[asyncio.Task[None]] = set()
+        self._closed = threading.Event()
         self._worker.try_out()
         config = uvicorn.Config(self._app(), log_level=log_level, timeout_keep_alive=KEEP_ALIVE_SECONDS, ws="none")
         self._http = uvicorn.Server(config)
@@ -55,6 +57,7 @@ class Server:
         """Serves until `drain` has taken effect. The engine stays in this thread, with its device and thread pool."""
         with ThreadPoolExecutor(1, "mixpass-http") as pool:
             http = pool.submit(self._http.run, [listener])
+            http.add_done_callback(lambda _: self._closed.set())
             try:
                 self._worker.run(lambda: not http.done())
             finally:
@@ -64,6 +67,12 @@ class Server:
     def drain(self) -> None:
         """Takes no more connections, and lets every accepted call finish."""
         self._http.should_exit = True
+
+    def fail(self, cause: str, seconds: float = 5) -> None:
+        """For an engine that will never step again: every open call gets an error, and this long to read it."""
+        self._worker.fail(cause)
+        self.drain()
+        self._closed.wait(seconds)
 
     def _app(self) -> FastAPI:
         api = APIRouter(prefix="/v1", dependencies=[Depends(self._authorize)])

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
+from weakref import WeakSet
 
 from mixpass.runtime.engine import Engine
 from mixpass.runtime.request import Request
@@ -22,7 +23,7 @@ log = logging.getLogger("uvicorn.error")
 class ApiCall:
     choices: list[Choice]
     arrival: float
-    inbox: asyncio.Queue[Delta] = field(default_factory=asyncio.Queue)
+    inbox: asyncio.Queue[Delta | ApiError] = field(default_factory=asyncio.Queue)
 
     async def deltas(self) -> AsyncIterator[Delta]:
         """Until every choice has ended. A call that does not stream gets one delta for each."""
@@ -31,6 +32,8 @@ class ApiCall:
             if not self.inbox.empty():
                 await asyncio.sleep(0)  # `get` would not yield, and a backlog would be written to a closed socket
             delta = await self.inbox.get()
+            if isinstance(delta, ApiError):
+                raise delta
             if delta.finish_reason == "error":
                 raise ApiError(f"generation failed: {delta.choice.error!r}", status=500)
             if delta.finish_reason == "cancelled":
@@ -49,14 +52,30 @@ class Worker:
         self._orders: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._live: dict[Request, tuple[ApiCall, Choice]] = {}
         self._outbox: list[tuple[ApiCall, Delta]] = []
+        self._calls: WeakSet[ApiCall] = WeakSet()
+        self._lost: str | None = None
 
     def start(self, call: ApiCall) -> None:
         self._event_loop = asyncio.get_running_loop()
+        if self._lost:
+            raise ApiError(self._lost, status=503)
+        self._calls.add(call)
         self.unfinished += len(call.choices)
         self._orders.put(partial(self._admit, call))
 
     def cancel(self, call: ApiCall) -> None:
         self._orders.put(partial(self._abort, call.choices, "cancelled"))
+
+    def fail(self, cause: str) -> None:
+        """Ends every call, from any thread, without the engine's."""
+        self._lost = message = f"the server is stopping: {cause}"
+
+        def tell() -> None:
+            for call in self._calls:
+                call.inbox.put_nowait(ApiError(message, status=503))
+
+        with suppress(AttributeError, RuntimeError):  # There has been no call, or the loop has closed.
+            self._event_loop.call_soon_threadsafe(tell)
 
     def try_out(self) -> None:
         """Runs a prefill and a decode, or raises what stands in their way."""
