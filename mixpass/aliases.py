@@ -83,6 +83,8 @@ NAMES = {
         "Rows": ":RowDecoder",
         "FreeRows": ":FreeRunningRows",
     },
+    "hf.adapters": {"STATE": "aliases:ADAPTER_STATE"},
+    "hf.model": {"PLAIN": "hf.wrappers", "PLAIN_TYPES": "hf.wrappers", "UNTRACED": "hf.fingerprint"},
     "kernels.gpu.settings": {"Settings": ":LaunchSettings"},
     "runtime.engine": {"CPU_SPARE_BYTES": "runtime.queue", "LARGE_BATCH": "runtime.step"},
     "runtime.sampler": {"Row": ":LogitsRow"},
@@ -91,6 +93,8 @@ NAMES = {
     "serving.metrics": {"Metrics": ":ServerMetrics"},
     "serving.worker": {"Call": ":ApiCall"},
 }
+# Constants that nothing in the package reads any more.
+ADAPTER_STATE = ("peft_config", "active_adapter", "_adapters_disabled", "_hf_peft_config_loaded")
 
 
 def _lost_name(module: str, name: str) -> Any:

@@ -3,9 +3,11 @@
 import copy
 import dataclasses
 import functools
+import inspect
 import os
 from collections.abc import Callable
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 from transformers import GenerationMixin
@@ -13,13 +15,14 @@ from transformers import GenerationMixin
 from mixpass.compiler.programs import explain_model
 from mixpass.compiler.report import Finding, Report
 from mixpass.config import Options
-from mixpass.errors import ConfigError, UnsupportedModelError
+from mixpass.errors import ConfigError, RequestError, UnsupportedModelError
 from mixpass.generation.batch import generate_batch
 from mixpass.generation.forward import forward
-from mixpass.generation.generate import generate
+from mixpass.generation.generate import REPLACED_FORWARD, generate_through
 from mixpass.hf import adapters
-from mixpass.hf.model import model_device, twin_of
+from mixpass.hf.model import REGISTRIES, model_device
 from mixpass.hf.packed.other_quantizers import QuantizedElsewhere, naming_the_quantizer
+from mixpass.hf.wrappers import without_casts_and_moves
 from mixpass.ops.backends import BY_DEVICE
 from mixpass.runtime.engine import Engine
 from mixpass.runtime.execution.runner import Runner
@@ -29,8 +32,20 @@ from mixpass.torch_private import NEWEST_TESTED, warn_if_untested
 OPTION_NAMES = [option.name for option in dataclasses.fields(Options)]
 
 
+# These belong to the object that they are set on. All but the last three wrap its methods.
+OWN = {"forward", "generate", "generate_batch", "_old_forward", "_original_forward", "_hf_hook", "_compiled_call_impl"}
+OWN |= {"engine", "_uncompiled", "_inner"}
+
+
+def _calls(item: Any, owner: Any) -> bool:
+    """Whether it is a method of `owner`."""
+    if isinstance(item, functools.partial):
+        return _calls(item.func, owner) or any(each is owner for each in item.args)
+    return isinstance(item, MethodType) and item.__self__ is owner
+
+
 class Compiled:
-    """Goes in front of the model's class. The instance shares the model's modules, and adds `engine`."""
+    """Goes in front of the model's class, and adds `engine`. Every other attribute lives on the model itself."""
 
     engine: Engine
     _uncompiled: Any
@@ -45,28 +60,45 @@ class Compiled:
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return _compiled(copy.deepcopy(self._uncompiled, memo), self.engine.options)
 
-    @property
-    def generation_config(self) -> Any:
-        return self._uncompiled.generation_config
+    def __getattribute__(self, name: str) -> Any:
+        own = object.__getattribute__(self, "__dict__")
+        theirs = vars(own["_uncompiled"])
+        if name in theirs and name not in OWN and (name not in own or name in REGISTRIES):
+            return theirs[name]
+        return object.__getattribute__(self, name)
 
-    @generation_config.setter
-    def generation_config(self, config: Any) -> None:
-        self._uncompiled.generation_config = self.engine.model.generation_config = config
+    def __setattr__(self, name: str, item: Any) -> None:
+        if name in OWN or name == "__class__" or _calls(item, self):
+            return object.__setattr__(self, name, item)
+        setattr(self._uncompiled, name, item)
+        if name == "generation_config":  # A PeftModel has one beside its base model's.
+            self.engine.model.generation_config = item
+        if name not in REGISTRIES:
+            vars(self).pop(name, None)
+        return None
+
+    def __delattr__(self, name: str) -> None:
+        if name in OWN or name in vars(self):
+            return object.__delattr__(self, name)
+        return delattr(self._uncompiled, name)
 
 
-def _shared(name: str) -> property:
-    """An attribute that lives on the model, so that a change of it on either is one on both."""
-    return property(
-        lambda self: getattr(self._uncompiled, name),
-        lambda self, item: setattr(self._uncompiled, name, item),
-        lambda self: delattr(self._uncompiled, name),
-    )
+def _replaced_forward(fast: Any) -> Any:
+    """What a caller has put in place of `fast.forward`, or None. The engine would not call it."""
+    inner = without_casts_and_moves(fast.forward)
+    return None if getattr(inner, "__func__", inner) is type(fast).forward else fast.forward
+
+
+def _generate_batch(fast: Any, *args: Any, **kwargs: Any) -> Any:
+    if _replaced_forward(fast):
+        raise RequestError(f"generate_batch cannot serve {REPLACED_FORWARD}")
+    return generate_batch(fast.engine, *args, **kwargs)
 
 
 METHODS: dict[str, Callable[..., Any]] = {
     "forward": lambda self, *args, **kwargs: forward(self.engine, *args, **kwargs),
-    "generate": lambda self, *args, **kwargs: generate(self.engine, *args, **kwargs),
-    "generate_batch": lambda self, *args, **kwargs: generate_batch(self.engine, *args, **kwargs),
+    "generate": lambda self, *args, **kwargs: generate_through(_replaced_forward(self), self.engine, *args, **kwargs),
+    "generate_batch": _generate_batch,
 }
 
 
@@ -76,7 +108,10 @@ def _through_peft(name: str) -> Callable[..., Any]:
 
 def _like(theirs: Any, method: Callable[..., Any]) -> Callable[..., Any]:
     """Callers read the signature to learn what they may pass."""
-    return functools.wraps(theirs or method)(lambda *args, **kwargs: method(*args, **kwargs))
+    like: Any = functools.wraps(theirs or method)(lambda *args, **kwargs: method(*args, **kwargs))
+    like.__signature__ = inspect.signature(like)
+    del like.__wrapped__  # accelerate follows it to the end when it unwraps a model, and would leave their method
+    return like
 
 
 @functools.cache
@@ -84,19 +119,26 @@ def _compiled_class(base: Any, peft: bool) -> type:
     """It passes for `base` by name too, which is what `save_pretrained` records and pipelines look up."""
     methods = {name: _through_peft(name) for name in METHODS} if peft else METHODS
     namespace: dict[str, Any] = {name: _like(getattr(base, name, None), method) for name, method in methods.items()}
-    namespace |= {name: _shared(name) for name in ("config", "training", *adapters.STATE)}
     return type(base.__name__, (Compiled, base), {**namespace, "__module__": base.__module__, "__doc__": base.__doc__})
 
 
-def _compiled(model: Any, options: Options) -> Any:
+def _facade(model: Any, peft: bool, **own: Any) -> Any:
     base: Any = type(model)
+    fast: Any = object.__new__(_compiled_class(base, peft))
+    # nn.Module's own methods look for its registries in `__dict__`.
+    object.__getattribute__(fast, "__dict__").update(
+        {name: vars(model)[name] for name in REGISTRIES}, _uncompiled=model, **own
+    )
+    return fast
+
+
+def _compiled(model: Any, options: Options) -> Any:
     if adapters.is_peft_model(model):
         inner = _compiled(_language_model(model), options)
-        return twin_of(model, _compiled_class(base, peft=True), engine=inner.engine, _uncompiled=model, _inner=inner)
+        return _facade(model, peft=True, engine=inner.engine, _inner=inner)
     with naming_the_quantizer(_language_model(model)):
         runner = Runner(_language_model(model), options)
-    engine = (ShardedEngine if runner.ranks else Engine)(runner)
-    return twin_of(model, _compiled_class(base, peft=False), engine=engine, _uncompiled=model)
+    return _facade(model, peft=False, engine=(ShardedEngine if runner.ranks else Engine)(runner))
 
 
 def _original(model: Any) -> Any:

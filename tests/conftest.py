@@ -1,4 +1,5 @@
 import os
+import weakref
 from importlib.metadata import version
 from importlib.util import find_spec
 
@@ -25,6 +26,17 @@ NEED_NEWER_TRANSFORMERS = {
 }
 NEED_PACKAGES = {"serving": ("fastapi", "uvicorn", "openai"), "hf/test_adapters.py": ("peft",)}
 collect_ignore = [path for path, packages in NEED_PACKAGES.items() if not all(map(find_spec, packages))]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_trace_for_each_model():
+    """`compile` always traces, and many tests compile one model with several options. Gives the real function."""
+    from mixpass.runtime.execution import runner
+
+    real, kept = runner.program_for, weakref.WeakKeyDictionary()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runner, "program_for", lambda model, *key: real(model, *key[:3], kept.setdefault(model, {})))
+        yield real
 
 
 def pytest_report_header():

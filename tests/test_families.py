@@ -1,5 +1,7 @@
 """Every transformers family with DeepSeek-style attention, against the unmodified model."""
 
+import warnings
+
 import pytest
 import torch
 
@@ -10,6 +12,7 @@ from tests import oracle, zoo
 LENGTHS, NEW = (35, 28, 3, 41), 18
 # These models are random, with sharpened attention. Where 12 keys are selected, one changed choice moves much of a row.
 FP8_MAX_KL, FP8_MAX_KL_TOP_K = 0.02, 0.12
+COUNT_PLACES = ("deepseek_v4", "dots3_note", "kimi_linear", "bailing_hybrid", "glm5_next")
 
 
 @pytest.mark.parametrize("name", zoo.NAMES)
@@ -56,3 +59,17 @@ def test_sparse_family_on_triton(name):
 )
 def test_other_spellings(name, overrides):
     oracle.assert_generates_alike(oracle.one_layer(name, **overrides))
+
+
+@pytest.mark.parametrize("name", zoo.NAMES)
+def test_a_gap_in_the_mask(name):
+    """A batch's second turn has one: the padding after the first turn's shorter answers."""
+    model, ids = oracle.shared_model(name), torch.tensor(oracle.prompts(21))
+    settings = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    settings["attention_mask"] = (torch.arange(21) != 17).long()[None]
+    fast = oracle.exact(model)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        actual = fast.generate(ids, **settings).logits
+    torch.testing.assert_close(actual, model.generate(ids, **settings).logits, atol=1e-4, rtol=0)
+    on_the_engine = not any("a gap between tokens" in str(each.message) for each in caught)
+    assert on_the_engine == (name not in COUNT_PLACES) == bool(fast.engine.stats.steps)

@@ -20,8 +20,8 @@ from mixpass.runtime.accuracy import agreement, cached_logits, sample_prose
 def _own_logits(model: Any, token_ids: list[int], description: str) -> torch.Tensor:
     if max(token_ids) >= (vocabulary := embedding_shape(model)[0]):
         raise RequestError(f"the tokenizer gives id {max(token_ids)}, outside the model's vocabulary of {vocabulary}")
-    with waiting(description), torch.no_grad(), borrowed(model):
-        return model(torch.tensor([token_ids], device=model_device(model)), use_cache=False).logits[0]
+    with waiting(description), torch.no_grad(), borrowed(model) as twin:
+        return twin(torch.tensor([token_ids], device=model_device(model)), use_cache=False).logits[0]
 
 
 def _before_packing(arguments: argparse.Namespace, token_ids: list[int]) -> torch.Tensor:

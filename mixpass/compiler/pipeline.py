@@ -69,6 +69,12 @@ class Program:
     collectives: tuple[str, ...] = ()
 
     @property
+    def counts_places(self) -> bool:
+        """Whether a token that is masked out would still change the others, by taking up a place between them."""
+        recurrent = any(isinstance(call, RecurrentCall) for call in self.calls)
+        return recurrent or any(cache.space.window or cache.space.ratio > 1 for cache in self.caches)
+
+    @property
     def rewindable(self) -> bool:
         """Whether all of a request's state is in its pages, so that it can be shared and rolled back."""
         recurrent = any(isinstance(call, RecurrentCall) for call in self.calls)

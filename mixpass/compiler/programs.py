@@ -1,26 +1,25 @@
-"""Keeps a model's recent programs, so that other options, or switching an adapter back, need no new trace."""
+"""Traces one model at a time, and keeps a runner's recent programs: switching an adapter back needs no new trace."""
 
 import threading
 import warnings
-import weakref
 from collections.abc import Hashable
 from typing import Any
 
 from mixpass.compiler.context import Pass
 from mixpass.compiler.pipeline import Program, rewrite
 from mixpass.compiler.report import Report
+from mixpass.hf.fingerprint import forward_hooks
+from mixpass.hf.wrappers import package_of
 
 KEPT_PER_MODEL = 8
 HOOKING_LIBRARIES = ("transformers", "peft")  # their hooks serve training and optional outputs
 
-_programs: weakref.WeakKeyDictionary[Any, dict[Hashable, Program]] = weakref.WeakKeyDictionary()
 _tracing = threading.Lock()  # torch's tracer patches nn.Module for the whole process
 
 
 def _warn_of_hooks(model: Any) -> None:
     for path, module in model.named_modules():
-        hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-        if any(str(getattr(hook, "__module__", "")).partition(".")[0] not in HOOKING_LIBRARIES for hook in hooks):
+        if any(package_of(hook) not in HOOKING_LIBRARIES for hook in forward_hooks(module)):
             return warnings.warn(
                 f"{path or 'The model'} has a forward hook. mixpass keeps what the hook does to tensors, but does not "
                 "call it in each step: it cannot record anything, and Python values that it reads are fixed now.",
@@ -28,9 +27,16 @@ def _warn_of_hooks(model: Any) -> None:
             )
 
 
-def program_for(model: Any, structure: Hashable, backend: str, custom_passes: tuple[Pass, ...] = ()) -> Program:
+def program_for(
+    model: Any,
+    structure: Hashable,
+    backend: str,
+    custom_passes: tuple[Pass, ...] = (),
+    kept: dict[Hashable, Program] | None = None,
+) -> Program:
+    """`kept` holds the programs of this model's earlier structures, the least recently used first."""
     with _tracing:
-        kept, key = _programs.setdefault(model, {}), (structure, backend, custom_passes)
+        kept, key = {} if kept is None else kept, (structure, backend, custom_passes)
         program = kept.pop(key, None)
         if program is None:
             report, program = rewrite(model, backend, custom_passes)

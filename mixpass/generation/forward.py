@@ -13,6 +13,7 @@ from transformers import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from mixpass.errors import RequestError
+from mixpass.hf.fingerprint import forward_hooks
 from mixpass.hf.model import embedding_shape
 from mixpass.runtime.engine import Engine
 from mixpass.runtime.scoring import TokenSpan
@@ -81,7 +82,9 @@ def _rows(input_ids: Tensor, mask: Any, position_ids: Any) -> list[TokenSpan] | 
     return [TokenSpan(*row) for row in torch.cat([starts, ends, shifts], dim=1).tolist()]
 
 
-def _unserved(given: dict[str, Any]) -> str | None:
+def _unserved(model: Any, given: dict[str, Any]) -> str | None:
+    if forward_hooks(model):  # The program has them built in, and calling the compiled model runs them too.
+        return "a hook on the model's root"
     if extra := sorted(given.keys() - SERVED):
         return ", ".join(extra)
     return None if isinstance(given.get("logits_to_keep", 0), int) else "a tensor for logits_to_keep"
@@ -93,7 +96,7 @@ def forward(engine: Engine, *args: Any, **kwargs: Any) -> Any:
     trains = torch.is_grad_enabled() and any(parameter.requires_grad for parameter in model.parameters())
     if trains or model.training or given.keys() & EXPECTED_ON_THE_MODEL:
         return model.forward(*args, **kwargs)
-    if not (unserved := _unserved(given)):
+    if not (unserved := _unserved(model, given)):
         input_ids = given.get("input_ids")
         if (
             not isinstance(input_ids, Tensor)

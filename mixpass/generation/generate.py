@@ -28,6 +28,7 @@ from mixpass.runtime.sharded import agreed_criteria, common_random_numbers
 SERVED_INPUTS = ("attention_mask", "inputs_embeds", "position_ids", "use_cache", "logits_to_keep", *CACHE_NAMES)
 LOOP_ARGUMENTS = ("streamer", "synced_gpus", "tokenizer", "assistant_model", "assistant_tokenizer", "inputs_tensor")
 AGREED_SETTINGS = ("max_length", "eos_token_id", "stop_strings", "num_beams", "do_sample")  # they decide when it ends
+REPLACED_FORWARD = "a forward that was replaced on the compiled model (replace it on the model itself)"
 
 _announced: weakref.WeakKeyDictionary[Engine, set[str]] = weakref.WeakKeyDictionary()
 
@@ -40,6 +41,7 @@ class Session:
     given: dict[str, Any]  # the caller's keywords
     processor_arguments: dict[str, Any] = field(default_factory=dict)
     resumed: DeferredCache | None = None  # taken out of `given`; it must end up holding this call's tokens
+    replaced_forward: bool = False
     prepared: bool = False  # an error before this is a fault in the request
 
     def announce(self, reason: str) -> None:
@@ -58,13 +60,14 @@ class Session:
 
 
 def generate(engine: Engine, *args: Any, **kwargs: Any) -> Any:
+    return generate_through(None, engine, *args, **kwargs)
+
+
+def generate_through(forward: Callable[..., Any] | None, engine: Engine, /, *args: Any, **kwargs: Any) -> Any:
+    """`forward` is what a caller has put in place of the compiled model's own, if anything."""
     model = engine.model
     base: type = type(model)
-    session = Session(engine, kwargs)
-    # A stand-in for this call: the model's own attributes, with the loops overridden.
-    host = object.__new__(_host_class(base))
-    vars(host).update(vars(model), _session=session, training=False)
-    vars(host).pop("generate", None)
+    session = Session(engine, kwargs, replaced_forward=forward is not None)
     input_ids = args[0] if args else kwargs.get("inputs", kwargs.get("input_ids"))
     _check_inputs(input_ids, kwargs)
     for name in CACHE_NAMES:
@@ -73,7 +76,11 @@ def generate(engine: Engine, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("custom_generate") is not None:
         session.announce("custom_generate")
     try:
-        with eval_mode(model):  # guidance, drafters and transformers' own loop call the modules
+        with eval_mode(model) as evaluating:  # Guidance and transformers' own loop call the modules.
+            # A stand-in for this call: the model's own attributes, with the loops overridden.
+            host = object.__new__(_host_class(base))
+            vars(host).update(vars(evaluating), _session=session, **{"forward": forward} if forward else {})
+            vars(host).pop("generate", None)
             return host.generate(*args, **kwargs)
     except (ValueError, TypeError) as error:
         if session.prepared or isinstance(error, MixpassError):
@@ -148,7 +155,7 @@ def _decode(host: Any, theirs: Callable[..., Any], input_ids: torch.Tensor, argu
         embeddings=inputs.get("inputs_embeds"),
     )
     cache_name = next((name for name in CACHE_NAMES if inputs.get(name) is not None), None)
-    reason = unserved_reason(call.config) or _unserved_input(call, inputs, session.given)
+    reason = unserved_reason(call.config) or _unserved_input(call, inputs, session)
     if reason is None:
         session.engine.refresh()
         rows = start_rows(call)
@@ -179,15 +186,25 @@ def _terms(input_ids: torch.Tensor, arguments: dict[str, Any]) -> tuple[Any, ...
     return [None if each is None else each.tolist() for each in prompts], settings
 
 
-def _unserved_input(call: GenerateCall, inputs: dict[str, Any], given: dict[str, Any]) -> str | None:
+def _has_gaps(mask: torch.Tensor) -> bool:
+    runs = mask[:, 0] + (mask[:, 1:] & ~mask[:, :-1]).sum(1)
+    return bool(runs.max() > 1)
+
+
+def _unserved_input(call: GenerateCall, inputs: dict[str, Any], session: Session) -> str | None:
+    given, mask = session.given, call.prompt_mask
+    if session.replaced_forward:
+        return REPLACED_FORWARD
     if given.get("custom_generate") is not None:
         return "custom_generate"
     if any(given.get(name) is not None for name in CACHE_NAMES):
         return "a caller's cache object"
     if call.options["synced_gpus"]:
         return "synced_gpus"
+    # A window, a group of tokens and a recurrent state count a masked token's place, and the engine gives it none.
+    if _has_gaps(mask) and call.engine.runner.program.counts_places:
+        return "an attention_mask with a gap between tokens, on a model with windows, groups or recurrent layers"
     if given.get("position_ids") is not None:
-        mask = call.prompt_mask
         positions = inputs["position_ids"].cpu()
         if positions.ndim != 2 or ((positions != mask.cumsum(1) - 1) & mask).any():
             return "position_ids that do not count each prompt's tokens from 0"

@@ -38,8 +38,8 @@ class Replay:
         if self.embeddings is not None:
             inputs = {"inputs_embeds": torch.cat([self.embeddings, self.model.get_input_embeddings()(self.ids)], 1)}
         inputs |= {"attention_mask": self.mask, "position_ids": (self.mask.cumsum(1) - 1).clamp(min=0)}
-        with borrowed(self.model):
-            self.model(**inputs, **{self.name: self.empty}, use_cache=True, logits_to_keep=1)
+        with borrowed(self.model) as model:
+            model(**inputs, **{self.name: self.empty}, use_cache=True, logits_to_keep=1)
         return self.empty
 
 

@@ -13,9 +13,6 @@ from mixpass.errors import RequestError, UnsupportedModelError
 from mixpass.hf.model import twin_of
 from mixpass.hf.packed.tensor import PackedTensor
 
-# Where PEFT and transformers keep, outside the layers, which adapters a model has and which are in use.
-STATE = ("peft_config", "active_adapter", "_adapters_disabled", "_hf_peft_config_loaded")
-
 
 def is_peft_model(model: Any) -> bool:
     return "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)

@@ -1,26 +1,24 @@
-"""What mixpass reads from a transformers model, and how it borrows one without leaving a trace."""
+"""What mixpass reads from a transformers model, and the copies on which it sets what no other caller may see."""
 
-import functools
 import itertools
-import weakref
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from types import FunctionType, MethodType
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from mixpass.hf import fingerprint
 from mixpass.hf.packed.modules import frozen_paths
 from mixpass.hf.packed.other_quantizers import use_packed_ops
 from mixpass.hf.placement import execution_devices, offloaded_weights
 from mixpass.hf.rope import depends_on_length
-from mixpass.hf.wrappers import beneath_wrappers
+from mixpass.hf.wrappers import Rebinding, beneath_wrappers
 
 DEFAULT_CONTEXT = 32768
-PLAIN = (bool, int, float, str, type(None), torch.dtype)
-PLAIN_TYPES = frozenset(PLAIN) - {torch.dtype}
+# Where every module keeps its children, its tensors and its hooks.
+REGISTRIES = frozenset(name for name, item in vars(nn.Module()).items() if isinstance(item, dict | set))
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -63,34 +61,42 @@ def _configs(modules: Iterable[nn.Module]) -> list[Any]:
     return [config for config in held.values() if isinstance(config, PreTrainedConfig)]
 
 
-@contextmanager
-def eval_mode(model: nn.Module) -> Iterator[None]:
-    training = [module for module in model.modules() if module.training]
-    try:
-        for module in training:
-            module.training = False
-        yield
-    finally:
-        for module in training:
-            module.training = True
+def _copy_in_eval_mode(model: nn.Module) -> Any:
+    """New modules and configs on the same tensors. Wrappers and hooks that call a module call its copy."""
+    modules = list(model.modules())
+    originals = [*modules, *_configs(modules)]
+    twins = {id(original): object.__new__(type(original)) for original in originals}
+    rebound = Rebinding(lambda item: twins.get(id(item)))
+    for original in originals:
+        state = vars(twins[id(original)])
+        for name, item in list(vars(original).items()):
+            if name in REGISTRIES:
+                state[name] = (rebound(item) if item else item).copy()
+            elif name != "_compiled_call_impl":
+                state[name] = rebound(item)
+        if isinstance(original, nn.Module):
+            state["training"] = False
+    return twins[id(model)]
 
 
 @contextmanager
-def borrowed(model: nn.Module, traced: bool = False) -> Iterator[None]:
-    """Puts the model in eval mode, and afterwards undoes every assignment to its modules and their configs."""
-    saved = [(holder, vars(holder)) for holder in (*model.modules(), *_configs(model.modules()))]
+def eval_mode(model: nn.Module) -> Iterator[Any]:
+    """Gives the model itself, or a copy if any of it is in train mode."""
+    yield _copy_in_eval_mode(model) if any(module.training for module in model.modules()) else model
+
+
+@contextmanager
+def borrowed(model: nn.Module, traced: bool = False) -> Iterator[Any]:
+    """Gives a copy in eval mode, whose modules and configs may be assigned to. It is of no use after the block."""
+    twin = _copy_in_eval_mode(model)
     try:
-        for holder, state in saved:
-            object.__setattr__(holder, "__dict__", dict(state))
-            if isinstance(holder, nn.Module):
-                vars(holder).update(training=False, _buffers=dict(holder._buffers), _compiled_call_impl=None)
-        with beneath_wrappers(model):
-            use_packed_ops(model, traced)
-        with torch.autocast(model_device(model).type, enabled=False):
-            yield
+        with beneath_wrappers(twin):
+            use_packed_ops(twin, traced)
+        with torch.autocast(model_device(twin).type, enabled=False):
+            yield twin
     finally:
-        for holder, state in saved:
-            object.__setattr__(holder, "__dict__", state)
+        for module in list(twin.modules()):
+            vars(module).clear()  # A module and its wrapper form a cycle, which would keep the weights alive.
 
 
 def use_traceable_code(model: nn.Module) -> None:
@@ -99,36 +105,6 @@ def use_traceable_code(model: nn.Module) -> None:
         config._experts_implementation_internal = "batched_mm"
         if config._attn_implementation != "sdpa":
             config._attn_implementation_internal = "eager"
-
-
-def _only_asks_for_gradients(hook: Any) -> bool:
-    """transformers adds one more such hook whenever checkpointing is turned on, which TRL does after each rollout."""
-    return isinstance(hook, FunctionType) and hook.__name__ == "make_inputs_require_grads"
-
-
-def _setting(item: Any) -> Hashable:
-    if isinstance(item, dict):
-        if not item:
-            return ()
-        return tuple([(key, _setting(entry)) for key, entry in item.items() if not _only_asks_for_gradients(entry)])
-    if isinstance(item, nn.Module):
-        return id(item)
-    if isinstance(item, torch.dtype):
-        return str(item).removeprefix("torch.")  # as `save_pretrained` leaves it in the config
-    if isinstance(item, PLAIN):
-        return item
-    if isinstance(item, list | tuple | set):
-        return tuple(map(_setting, item))
-    if isinstance(item, FunctionType | MethodType | functools.partial):
-        return id(item), weakref.ref(item)  # a later function may be given a dead one's id
-    return id(item)
-
-
-# Attributes that do not change the traced forward, or that `structure` describes in its own way.
-UNTRACED = {"training", "_parameters", "_buffers", "generation_config", "use_cache", "gradient_checkpointing"}
-UNTRACED |= {"_gradient_checkpointing_func", "_experts_implementation_internal", "_name_or_path", "architectures"}
-UNTRACED |= {"_kernels_mode", "_require_grads_hook", "_require_grads_hooks"}
-UNTRACED |= vars(nn.Module()).keys() - {"_modules", "_forward_pre_hooks", "_forward_hooks"}
 
 
 class Parts:
@@ -149,13 +125,6 @@ class Parts:
 
     def structure(self) -> Hashable:
         """A fingerprint of everything that a trace depends on, which is all but the values of the weights."""
-        settings: list[Any] = []
-        traced = [each for each in self.modules.values() if each not in self.ropes]  # those rewrite their own state
-        for holder in (*traced, *_configs(self.modules.values())):
-            settings.append(type(holder))
-            for name, item in vars(holder).items():
-                if name not in UNTRACED:
-                    settings += name, item if type(item) in PLAIN_TYPES else _setting(item)
         ties: dict[int, str] = {}
         tensors = [
             (path, tensor.shape, tensor.dtype)  # the model's own forward unties them
@@ -163,7 +132,7 @@ class Parts:
             else (ties.setdefault(id(tensor), path), tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
             for path, tensor in sorted(self.tensors.items())  # a parametrization reorders them
         ]
-        return tuple(settings), tuple(tensors)
+        return fingerprint.of_model(self.modules, *tensors)
 
 
 def structure(model: nn.Module) -> Hashable:

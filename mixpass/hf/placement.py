@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mixpass.errors import UnsupportedModelError
+from mixpass.hf.wrappers import home_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,7 +119,8 @@ def drop_moving_hooks(model: nn.Module) -> None:
             continue
         state = vars(module)
         state["_hf_hook"] = sys.modules["accelerate.hooks"].SequentialHook(*others)
-        if not others and getattr(getattr(state["forward"], "func", None), "__module__", "") == "accelerate.hooks":
-            state["forward"] = state["_old_forward"]
+        if not others and home_of(state["forward"]) == "accelerate.hooks":
+            # The layer must be like one that never had a hook.
+            state["forward"], _ = state.pop("_old_forward"), state.pop("_hf_hook")
             if state["forward"] == type(module).forward.__get__(module):
-                del state["forward"]  # so that the layer is like one that never had a hook
+                del state["forward"]

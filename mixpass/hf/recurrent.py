@@ -71,8 +71,8 @@ class RecurrentCall:
                 copy.deepcopy(cache.layers[index]) if fresh else _stacked([states[key] for key in keys])
             )
             rows = hidden_states[0, row : row + len(keys) * length].unflatten(0, (len(keys), length))
-            with eval_mode(module):
-                outputs.append(module.forward(rows, **{cache_argument(module): cache}).flatten(0, 1))
+            with eval_mode(module) as evaluating:
+                outputs.append(evaluating.forward(rows, **{cache_argument(module): cache}).flatten(0, 1))
             states.update({key: _row(cache.layers[index], at) for at, key in enumerate(keys)})
             row += len(keys) * length
         return [torch.cat(outputs)[None]]

@@ -25,6 +25,11 @@ def depends_on_length(module: Any) -> bool:
     return bool(_rope_types(module))
 
 
+def is_cached_by_rope(module: Any, attribute: str) -> bool:
+    """Whether the module's own forward rewrites this attribute whenever the length changes."""
+    return attribute.endswith(("max_seq_len_cached", "inv_freq")) and depends_on_length(module)
+
+
 def regime(module: Any, length: int) -> Hashable:
     """A key that is equal for lengths with the same frequencies. No value comes back as the length grows."""
     parameters = module.config.rope_parameters

@@ -1,41 +1,140 @@
-"""The functions that accelerate's hooks and transformers' parallel plans put around a module's forward."""
+"""Functions around a module's forward: whose code they are, and copies of them that call another module."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
-from inspect import isroutine
-from types import CellType, FunctionType, MethodType
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+
+LIBRARIES = {"torch", "transformers", "huggingface_hub", "kernels", "accelerate", "peft", "mixpass"}
+LIBRARIES |= sys.stdlib_module_names
+PLAIN = (bool, int, float, str, bytes, type(None))
+PLAIN_TYPES = frozenset(PLAIN)
 
 
-def _from_a_plan(item: Any) -> bool:
-    return str(getattr(item, "__module__", "")).startswith("transformers.distributed")
+def home_of(item: Any) -> str:
+    """The Python module that holds the code of a function, class or object. `functools.wraps` cannot disguise it."""
+    while isinstance(item, MethodType | functools.partial):
+        item = item.func if isinstance(item, functools.partial) else item.__func__
+    if isinstance(item, FunctionType):
+        return str(item.__globals__.get("__name__"))
+    return str((item if isinstance(item, type) else type(item)).__module__)
+
+
+def package_of(item: Any) -> str:
+    return home_of(item).partition(".")[0]
+
+
+@functools.lru_cache(maxsize=4096)
+def names_in(code: CodeType) -> tuple[str, ...]:
+    """Every global and attribute that the code can read by name."""
+    inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in names_in(constant))
+    texts = (constant for constant in code.co_consts if isinstance(constant, str) and constant.isidentifier())
+    return tuple(dict.fromkeys([*code.co_names, *texts, *inner]))
+
+
+def closed_over(function: FunctionType) -> list[Any]:
+    held: list[Any] = [None] * len(function.__closure__ or ())
+    for at, cell in enumerate(function.__closure__ or ()):
+        with suppress(ValueError):  # The variable has no value yet.
+            held[at] = cell.cell_contents
+    return held
+
+
+def from_a_plan(item: Any) -> bool:
+    return home_of(item).startswith("transformers.distributed")
 
 
 def code_of(function: Any) -> Any:
     """A key that is equal for functions with the same code. A parallel plan makes a new closure for each module."""
-    if not (isinstance(function, FunctionType) and _from_a_plan(function)):
+    if not (isinstance(function, FunctionType) and from_a_plan(function)):
         return function
-    held = (cell.cell_contents for cell in function.__closure__ or ())
-    return function.__code__, [
-        code_of(getattr(each, "__func__", each)) if isroutine(each) else type(each) for each in held
-    ]
+    return function.__code__, *(
+        code_of(getattr(each, "__func__", each)) if inspect.isroutine(each) else type(each)
+        for each in closed_over(function)
+    )
 
 
-def _around(item: Any, module: nn.Module, forward: Any) -> Any:
-    """A copy of a plan's wrapper, or of what it holds, that calls `forward` in place of the module's own."""
-    if isinstance(item, MethodType) and item.__self__ is module:
-        return forward
-    if not _from_a_plan(item) or isinstance(item, type):
-        return item
-    if isinstance(item, FunctionType):
-        cells = tuple(CellType(_around(cell.cell_contents, module, forward)) for cell in item.__closure__ or ())
-        return FunctionType(item.__code__, item.__globals__, item.__name__, item.__defaults__, cells)
-    twin = copy.copy(item)
-    vars(twin).update({name: _around(held, module, forward) for name, held in vars(item).items()})
-    return twin
+def without_casts_and_moves(forward: Any) -> Any:
+    """What is left of a forward without the wrappers of accelerate and of torch, which do not change what it means."""
+    return inspect.unwrap(forward, stop=lambda wrapper: package_of(wrapper) not in ("accelerate", "torch"))
+
+
+class Rebinding:
+    """Calling it copies whatever holds something that is to be replaced, and returns anything else as it is.
+
+    It looks into containers, functions, and the objects that are called. `replacement` gives None for what stays.
+    """
+
+    def __init__(self, replacement: Callable[[Any], Any]) -> None:
+        self._replacement = replacement
+        self._seen: dict[int, tuple[Any, Any]] = {}
+
+    def __call__(self, item: Any, is_self: bool = False) -> Any:
+        if type(item) in PLAIN_TYPES:
+            return item
+        if id(item) not in self._seen:
+            self._seen[id(item)] = item, item  # A cycle ends here.
+            new = self._replacement(item)
+            self._seen[id(item)] = item, self._rebuilt(item, is_self) if new is None else new
+        return self._seen[id(item)][1]
+
+    def _changes(self, members: Any) -> dict[Any, Any]:
+        return {key: new for key, old in list(members) if (new := self(old)) is not old}
+
+    def _rebuilt(self, item: Any, is_self: bool) -> Any:
+        if isinstance(item, nn.Module | Tensor | type | ModuleType):
+            return item
+        if isinstance(item, FunctionType):
+            return self._function(item)
+        if isinstance(item, MethodType):
+            function, owner = self(item.__func__), self(item.__self__, is_self=True)
+            return item if function is item.__func__ and owner is item.__self__ else MethodType(function, owner)
+        if isinstance(item, functools.partial):
+            parts = item.func, item.args, item.keywords
+            if (new := self(parts)) is parts:
+                return item
+            twin: Any = functools.partial(new[0], *new[1], **new[2])
+            vars(twin).update(vars(item))
+            return twin
+        if type(item) in (list, tuple, set, frozenset):
+            changes = self._changes(enumerate(item))
+            return type(item)(changes.get(at, old) for at, old in enumerate(item)) if changes else item
+        called = (is_self or callable(item) or from_a_plan(item)) and hasattr(item, "__dict__")
+        members = item if isinstance(item, dict) else vars(item) if called else {}
+        pairs = list(members.items())
+        if (new := self(pairs)) is pairs:
+            return item
+        twin = copy.copy(item) if members is item else object.__new__(type(item))
+        (twin if members is item else vars(twin)).clear()
+        (twin if members is item else vars(twin)).update(dict(new))
+        return twin
+
+    def _function(self, function: FunctionType) -> FunctionType:
+        names, defaults = function.__globals__, (function.__defaults__, function.__kwdefaults__)
+        read = () if package_of(function) in LIBRARIES else names_in(function.__code__)
+        new_names = self._changes((name, names[name]) for name in read if name in names)
+        new_cells, new_defaults = self._changes(enumerate(closed_over(function))), self(defaults)
+        if not (new_names or new_cells) and new_defaults is defaults:
+            return function
+        cells = [CellType(new_cells[at]) if at in new_cells else c for at, c in enumerate(function.__closure__ or ())]
+        names = names | new_names if new_names else names
+        twin = FunctionType(function.__code__, names, function.__name__, None, tuple(cells))
+        twin.__defaults__, twin.__kwdefaults__ = new_defaults
+        vars(twin).update(vars(function))
+        return twin
+
+
+def _around(wrapper: Any, module: nn.Module, forward: Any) -> Any:
+    """A copy of a plan's wrapper that calls `forward` in place of the module's own."""
+    return Rebinding(lambda item: forward if isinstance(item, MethodType) and item.__self__ is module else None)(
+        wrapper
+    )
 
 
 @contextmanager
@@ -48,5 +147,5 @@ def beneath_wrappers(model: nn.Module) -> Iterator[None]:
             continue
         if "_hf_hook" in vars(module):
             vars(module).update(forward=wrapper, _old_forward=given)
-        elif _from_a_plan(wrapper):
+        elif from_a_plan(wrapper):
             vars(module).update(forward=_around(wrapper, module, given))

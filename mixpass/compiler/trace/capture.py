@@ -180,10 +180,11 @@ def _quiet_fakes() -> Iterator[None]:
 
 @contextmanager
 def _instrumented(
-    model: Any, placement: Placement, mode: torch_private.FakeTensorMode, scopes: _Scopes, run_layer: LayerRunner
-) -> Iterator[list[HostCall]]:
+    original: Any, placement: Placement, mode: torch_private.FakeTensorMode, scopes: _Scopes, run_layer: LayerRunner
+) -> Iterator[tuple[Any, list[HostCall]]]:
+    """Gives a copy of the model to trace, and the calls that it leaves outside the graph."""
     with (
-        borrowed(model, True),
+        borrowed(original, True) as model,
         torch.no_grad(),
         torch_private.compiling_state_context(),
         sdpa_kernel(SDPBackend.MATH),
@@ -207,7 +208,7 @@ def _instrumented(
             module._call_impl = functools.partial(scopes.run, path, path in layers, call)
         try:
             with mode, sharding_unguarded(scopes.shape_env):
-                yield calls
+                yield model, calls
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
             where = scopes.stack[-1][0] or "the model's forward"
@@ -249,11 +250,11 @@ def _capture(model: Any, placement: Placement, longest: int) -> Capture:
 
     def logits(input_ids: Tensor) -> Tensor:
         with FunctionalCollectives():
-            return model(input_ids=input_ids, use_cache=False, return_dict=True).logits
+            return twin(input_ids=input_ids, use_cache=False, return_dict=True).logits
 
     shape_trace, fixed = ShapeOnlyTrace(), torch_private.FakeTensorMode(allow_non_fake_inputs=True)
-    with _instrumented(model, placement, fixed, _Scopes(ShapeEnv()), shape_trace.layer):
-        first_seen = named_tensors(model)
+    with _instrumented(model, placement, fixed, _Scopes(ShapeEnv()), shape_trace.layer) as (twin, _):
+        first_seen = named_tensors(twin)
         fake = fixed.from_tensor(example)
         with shape_trace, _NoPeeking():
             logits(fake)
@@ -264,8 +265,11 @@ def _capture(model: Any, placement: Placement, longest: int) -> Capture:
     dynamic: Any = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.STATIC, DimDynamic.DYNAMIC])
     input_ids = mode.from_tensor(example, static_shapes=False, symbolic_context=dynamic)
     length = input_ids.shape[1].node.expr
-    with _instrumented(model, placement, mode, scopes, reuse.layer) as calls, torch_private.enable_python_dispatcher():
-        traced = named_tensors(model)
+    with (
+        _instrumented(model, placement, mode, scopes, reuse.layer) as (twin, calls),
+        torch_private.enable_python_dispatcher(),
+    ):
+        traced = named_tensors(twin)
         shape_trace.exchange(
             {id(first_seen[path]): tensor for path, tensor in traced.items() if tensor is not first_seen[path]}
         )

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from mixpass import torch_private
 from mixpass.compiler.trace.stand_ins import is_stored
-from mixpass.hf.model import PLAIN
-from mixpass.hf.wrappers import code_of
+from mixpass.hf import fingerprint
 from mixpass.torch_private import pytree
 
 
@@ -43,20 +42,6 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def _code(layer: nn.Module) -> list[Any]:
-    """All that decides which Python runs. The ops alone could hide a branch that only another length takes."""
-    return [
-        (
-            type(module),
-            code_of(vars(module).get("forward")),
-            {name: item for name, item in vars(module).items() if isinstance(item, PLAIN) and name != "layer_idx"},
-            *map(code_of, module._forward_pre_hooks.values()),
-            *module._forward_hooks.values(),
-        )
-        for module in layer.modules()
-    ]
-
-
 class ShapeOnlyTrace(torch_private.TorchDispatchMode):
     """Records the layer calls of a forward that runs under it."""
 
@@ -69,7 +54,8 @@ class ShapeOnlyTrace(torch_private.TorchDispatchMode):
     def layer(self, path: str, layer: nn.Module, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = tensors_in((args, kwargs))
         self._note_reads(given)
-        call = self._current = LayerCall(path, [_code(layer)], {})
+        # The ops alone could hide a branch that only another length takes.
+        call = self._current = LayerCall(path, [fingerprint.of_layer_call(layer, (args, kwargs))], {})
         for tensor in given:
             call.names.setdefault(id(tensor), len(call.names))
         call.steps.append([(self._name(tensor), tensor.shape, tensor.dtype) for tensor in given])

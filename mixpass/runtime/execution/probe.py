@@ -34,16 +34,16 @@ def _packed_logits(runner: Executor, prompts: list[list[int]]) -> list[Tensor]:
 
 
 @contextmanager
-def _undisturbed(model: Any) -> Iterator[None]:
-    with borrowed(model), torch.no_grad():
+def _undisturbed(original: Any) -> Iterator[Any]:
+    with borrowed(original) as model, torch.no_grad():
         for module in filter(depends_on_length, model.modules()):
             module._buffers = private_copy(module)._buffers
-        yield
+        yield model
 
 
-def _model_logits(model: Any, whole: Tensor, stepwise: Tensor) -> list[Tensor]:
+def _model_logits(original: Any, whole: Tensor, stepwise: Tensor) -> list[Tensor]:
     """The second prompt goes token by token through the model's own cache, which the trace never saw."""
-    with _undisturbed(model):
+    with _undisturbed(original) as model:
         cache = {cache_argument(model) or "past_key_values": DynamicCache(config=model.config)}
         steps = [model(input_ids=ids, use_cache=True, return_dict=True, **cache) for ids in stepwise.split(1, dim=1)]
         (filled,) = cache.values()
@@ -68,8 +68,8 @@ def _prompts(runner: Executor) -> list[Tensor]:
 
 def embeddings_stand_for_ids(runner: Executor) -> bool:
     """False for a model that, say, scales what it looks up, but not the embeddings that it is given."""
-    model, ids = runner.model, _prompts(runner)[0]
-    with _undisturbed(model):
+    ids = _prompts(runner)[0]
+    with _undisturbed(runner.model) as model:
         inputs = {"input_ids": ids}, {"inputs_embeds": model.get_input_embeddings()(ids)}
         logits = [model(**given, use_cache=False, return_dict=True).logits[0] for given in inputs]
     return not runner.ranks.any("the probe of embeddings", not _error(*logits) <= TOLERANCE[4])

@@ -31,6 +31,7 @@ class Runner(Executor):
         super().__init__(model, options)
         self.compilations = 0
         self._structure: Hashable = None
+        self._programs: dict[Hashable, Any] = {}
         self._widened = Widened()
         self.refresh()
 
@@ -51,7 +52,7 @@ class Runner(Executor):
         self._bind(parts)
         if changed:
             probe(self)
-            self._structure = current
+            self._structure = parts.structure()  # A hook that counts its calls has changed meanwhile.
         return changed
 
     def _compile(self, current: Hashable) -> None:
@@ -62,7 +63,7 @@ class Runner(Executor):
         backend = self.backend = choose_backend(self.options.backend, self.device)
         native = (backend, self.options.compiler) == ("cpu", "inductor") and placement.in_one_place and not self.ranks
         self._replays_on_cpu = native and self.options.cpu_graphs
-        self.program = program_for(self.model, current, backend, self.options.custom_passes)
+        self.program = program_for(self.model, current, backend, self.options.custom_passes, self._programs)
         if strange := {cache.dtype for cache in self.program.caches} - KERNEL_DTYPES:
             raise UnsupportedModelError(f"mixpass computes in float32, bfloat16 or float16, not {strange.pop()}")
         self.vocab_size, self.rewindable = self.program.vocab_size, self.program.rewindable

@@ -1,0 +1,204 @@
+"""Everything that decides which Python a module runs, and on which numbers, as one value that can be compared.
+
+What cannot be looked into is equal only to itself. `docs/engine.md` lists the little that is not seen.
+"""
+
+import argparse
+import dataclasses
+import functools
+from collections import deque
+from collections.abc import Iterable, Mapping
+from types import FunctionType, MethodType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
+
+from mixpass.hf.rope import is_cached_by_rope
+from mixpass.hf.wrappers import LIBRARIES, PLAIN_TYPES, closed_over, code_of, names_in, package_of
+
+HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+# transformers adds these for optional outputs, and whenever checkpointing is turned on, as TRL does after each rollout.
+IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
+# Attributes that do not change the traced forward, or that are described in a way of their own.
+UNTRACED = {"generation_config", "use_cache", "gradient_checkpointing", "_gradient_checkpointing_func", "_call_impl"}
+UNTRACED |= {"_experts_implementation_internal", "_name_or_path", "architectures", "_kernels_mode"}
+UNTRACED |= {"_require_grads_hook", "_require_grads_hooks", "_output_capturing_hooks_installed", "_compiled_call_impl"}
+UNTRACED |= vars(nn.Module()).keys()
+# Their methods call a forward, load or save, and are no part of the forward itself.
+BASES = frozenset({*PreTrainedModel.__mro__, *GenerationMixin.__mro__})
+
+
+def forward_hooks(module: nn.Module) -> list[Any]:
+    """Those that may change what the module computes."""
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    return [hook for hook in hooks if not (isinstance(hook, FunctionType) and hook.__name__ in IDLE_HOOKS)]
+
+
+def _is_a_librarys(scope: dict[str, Any]) -> bool:
+    return str(scope.get("__name__")).partition(".")[0] in LIBRARIES
+
+
+@dataclasses.dataclass(frozen=True)
+class Fingerprint:
+    values: tuple[Any, ...]
+    held: list[Any] = dataclasses.field(compare=False)  # It stays alive, so that no other object takes its id.
+
+
+class _Walk:
+    """`modules` stand for their paths. With `any_tensors`, two tensors are alike if their shapes and types are."""
+
+    def __init__(self, modules: Mapping[str, nn.Module], any_tensors: bool) -> None:
+        self.values: list[Any] = []
+        self.held: list[Any] = []
+        self.names: list[tuple[str, ...]] = []  # that the code met so far can read
+        self.only_libraries = True  # whether all of that code is theirs
+        self._any_tensors = any_tensors
+        self._seen: dict[int, Any] = {id(module): path for path, module in reversed(modules.items())}
+        self._code: set[Any] = set()
+
+    def module(self, module: nn.Module, skipped: Iterable[str] = ()) -> None:
+        state = vars(module)
+        self.values.append(tuple(module._modules))
+        self._class(type(module))
+        if module._forward_pre_hooks or module._forward_hooks:
+            for hook in forward_hooks(module):
+                self.values.append(hook in module._forward_pre_hooks.values())
+                self.add(hook)
+        if "rope_type" in state:
+            skipped = [*skipped, *(name for name in state if is_cached_by_rope(module, name))]
+        self.attributes(state, UNTRACED.union(skipped) if skipped else UNTRACED)
+
+    def attributes(self, state: Mapping[str, Any], skipped: Any = ()) -> None:
+        values = self.values
+        for name, item in list(state.items()):
+            if name not in skipped:
+                if type(item) in PLAIN_TYPES:
+                    values += name, item
+                else:
+                    values.append(name)
+                    self.add(item)
+
+    def add(self, item: Any) -> None:
+        if type(item) in PLAIN_TYPES:
+            self.values.append(item)
+        elif id(item) in self._seen:
+            self.values.append((Ellipsis, self._seen[id(item)]))
+        elif isinstance(item, torch.dtype):
+            self.values.append(str(item).removeprefix("torch."))  # as `save_pretrained` leaves it in the config
+        elif isinstance(item, torch.device | range | complex):
+            self.values.append(item)
+        elif isinstance(item, np.generic | np.ndarray) and not item.dtype.hasobject:
+            self.values += item.dtype.str, item.shape, item.tobytes()
+        elif isinstance(item, Tensor):
+            self.values += item.shape, item.dtype, self._any_tensors or self._itself(item)
+        else:
+            if not isinstance(item, tuple):  # Python may or may not make equal tuples one object.
+                self._seen[id(item)] = len(self._seen)
+            self.held.append(item)
+            self._contents(item)
+
+    def _itself(self, item: Any) -> int:
+        self.held.append(item)
+        return id(item)
+
+    def _all(self, kind: type, items: Iterable[Any]) -> None:
+        items = tuple(items)
+        self.values += kind, len(items)
+        for item in items:
+            self.add(item)
+
+    def _contents(self, item: Any) -> None:
+        kind = type(item)
+        if isinstance(item, dict):
+            self._all(kind, [*item, *item.values()])
+        elif isinstance(item, list | tuple | set | frozenset | deque):
+            self._all(kind, item)
+        elif isinstance(item, np.ndarray):
+            self._all(kind, [item.shape, *item.flat])
+        elif isinstance(item, FunctionType):
+            self._function(item)
+        elif isinstance(item, MethodType):
+            self._all(kind, [item.__func__, item.__self__])
+        elif isinstance(item, functools.partial):
+            self._all(kind, [item.func, item.args, item.keywords])
+        elif isinstance(item, type):
+            self._class(item)
+        elif isinstance(item, nn.Module):
+            self.module(item)
+            self._all(kind, [item._modules, item._parameters, item._buffers])
+        elif isinstance(item, PreTrainedConfig | SimpleNamespace | argparse.Namespace):
+            self.values.append(kind)
+            self.attributes(vars(item), UNTRACED if isinstance(item, PreTrainedConfig) else ())
+        elif package_of(kind) not in LIBRARIES and kind.__new__ is object.__new__:  # Its state is all in Python.
+            self._class(kind)
+            self.add(object.__getstate__(item))
+        elif dataclasses.is_dataclass(item) and item.__dataclass_params__.frozen:  # type: ignore[union-attr]
+            self._all(kind, [getattr(item, field.name) for field in dataclasses.fields(item) if field.compare])
+        else:
+            self.values.append(id(item))
+            self.only_libraries &= package_of(kind) in LIBRARIES
+
+    def _class(self, kind: type) -> None:
+        self.values.append(kind)
+        if kind in self._code:
+            return
+        self._code.add(kind)
+        for base in kind.__mro__:
+            if base not in BASES:
+                self.only_libraries &= package_of(base) in LIBRARIES
+                for name, member in list(vars(base).items()):
+                    member = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
+                    if isinstance(member, FunctionType):
+                        if name != "__init__":
+                            self._function(member)
+                    elif not (name.startswith("_") or isinstance(member, type)):
+                        self.attributes({name: member})
+
+    def _function(self, function: FunctionType) -> None:
+        """It, and the functions that it calls by name. A patch of a library often replaces one of those."""
+        self.values.append(code_of(function) if function.__closure__ else function)
+        if function in self._code:
+            return
+        self._code.add(function)
+        self.values.append(function.__code__)
+        self.names.append(names_in(function.__code__))
+        scope = function.__globals__
+        self.only_libraries &= _is_a_librarys(scope)
+        for each in filter(callable, map(scope.get, self.names[-1])):
+            if type(each) is FunctionType and (each.__globals__ is scope or not _is_a_librarys(each.__globals__)):
+                self._function(each)
+            elif isinstance(each, nn.Module):  # transformers makes one of a function that a kernel may replace.
+                self._class(type(each))
+            else:
+                self.values.append(self._itself(each))
+        for each in closed_over(function) if function.__closure__ else ():
+            if type(each := each.__func__ if type(each) is MethodType else each) is FunctionType:
+                self._function(each)
+
+
+def of_model(modules: Mapping[str, nn.Module], *more: Any) -> Fingerprint:
+    """`modules` are by path. Parameters and buffers are left to the caller, who describes them in `more`."""
+    walk, (root, *others) = _Walk(modules, any_tensors=False), modules.values()
+    walk.module(root, skipped=vars(root).keys() - {"forward", "_old_forward", "_hf_hook", "config"})
+    for module in others:
+        walk.module(module)
+    # Trainers and other libraries leave notes on the root. Only those that some code can read are part of the model.
+    walk.attributes(vars(root), UNTRACED | vars(root).keys() - set().union(*walk.names))
+    return Fingerprint((*walk.values, *more), walk.held)
+
+
+def of_layer_call(layer: nn.Module, arguments: Any) -> Fingerprint:
+    """Equal for calls that run the same Python at every length, each on its own weights and inputs."""
+    modules = dict(layer.named_modules(remove_duplicate=False))
+    walk = _Walk(modules, any_tensors=True)
+    for module in modules.values():
+        walk.module(module, skipped=["layer_idx"])
+        walk.attributes(module._parameters | module._buffers)
+    walk.add(arguments)
+    # The libraries use a layer's number to find its cache, and to look up settings that hold at every length.
+    if not walk.only_libraries:
+        walk.add([vars(module).get("layer_idx") for module in modules.values()])
+    return Fingerprint(tuple(walk.values), walk.held)
