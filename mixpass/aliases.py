@@ -91,6 +91,7 @@ NAMES = {
     "runtime.settings": {"Settings": ":SamplingSettings"},
     "serving.choice": {"Piece": ":Delta"},
     "serving.metrics": {"Metrics": ":ServerMetrics"},
+    "serving.text": {"BYTE_OF_SYMBOL": "hf.spellings", "Spellings": "hf.spellings"},
     "serving.worker": {"Call": ":ApiCall"},
 }
 # Constants that nothing in the package reads any more.

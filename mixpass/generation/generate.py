@@ -21,7 +21,8 @@ from mixpass.generation.rows import GenerateCall, start_rows
 from mixpass.hf import transformers_private
 from mixpass.hf.model import eval_mode
 from mixpass.runtime.engine import Engine
-from mixpass.runtime.settings import unserved_reason
+from mixpass.runtime.grammar import CONSTRAINTS, default_end_token
+from mixpass.runtime.settings import setting_sources, unserved_reason
 from mixpass.runtime.sharded import agreed_criteria, common_random_numbers
 
 # What the loop reads or has no need of. Any other model input sends the call to transformers' loop.
@@ -40,11 +41,14 @@ class Session:
     engine: Engine
     given: dict[str, Any]  # the caller's keywords
     processor_arguments: dict[str, Any] = field(default_factory=dict)
+    constraints: dict[str, Any] = field(default_factory=dict)  # taken out of `given`, as transformers lacks them
     resumed: DeferredCache | None = None  # taken out of `given`; it must end up holding this call's tokens
     replaced_forward: bool = False
     prepared: bool = False  # an error before this is a fault in the request
 
     def announce(self, reason: str) -> None:
+        if self.constraints:
+            raise RequestError(f"{min(self.constraints)} needs the engine, which cannot serve {reason}")
         self.prepared = True
         announced = _announced.setdefault(self.engine, set())
         if reason not in announced:
@@ -68,6 +72,9 @@ def generate_through(forward: Callable[..., Any] | None, engine: Engine, /, *arg
     model = engine.model
     base: type = type(model)
     session = Session(engine, kwargs, replaced_forward=forward is not None)
+    session.constraints = {name: given for name in CONSTRAINTS if (given := kwargs.pop(name, None)) is not None}
+    sources = setting_sources(model, args[1] if args[1:] else kwargs.get("generation_config"), kwargs)
+    kwargs |= default_end_token(session.constraints, kwargs.get("tokenizer"), *sources)
     input_ids = args[0] if args else kwargs.get("inputs", kwargs.get("input_ids"))
     _check_inputs(input_ids, kwargs)
     for name in CACHE_NAMES:
@@ -127,7 +134,9 @@ def _host_class(base: Any) -> Any:
         settings.pop("input_ids", None)
         mask = settings.pop("attention_mask", None)
         prompts = inputs if mask is None else list(map(list, map(compress, inputs, mask.tolist())))
-        outputs = generate_batch(host._session.engine, prompts, generation_config, **settings)
+        outputs = generate_batch(
+            host._session.engine, prompts, generation_config, **settings | host._session.constraints
+        )
         for index, row in enumerate(inputs):
             outputs[f"req_{index}"].prompt_ids = row
         return outputs
@@ -151,6 +160,7 @@ def _decode(host: Any, theirs: Callable[..., Any], input_ids: torch.Tensor, argu
         criteria=inputs.pop("stopping_criteria"),
         processor_arguments=session.processor_arguments,
         options={name: inputs.pop(name, None) for name in LOOP_ARGUMENTS},
+        constraints=session.constraints,
         mask=inputs.get("attention_mask"),
         embeddings=inputs.get("inputs_embeds"),
     )

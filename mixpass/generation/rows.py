@@ -3,16 +3,18 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import transformers as hf
 
 from mixpass.errors import MixpassError, RequestError
 from mixpass.hf import transformers_private
 from mixpass.runtime.engine import Engine
+from mixpass.runtime.grammar import Matcher, as_bias, make_matcher
 from mixpass.runtime.intake import check_prompt
 from mixpass.runtime.outcome import invalid_scores
 from mixpass.runtime.request import Request
@@ -49,6 +51,7 @@ class GenerateCall:
     criteria: Any
     processor_arguments: dict[str, Any]  # from which transformers built `processors`
     options: dict[str, Any]  # the streamer, the tokenizers and the assistant
+    constraints: dict[str, Any] = field(default_factory=dict)  # a schema, a regex or a grammar
 
     @cached_property
     def prompt_mask(self) -> torch.Tensor:
@@ -200,11 +203,16 @@ class LockstepRows(RowDecoder):
         # A finished row must still consume its random numbers. Its token is unused, so any row's logits will do.
         held = {row: self.requests[row].held_logits[len(self.requests[row].ids)] for row in rows}
         logits = torch.stack([held.get(row, held[rows[0]]) for row in range(len(self.requests))]).to(device)
-        scores = self.processors(sequences.to(device), logits)
+        matchers = {
+            row: each.matcher for row, each in enumerate(self.requests) if each.matcher and row not in self.padded
+        }
+        scores = self.processors(sequences.to(device), self._masked(logits, matchers))
         chosen = draw(scores.softmax(-1)) if call.config.do_sample else choose(scores)
         tokens = self.engine.ranks.share("a draw", chosen.tolist())[0]
         if any(token < 0 and row not in self.padded for row, token in enumerate(tokens)):
             raise invalid_scores()
+        for row, matcher in matchers.items():
+            matcher.check([*self.requests[row].tokens, tokens[row]])
         pad = call.pad_token or 0
         return NextTokens([pad if row in self.padded else token for row, token in enumerate(tokens)], scores, logits)
 
@@ -217,6 +225,13 @@ class LockstepRows(RowDecoder):
         for request, token in zip(self.requests, tokens, strict=True):
             if request.finish_reason is None:
                 self.engine.feed(request, token)
+
+    def _masked(self, logits: torch.Tensor, matchers: dict[int, Matcher]) -> torch.Tensor:
+        if not matchers:
+            return logits
+        words = torch.from_numpy(np.stack([each.mask(self.requests[row].tokens) for row, each in matchers.items()]))
+        rows = torch.tensor(list(matchers), device=logits.device)
+        return logits.index_add(0, rows, as_bias(words.to(logits.device), logits.shape[1]))
 
 
 def start_rows(call: GenerateCall) -> RowDecoder | None:
@@ -233,7 +248,8 @@ def start_rows(call: GenerateCall) -> RowDecoder | None:
 def _request(call: GenerateCall, row: int) -> Request:
     mask, shown = call.prompt_mask[row], call.input_ids[row].cpu()
     embeddings = None if call.embeddings is None else call.embeddings[row][mask]
-    prompt = shown[mask].tolist() if embeddings is None else [0] * len(embeddings)
+    seen = shown[mask].tolist() if embeddings is None else []
+    prompt = seen if embeddings is None else [0] * len(embeddings)
     check_prompt(call.engine, prompt, embeddings)
     max_length = len(prompt) + max(1, int(call.criteria.max_length) - len(shown))
     drafter = call.engine.drafter(
@@ -253,6 +269,7 @@ def _request(call: GenerateCall, row: int) -> Request:
         shown_prompt=shown.tolist(),
         embeddings=embeddings,
         drafter=drafter,
+        matcher=make_matcher(call.constraints, call.options["tokenizer"], call.engine.vocab_size, call.config, seen),
     )
 
 

@@ -10,13 +10,18 @@ import transformers as hf
 from mixpass.errors import RequestError
 from mixpass.hf import transformers_private
 from mixpass.hf.model import embedding_shape, model_device
+from mixpass.runtime.grammar import default_end_token, make_matcher
 from mixpass.runtime.request import Request, RequestOwner, as_ids
 from mixpass.runtime.settings import (
+    MOST_LOGPROB_ENTRIES,
+    SEED_BITS,
     SamplingSettings,
     check_config,
     check_ids,
+    check_limit,
     invalid_settings_refused,
     prepare_config,
+    setting_sources,
 )
 
 
@@ -37,6 +42,9 @@ def make_request(
     tokenizer: Any = None,
     assistant_model: Any = None,
     assistant_tokenizer: Any = None,
+    json_schema: Any = None,
+    regex: Any = None,
+    grammar: str | None = None,
     **fields: Any,
 ) -> Request:
     model, vocab_size = engine.model, engine.vocab_size
@@ -47,20 +55,24 @@ def make_request(
         if given is not None and not isinstance(given, kind):
             raise RequestError(f"{name} must be a {kind.__name__}, not {type(given).__name__}")
     shown = as_ids(token_ids) if inputs_embeds is None else []
-    prompt = shown if inputs_embeds is None else [0] * len(inputs_embeds)
+    prompt = shown if inputs_embeds is None else [0] * len(torch.atleast_1d(inputs_embeds))
     check_prompt(engine, prompt, inputs_embeds)
     if seed is not None and not isinstance(seed, Integral):
         raise RequestError(f"seed must be a whole number, not {seed!r}")
+    check_limit(int(seed or 0).bit_length(), SEED_BITS, "the number of bits in seed")
     if prompt_logprobs is not None and inputs_embeds is not None:
         raise RequestError("prompt_logprobs needs token ids, not inputs_embeds")
 
     with invalid_settings_refused():
         if fields.get("output_scores") or fields.get("output_logits"):
             fields["return_dict_in_generate"] = True  # or transformers warns that they are ignored
+        constraints = {"json_schema": json_schema, "regex": regex, "grammar": grammar}
+        fields |= default_end_token(constraints, tokenizer, *setting_sources(model, generation_config, fields))
         config, default_lengths = prepare_config(model, generation_config, fields)
         if config.num_return_sequences != 1:
             raise RequestError("a request is one sequence: submit the prompt once for each of num_return_sequences")
         check_config(config, vocab_size)
+        transformers_private.prepare_special_tokens(model, config, True, device=model_device(model))
         if negative_prompt_ids is not None and config.guidance_scale in (None, 1):
             raise RequestError("negative_prompt_ids needs a guidance_scale other than 1")
         inputs = torch.tensor([prompt], device=model_device(model)) if inputs_embeds is None else inputs_embeds[None]
@@ -98,6 +110,12 @@ def make_request(
         criteria = transformers_private.get_stopping_criteria(
             model, config, stopping_criteria or hf.StoppingCriteriaList(), tokenizer
         )
+        settings = SamplingSettings.of(config, processors, criteria)
+        matcher = make_matcher(constraints, tokenizer, vocab_size, config, shown)
+        num_logprobs = _count("logprobs", logprobs, vocab_size)
+        num_prompt_logprobs = _count("prompt_logprobs", prompt_logprobs, vocab_size)
+    entries = (num_logprobs or 0) * (max_length - len(prompt)) + (num_prompt_logprobs or 0) * len(prompt)
+    check_limit(entries, MOST_LOGPROB_ENTRIES, "logprobs and prompt_logprobs, times the tokens that they cover,")
     if drafter and (inputs_embeds is not None or config.guidance_scale not in (None, 1) or config.watermarking_config):
         raise RequestError("a speculating request cannot have inputs_embeds, guidance_scale or a watermark")
 
@@ -109,15 +127,16 @@ def make_request(
         ids=list(prompt),
         prompt_length=len(prompt),
         max_length=max_length,
-        settings=SamplingSettings.of(config, processors, criteria),
+        settings=settings,
         shown_prompt=shown,
         embeddings=inputs_embeds,
         seed=None if seed is None else int(seed),
-        num_logprobs=_count("logprobs", logprobs, vocab_size),
-        num_prompt_logprobs=(num_prompt_logprobs := _count("prompt_logprobs", prompt_logprobs, vocab_size)),
+        num_logprobs=num_logprobs,
+        num_prompt_logprobs=num_prompt_logprobs,
         prompt_logprobs=[] if num_prompt_logprobs is None else [None],
         top_prompt_logprobs=[] if num_prompt_logprobs is None else [None],
         drafter=drafter,
+        matcher=matcher,
         streamer=streamer,
     )
 

@@ -28,6 +28,8 @@ def record(row: LogitsRow, index: int, draws: Draws, logits: torch.Tensor, now: 
         request.prompt_logprobs[length:], request.top_prompt_logprobs[length:] = [logprob], [top]
         return None
 
+    if matcher := request.matcher:
+        matcher.check([*request.tokens, draws.tokens[index]])
     position = length - request.prompt_length
     request.token_times[position:] = [now]
     if request.num_logprobs is not None:

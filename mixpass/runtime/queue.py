@@ -67,7 +67,7 @@ class RequestQueue:
             self._mark_updated(request)
             request.error, request.finish_reason = error, reason
             del self.live[request]
-            request.drafter, request.held_logits = None, {}
+            request.drafter, request.matcher, request.held_logits = None, None, {}
             self.update_stats()
 
     def flush_streamers(self) -> None:

@@ -12,6 +12,7 @@ import torch
 
 from mixpass.errors import RequestError
 from mixpass.runtime.drafting import Drafter
+from mixpass.runtime.grammar import Matcher
 from mixpass.runtime.settings import SamplingSettings
 from mixpass.scheduling.job import Job
 
@@ -44,11 +45,13 @@ class Request(Job):
     num_logprobs: int | None = None
     num_prompt_logprobs: int | None = None
     drafter: Drafter | None = None
+    matcher: Matcher | None = None
     streamer: Any = None
     arguments: Any = None  # what it was made from, where other ranks must make it too
 
     finish_reason: str | None = None
     error: BaseException | None = None
+    cached_tokens: int | None = None  # of the prompt, found in the cache when the request first ran
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
     prompt_logprobs: list[float | None] = field(default_factory=list)

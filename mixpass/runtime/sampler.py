@@ -17,11 +17,13 @@ import torch.nn.functional as F
 from numpy.typing import ArrayLike
 
 from mixpass.runtime.execution.transfer import in_one_copy
+from mixpass.runtime.grammar import as_bias
 from mixpass.runtime.request import Request
 from mixpass.runtime.settings import Processor, SamplingSettings
 from mixpass.runtime.top_p import quicker
 
 BLOCK = 256  # tokens
+Logprobs = dict[int, tuple[float, dict[int, float]]]  # by row: the token's own, and the likeliest tokens'
 
 
 class LogitsRow(NamedTuple):
@@ -40,8 +42,8 @@ class Draws:
 
     tokens: list[int]  # -1 where the scores hold NaN, or sampling finds every token excluded
     scores: torch.Tensor
-    errors: dict[int, Exception]  # what a processor raised
-    logprobs: dict[int, tuple[float, dict[int, float]]] = field(default_factory=dict)
+    errors: dict[int, Exception]
+    logprobs: Logprobs = field(default_factory=dict)
 
 
 class _Outbox:
@@ -67,40 +69,61 @@ class _Outbox:
 
 
 def sample(logits: torch.Tensor, rows: list[LogitsRow]) -> Draws:
+    """What a row raises is among the results, and costs the other rows nothing."""
     errors: dict[int, Exception] = {}
-    given = {index: row.given for index, row in enumerate(rows) if row.given is not None}
-    by_method: dict[Callable[..., torch.Tensor], list[int]] = defaultdict(list)
-    for index, row in enumerate(rows):
-        sampled = row.settings.do_sample and row.given is None
-        by_method[(_unseeded if row.request.seed is None else _seeded) if sampled else _greedy].append(index)
-    counts = {index: count for index, row in enumerate(rows) if (count := _logprobs_wanted(row)) is not None}
     outbox = _Outbox(logits.device)
-    given_rows, scored_rows, *places = (outbox.put_rows(list(each)) for each in (given, counts, *by_method.values()))
-    given_tokens = outbox.put(list(given.values()))
-
+    drawing = _Drawing(rows, outbox)
     scores = _process(logits, rows, errors, outbox)
-    tokens = scores.new_empty(len(rows), dtype=torch.int64)
-    for (method, group), place in zip(by_method.items(), places, strict=True):
-        tokens[place()] = method(scores[place()], map(rows.__getitem__, group))
-    if given:
-        tokens[given_rows()] = given_tokens().where(tokens[given_rows()] >= 0, -1)
+    try:
+        tokens, logprobs = drawing(logits, scores)
+    except Exception:
+        tokens, logprobs = [-1] * len(rows), {}
+        for index, row in enumerate(rows):
+            try:
+                alone = _Drawing([row], _Outbox(logits.device))
+                (tokens[index],), own = alone(logits[index, None], scores[index, None])
+                logprobs |= {index: own[0]} if own else {}
+            except Exception as error:
+                errors.setdefault(index, error)
+    return Draws(tokens, scores, errors, logprobs)
 
-    results = [tokens]
-    if counts:
-        scored = scored_rows()
+
+class _Drawing:
+    """It is made before the scores are processed, so that its indices go to the device with the processors'."""
+
+    def __init__(self, rows: list[LogitsRow], outbox: _Outbox) -> None:
+        given = {index: row.given for index, row in enumerate(rows) if row.given is not None}
+        by_method: dict[Callable[..., torch.Tensor], list[int]] = defaultdict(list)
+        for index, row in enumerate(rows):
+            sampled = row.settings.do_sample and row.given is None
+            by_method[(_unseeded if row.request.seed is None else _seeded) if sampled else _greedy].append(index)
+        self._rows = rows
+        self._methods = [(method, group, outbox.put_rows(group)) for method, group in by_method.items()]
+        self._given = (outbox.put_rows(list(given)), outbox.put(list(given.values()))) if given else None
+        self._counts = {index: count for index, row in enumerate(rows) if (count := _logprobs_wanted(row)) is not None}
+        self._scored_rows = outbox.put_rows(list(self._counts))
+
+    def __call__(self, logits: torch.Tensor, scores: torch.Tensor) -> tuple[list[int], Logprobs]:
+        tokens, counts = scores.new_empty(len(self._rows), dtype=torch.int64), self._counts
+        for method, group, place in self._methods:
+            tokens[place()] = method(scores[place()], map(self._rows.__getitem__, group))
+        if self._given:
+            given_rows, given_tokens = self._given
+            tokens[given_rows()] = given_tokens().where(tokens[given_rows()] >= 0, -1)
+        if not counts:
+            return tokens.cpu().tolist(), {}
+
+        scored = self._scored_rows()
         logprobs = logits[scored].float().log_softmax(-1)
         top = logprobs.topk(max(counts.values()))
         values = torch.cat([logprobs.gather(1, tokens[scored][:, None].clamp(min=0)), top.values], 1)
-        results += [top.indices.flatten(), values.double().view(torch.int64).flatten()]
-    drawn, *rest = torch.cat(results).cpu().split([len(result) for result in results])
-
-    draws = Draws(drawn.tolist(), scores, errors)
-    if counts:
-        top_ids = rest[0].view(top.indices.shape).tolist()
-        all_values = rest[1].view(torch.float64).view(values.shape).tolist()
-        for (index, count), best_ids, (own, *best_values) in zip(counts.items(), top_ids, all_values, strict=True):
-            draws.logprobs[index] = own, dict(zip(best_ids[:count], best_values, strict=False))
-    return draws
+        results = [tokens, top.indices.flatten(), values.double().view(torch.int64).flatten()]
+        drawn, top_ids, all_values = torch.cat(results).cpu().split([len(result) for result in results])
+        by_row = top_ids.view(top.indices.shape).numpy(), all_values.view(torch.float64).view(values.shape).numpy()
+        return drawn.tolist(), {
+            index: (float(own[0]), dict(zip(ids[:count].tolist(), own[1 : count + 1].tolist(), strict=True)))
+            for (index, count), ids, own in zip(counts.items(), *by_row, strict=True)
+        }
 
 
 def _logprobs_wanted(row: LogitsRow) -> int | None:
@@ -114,17 +137,23 @@ def _process(
     by_history: dict[Hashable, list[int]] = defaultdict(list)
     by_filters: dict[str, list[int]] = defaultdict(list)
     ruled_out: list[int] = []  # indices into the flattened scores
+    masks: dict[int, np.ndarray] = {}
     vocab_size = logits.shape[1]
-    for index, (request, settings, length, _, _) in enumerate(rows):
+    for index, (request, settings, length, _, guesses) in enumerate(rows):
         if length < request.prompt_length:
             continue
+        if matcher := request.matcher:
+            try:
+                masks[index] = matcher.mask([*request.tokens, *guesses][: length - request.prompt_length])
+            except Exception as error:
+                errors[index] = error
         if settings.held_back and length + request.shown_offset < settings.min_length:
             ruled_out += [index * vocab_size + token for token in settings.held_back if 0 <= token < vocab_size]
         if settings.processors:
             by_history[settings, length + request.shown_offset].append(index)
         if settings.filters:
             by_filters[settings.filters_key].append(index)
-    if not (by_history or by_filters or ruled_out):
+    if not (by_history or by_filters or ruled_out or masks):
         return logits
 
     scores = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
@@ -133,8 +162,12 @@ def _process(
         for group in by_history.values()
     ]
     places = iter([outbox.put_rows(group) for group in (*by_history.values(), *by_filters.values())])
+    ruled_out_places = outbox.put(ruled_out)
+    if masks:
+        masked_rows, words = outbox.put_rows(list(masks)), outbox.put(list(masks.values()))
+        scores[masked_rows()] += as_bias(words(), vocab_size)
     if ruled_out:
-        scores.view(-1).index_fill_(0, outbox.put(ruled_out)(), -math.inf)
+        scores.view(-1).index_fill_(0, ruled_out_places(), -math.inf)
 
     for group, history in zip(by_history.values(), histories, strict=True):
         errors |= _apply(rows[group[0]].settings.processors, scores, group, next(places)(), history())

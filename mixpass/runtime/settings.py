@@ -1,18 +1,19 @@
 """How a request's tokens are chosen and when it ends, in transformers' own processors and criteria."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 import transformers as hf
 from transformers.generation import GenerationMode
 
 from mixpass.errors import MixpassError, RequestError
 from mixpass.hf import transformers_private
-from mixpass.hf.model import model_device
 
 Processor = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 Criterion = Callable[..., Any]
@@ -42,6 +43,16 @@ UNSERVED_FIELDS = (
     "assistant_ensemble_weight",
     "speculation_type",
 )
+
+# These bound what one request can add to a step that others share. docs/engine.md has their table.
+MOST_END_TOKENS, MOST_PHRASES, MOST_LISTED_IDS = 4096, 4096, 2**18
+MOST_STOP_STRINGS, STOP_STRING_AREA, LONGEST_NGRAM = 256, 8192, 1024
+SEED_BITS, MOST_LOGPROB_ENTRIES = 1024, 2**24
+LARGEST_INTEGER = 2**63 - 1  # that torch takes
+
+LENGTHS = ("max_new_tokens", "max_length", "min_new_tokens", "min_length")
+NGRAM_SIZES = ("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "max_matching_ngram_size")
+NUMBERS = ("temperature", "min_p", "repetition_penalty", "encoder_repetition_penalty", "guidance_scale", "max_time")
 
 
 @dataclass(eq=False, frozen=True, kw_only=True)
@@ -115,19 +126,68 @@ def invalid_settings_refused() -> Iterator[None]:
         yield
     except MixpassError:
         raise
-    except (ValueError, TypeError) as error:
+    except Exception as error:  # transformers raises whatever a value happens to set off
         raise RequestError(str(error)) from error
+
+
+def check_limit(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise RequestError(f"{what} is over the limit of {limit:,}")
 
 
 def check_config(config: Any, vocab_size: int) -> None:
     """transformers finds these faults late, or never."""
-    for name in ("max_new_tokens", "max_length", "min_new_tokens", "min_length"):
-        if (length := getattr(config, name)) is not None and length % 1 != 0:
-            raise RequestError(f"{name} must be a whole number, not {length!r}")
+    for name in (*LENGTHS, *NGRAM_SIZES):
+        if (count := getattr(config, name)) is not None and not _is_whole(count):
+            raise RequestError(f"{name} must be a whole number, not {count!r}")
+    for name in NGRAM_SIZES:
+        check_limit(getattr(config, name) or 0, LONGEST_NGRAM, name)
+    for name in NUMBERS:
+        if (number := getattr(config, name)) is not None and not _is_number(number):
+            raise RequestError(f"{name} must be a number, not {number!r}")
+        if number is not None and not isinstance(number, float):
+            check_limit(abs(number), LARGEST_INTEGER, name)
     if isinstance(config.do_sample, str):
         raise RequestError(f"do_sample must be True or False, not {config.do_sample!r}")
     if config.do_sample and config.top_p is not None and not 0 <= config.top_p <= 1:
         raise RequestError(f"top_p must be from 0 to 1, not {config.top_p!r}")
+    if torch.is_tensor(config.max_time):
+        raise RequestError("max_time must be a number, not a tensor")
+    _check_listed_ids(config, vocab_size)
+    stops = [config.stop_strings] if isinstance(config.stop_strings, str) else config.stop_strings or []
+    check_limit(len(stops), MOST_STOP_STRINGS, "the number of stop_strings")
+    # transformers makes a table of this many columns for each token of the vocabulary.
+    area = len(stops) * max(map(len, stops), default=0)
+    check_limit(area, STOP_STRING_AREA, "the number of stop_strings times the longest's length")
+
+
+def _is_number(value: Any) -> bool:
+    value = value.item() if torch.is_tensor(value) else value
+    return isinstance(value, Real) and value == value
+
+
+def _is_whole(value: Any) -> bool:
+    return _is_number(value) and value % 1 == 0
+
+
+def _listed_ids(given: Any, name: str) -> list[int]:
+    """One id, or any nest of them, as a flat list."""
+    given = given.tolist() if torch.is_tensor(given) else given
+    ids = np.array(list(given) if isinstance(given, Set) else given, dtype=object).ravel().tolist()
+    check_limit(len(ids), MOST_LISTED_IDS, f"the number of ids in {name}")
+    for token in ids:
+        if type(token) is not int and (isinstance(token, bool) or not _is_whole(token)):
+            raise RequestError(f"{name} must hold whole token ids, not {token!r}")
+    return ids
+
+
+def _check_listed_ids(config: Any, vocab_size: int) -> None:
+    # These may lie outside the vocabulary, as an `eos_token_id` of -1 does.
+    for name in ("eos_token_id", "pad_token_id", "bos_token_id", "suppress_tokens", "begin_suppress_tokens"):
+        if (given := getattr(config, name)) is not None:
+            ids = _listed_ids(given, name)
+            if name == "eos_token_id":
+                check_limit(len(ids), MOST_END_TOKENS, "the number of ids in eos_token_id")
     biases = config.sequence_bias or []
     named = {
         "bad_words_ids": config.bad_words_ids or [],
@@ -136,14 +196,22 @@ def check_config(config: Any, vocab_size: int) -> None:
         "forced_eos_token_id": [config.forced_eos_token_id or []],
     }
     for name, groups in named.items():
-        for tokens in groups:
-            check_ids(torch.as_tensor(tokens).flatten().tolist(), vocab_size, name)
+        total = phrases = 0
+        for group in groups:
+            check_ids(ids := _listed_ids(group, name), vocab_size, name)
+            check_limit(total := total + len(ids), MOST_LISTED_IDS, f"the number of ids in {name}")
+            phrases += len(ids) > 1
+        check_limit(phrases, MOST_PHRASES, f"the number of entries of several tokens in {name}")
 
 
 def check_ids(ids: list[int], vocab_size: int, name: str) -> None:
     if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
         stray = next(token for token in ids if not 0 <= token < vocab_size)
         raise RequestError(f"{name} holds token id {stray}, outside the vocabulary of {vocab_size}")
+
+
+def setting_sources(model: Any, generation_config: Any, fields: dict[str, Any]) -> list[dict[str, Any]]:
+    return [fields, getattr(generation_config, "__dict__", {}), vars(model.generation_config)]
 
 
 def prepare_config(model: Any, generation_config: Any, fields: dict[str, Any]) -> tuple[Any, dict[str, bool]]:
@@ -156,8 +224,7 @@ def prepare_config(model: Any, generation_config: Any, fields: dict[str, Any]) -
         raise RequestError(f"the engine cannot serve {reason}; call generate for that")
     if unknown:
         raise RequestError(f"unknown generation settings: {', '.join(unknown)}")
-    transformers_private.prepare_special_tokens(model, config, True, device=model_device(model))
-    sources = (fields, vars(generation_config) if generation_config else {}, vars(model.generation_config))
+    sources = setting_sources(model, generation_config, fields)
     defaults = {
         f"has_default_{name}": all(source.get(name) is None for source in sources)
         for name in ("max_length", "min_length")

@@ -61,6 +61,9 @@ def _run_batch(runner: Runner, queue: RequestQueue, watcher: ModelWatcher) -> tu
     if not watcher.accepts_reused_pages():
         queue.scheduler.prefix_hit_tokens = hits
         return _run_batch(runner, queue, watcher)
+    for request, _ in plan.prefills:
+        if request.cached_tokens is None:
+            request.cached_tokens = chunks[request].start
     if chunks:
         logits, dequantized = runner.run(Batch(list(chunks.values()), len(plan.decodes)))
         show_hidden_states(chunks, runner.hidden_states)

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from mixpass.hf.spellings import Spellings
 from mixpass.runtime.request import Request
 from mixpass.serving.protocol import Body
-from mixpass.serving.text import Spellings, Transcript
+from mixpass.serving.text import Transcript
 
 
 class Echo(NamedTuple):

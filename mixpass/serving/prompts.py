@@ -7,13 +7,14 @@ from typing import Any
 
 from mixpass.errors import RequestError
 from mixpass.hf.model import context_length
+from mixpass.hf.spellings import Spellings
 from mixpass.runtime.engine import Engine
 from mixpass.runtime.settings import check_ids
 from mixpass.serving import sampling
 from mixpass.serving.chats import template_arguments
 from mixpass.serving.choice import Choice, Echo
 from mixpass.serving.protocol import ApiError, Body, ChatBody, CompletionBody, listed
-from mixpass.serving.text import Spellings, Transcript
+from mixpass.serving.text import Transcript
 
 COMPLETION_TOKENS = 16  # OpenAI's default
 TOO_LONG = "context_length_exceeded"

@@ -1,11 +1,20 @@
-"""SamplingSettings that transformers would take in silence, or fail on late."""
+"""Settings that transformers would take in silence, or fail on late."""
+
+import contextlib
+import inspect
+import math
+import random
 
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import mixpass
+from mixpass.runtime import sampler
+from mixpass.runtime.intake import make_request
 from tests import oracle
+from tests.runtime import support
 
 PROMPT = [1, 2, 3]
 
@@ -25,6 +34,14 @@ def fast():
         ({"assistant_model": "small"}, "must be a Module"),
         ({"token_ids": None, "inputs_embeds": np.zeros((3, 64))}, "must be a Tensor"),
         ({"token_ids": torch.tensor([PROMPT])}, "each row"),
+        ({"bad_words_ids": [[5, None]]}, "bad_words_ids must hold whole token ids"),
+        ({"eos_token_id": [1.5]}, "eos_token_id must hold whole token ids"),
+        ({"seed": 10**4300}, "seed is over the limit"),
+        ({"bad_words_ids": [[1, 2]] * 4097}, "several tokens in bad_words_ids is over the limit"),
+        ({"suppress_tokens": [1] * (2**18 + 1)}, "suppress_tokens is over the limit"),
+        ({"stop_strings": ["a" * 1000] * 9}, "longest's length is over the limit"),
+        ({"encoder_no_repeat_ngram_size": 10**12}, "ngram_size is over the limit"),
+        ({"logprobs": 100, "max_new_tokens": 2**18}, "times the tokens that they cover"),
     ],
 )
 def test_refused(fast, settings, message):
@@ -51,3 +68,46 @@ def test_a_callback_that_would_wait_for_its_own_call(fast):
     with pytest.raises(mixpass.MixpassError, match="a callback cannot generate"):
         fast.generate(torch.tensor([PROMPT] * 2), max_new_tokens=3, logits_processor=[processor])
     assert fast.engine.stats.used_pages == 0
+
+
+ODD_VALUES = [None, True, -1, 0, 1, 2, 3, 0.5, 1.5, 1e300, 10**30, 10**4300]
+ODD_VALUES += [math.nan, math.inf, "", "a", b"a", object()]
+ODD_VALUES += [[], [1], [1.5], [None], [-1], [10**30], [[]], [[1, 2]], [[5, None]], [[[1], 2.0]], (2, 1.5), ["a"], {}]
+ODD_VALUES += [{(1,): 2.0}, {"a": 1}, {1}, np.int64(2), np.ones((2, 2)), torch.tensor(2), torch.tensor([[1]])]
+CALLBACKS = {"streamer", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_whatever_a_request_holds_it_fails_alone():
+    """Each setting gets odd values, beside another odd setting half of the time."""
+    draw, engine = random.Random(0), support.new_engine(batch_max_tokens=256)
+    keywords = [name for name, each in inspect.signature(make_request).parameters.items() if each.default is None]
+    names = sorted({*keywords, *vars(transformers.GenerationConfig())} - CALLBACKS)
+    neighbour, accepted = engine.submit(PROMPT, max_new_tokens=12), []
+    for name in names:
+        for value in draw.sample(ODD_VALUES, 12):
+            settings = {"token_ids": PROMPT, "max_new_tokens": 3, "do_sample": draw.random() < 0.5, name: value}
+            settings |= {draw.choice(names): draw.choice(ODD_VALUES)} if draw.random() < 0.5 else {}
+            with contextlib.suppress(mixpass.RequestError):
+                accepted.append((settings, engine.submit(**{"tokenizer": support.tokenizer()} | settings)))
+    support.drain(engine)
+    assert neighbour.tokens == support.expected(PROMPT, max_new_tokens=12) and len(accepted) > len(names)
+    late = [(list(settings), each.error) for settings, each in accepted if each.error]
+    assert [each for each in late if not isinstance(each[1], mixpass.MixpassError)] == []
+
+
+def test_a_draw_that_raises_ends_only_its_own_request(monkeypatch):
+    def unlucky(scores, rows):
+        rows = list(rows)
+        if any(row.request.seed == 13 for row in rows):
+            raise OverflowError("unlucky")
+        return seeded(scores, rows)
+
+    engine, seeded, settings = support.new_engine(), sampler._seeded, {"max_new_tokens": 3, "logprobs": 2}
+    alone = engine.submit(PROMPT, do_sample=True, seed=1, **settings)
+    support.drain(engine)
+    monkeypatch.setattr(sampler, "_seeded", unlucky)
+    bad, good = (engine.submit(PROMPT, do_sample=True, seed=seed, **settings) for seed in (13, 1))
+    support.drain(engine)
+    assert (type(bad.error), good.tokens) == (OverflowError, alone.tokens)
+    assert good.logprobs == pytest.approx(alone.logprobs, abs=1e-4)

@@ -5,8 +5,9 @@ import random
 import pytest
 import transformers
 
+from mixpass.hf.spellings import Spellings
 from mixpass.hf.tokenizer import load_tokenizer
-from mixpass.serving.text import Spellings, Transcript
+from mixpass.serving.text import Transcript
 from tests import oracle
 from tests.serving import support
 

@@ -1,0 +1,72 @@
+"""Schemas and literal texts as expressions of Lark, the language in which llguidance takes a grammar."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from mixpass.errors import RequestError
+
+JSON_WHITESPACE = r"[ \t\r\n]{1,20}"  # bounded, or a weak model could pad for ever
+ALTERNATIVES = {"$ref", "anyOf"}
+OPEN_ENDED = {"additionalProperties", "patternProperties", "unevaluatedProperties", "minProperties"}
+
+
+def json_rule(schema: Any, lenient: bool = False) -> str:
+    """`lenient` overlooks keywords that cannot be enforced, instead of refusing."""
+    try:
+        if hasattr(schema, "model_json_schema"):
+            schema = schema.model_json_schema()
+        schema = json.loads(schema if isinstance(schema, str) else json.dumps(schema))
+        if not isinstance(schema, dict):
+            raise TypeError(f"it is a {type(schema).__name__}")
+        _close_objects(schema)
+        options = {"whitespace_pattern": JSON_WHITESPACE, "lenient": lenient, "coerce_one_of": lenient}
+        return "%json " + json.dumps(schema | {"x-guidance": options}, allow_nan=False, separators=(",", ":"))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"a schema must be a JSON object, its text, or a pydantic model: {error}") from None
+
+
+def _close_objects(schema: dict[str, Any]) -> None:
+    """JSON Schema allows keys that it does not list, and a weak model would invent them without end."""
+    parts = list(_subschemas(schema))
+    if any(_overlays(part) for part in parts):
+        return
+    for part in parts:
+        listed = part.get("properties")
+        if listed and not part.keys() & OPEN_ENDED and all(key in listed for key in part.get("required", ())):
+            part["additionalProperties"] = False
+
+
+def _overlays(schema: dict[str, Any]) -> bool:
+    """Whether several schemas describe one object, so that none of them need list all of its keys."""
+    keys = schema.keys()
+    return bool(keys & {"allOf", "oneOf"} or (keys & ALTERNATIVES and keys & {"properties", "required"}))
+
+
+def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
+    if not isinstance(schema, dict):
+        return
+    yield schema
+    for key, value in schema.items():
+        if key in ("properties", "$defs", "definitions") and isinstance(value, dict):
+            value = list(value.values())
+        elif key not in ("items", "prefixItems", "anyOf", "additionalProperties"):
+            continue
+        for each in value if isinstance(value, list) else [value]:
+            yield from _subschemas(each)
+
+
+def token_rule(ids: Sequence[int]) -> str:
+    """Exactly these tokens, which may be special ones."""
+    return " ".join(f"<[{token}]>" for token in ids)
+
+
+def text_rule(text: str, tokenizer: Any) -> str:
+    """This text, with any added token that it spells as that token."""
+    added, rules = tokenizer.added_tokens_decoder, []
+    for token in filter(added.__contains__, tokenizer.encode(text, add_special_tokens=False)):
+        before, found, after = text.partition(added[token].content)
+        if found:  # It is not, where the token stands for an unknown character.
+            rules += [json.dumps(before, ensure_ascii=False)] * bool(before) + [token_rule([token])]
+            text = after
+    return " ".join(rules + [json.dumps(text, ensure_ascii=False)] * bool(text))
