@@ -81,13 +81,15 @@ def start_engine(arguments: argparse.Namespace, options: dict[str, Any], tokeniz
     """The engine of a command that answers prompts, and the settings that each of its requests gets."""
     if arguments.replicate_experts and "watchdog" not in arguments:
         raise mixpass.ConfigError("--replicate-experts is for several ranks: start this with torchrun")
-    settings = {name: count for name in ("prompt_lookup_num_tokens", "use_mtp") if (count := getattr(arguments, name))}
+    settings = {name: given for name in ("prompt_lookup_num_tokens", "use_mtp") if (given := getattr(arguments, name))}
     resident = {"tokenizer": tokenizer}
     if arguments.assistant_model:  # Each rank has all of it.
         assistant = _load(arguments.assistant_model, arguments, None, {"device_map": _device(arguments)})
         settings["assistant_model"] = resident["assistant_model"] = assistant
     engine = compile_model(load_model(arguments), options).engine
     if "watchdog" in arguments:
+        if not engine.ranks:
+            raise mixpass.ConfigError(f"transformers has no plan to shard {arguments.model}: run it without torchrun")
         engine = LedEngine(engine.runner, resident, arguments.watchdog.give_up)
     if settings:  # A drafter that cannot work is refused now, and one that needs loading is loaded on every rank.
         engine.make_request([0], max_new_tokens=2, max_length=None, stop_strings=None, **settings)

@@ -85,7 +85,8 @@ def join() -> Watchdog:
         if not dist.is_initialized():
             dist.init_process_group("nccl" if device else "gloo", timeout=LOADING, device_id=device)
     except (KeyError, ValueError, RuntimeError) as error:
-        raise ConfigError(f"WORLD_SIZE is set, but the ranks cannot meet: {error}. Start this with torchrun") from error
+        cause = f"WORLD_SIZE is set, but the ranks cannot meet: {error}"
+        raise ConfigError(f"{cause}. Start this with torchrun, or unset it") from error
     return Watchdog()
 
 

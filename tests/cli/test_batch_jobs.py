@@ -193,4 +193,4 @@ def test_drafts_change_no_answer(command, shared_engine, capsys, flags):
 
 
 def test_a_drafter_that_cannot_work_is_refused_at_the_start(command, capsys):
-    assert command("generate", "one", "--use-mtp", "1") == 2 and "use_mtp" in capsys.readouterr().err
+    assert command("generate", "one", "--use-mtp") == 2 and "use_mtp" in capsys.readouterr().err
