@@ -108,11 +108,13 @@ def _shard(parameter: Any) -> tuple[slice, ...]:
 
 def _window(conversion: Conversion, shard: tuple[slice, ...]) -> Window:
     """What a shard of the codes needs of each source: its own rows and columns, out to the edges of whole blocks."""
-    per_byte, formats = conversion.held.per_byte, (conversion.stored, conversion.packed, conversion.held)
+    per_byte, stored, packed = conversion.held.per_byte, conversion.stored, conversion.packed
 
     def widened(start: int, stop: int, axis: int, least: int) -> range:
         size = conversion.part_shape[axis]
-        step = math.lcm(least, *(form.block[axis] for form in formats if form.codes and form.block[axis] < size))
+        # A stored scale that spans the axis serves any part of it, but a new scale depends on its whole block.
+        blocks = [form.block[axis] for form in (stored, conversion.held) if form.codes and form.block[axis] < size]
+        step = math.lcm(least, *blocks, 1 if packed in (stored, PLAIN) else packed.block[axis])
         return range(start // step * step, min(size, -(stop // -step) * step))
 
     rows = shard[-2] if len(conversion.sources) == 1 else slice(0, conversion.part_shape[0])
