@@ -222,9 +222,10 @@ def fuse_attention(build: Builder, match: AttentionMatch) -> Node:
 def fuse_softmaxes(build: Builder, softmaxes: Iterable[Node], report: Report) -> list[Node]:
     """Fuses the attention around each softmax, or reports why it cannot. Returns the ops' nodes."""
     fused = []
-    for softmax in softmaxes:
+    # All are matched first: a layer may read an earlier one's latent, and the matcher cannot see through the op.
+    for softmax, match in [(softmax, match_attention(softmax)) for softmax in softmaxes]:
         try:
-            if isinstance(match := match_attention(softmax), Refusal):
+            if isinstance(match, Refusal):
                 raise match
             fused.append(fuse_attention(build, match))
         except Refusal as refusal:
