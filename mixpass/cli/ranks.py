@@ -30,19 +30,20 @@ class Watchdog:
     def __init__(self) -> None:
         self.last_words: Callable[[str], None] = lambda cause: None
         self._group = dist.new_group(backend="gloo", timeout=SILENCE)
-        self._status, self._ending = RUNNING, threading.Event()
+        self._status, self._hurry = RUNNING, threading.Event()
         self._broken = False
         self._thread = threading.Thread(target=self._watch, name="mixpass-watchdog", daemon=True)
         self._thread.start()
 
     def exit(self, status: int) -> NoReturn:
         self._status = status
-        self._ending.set()
+        self._hurry.set()
         self._thread.join()
         raise SystemExit(status)
 
     def give_up(self, error: Exception) -> NoReturn:
         # If another rank has ended, that is the cause, and the next beat ends this one with no traceback.
+        self._hurry.set()
         self._thread.join(2 * BEAT_SECONDS)
         traceback.print_exception(error)
         self._broken = True
@@ -56,7 +57,7 @@ class Watchdog:
             for rank, status in enumerate(statuses.flatten().tolist()):
                 if status != RUNNING:
                     return rank, status
-            self._ending.wait(BEAT_SECONDS)
+            self._hurry.wait(BEAT_SECONDS)
 
     def _watch(self) -> None:
         status = 1

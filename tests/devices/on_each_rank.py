@@ -16,7 +16,7 @@ from transformers.distributed import DistributedConfig
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import mixpass
-from mixpass import ops
+from mixpass import cli, ops
 from mixpass.compiler.trace import capture
 from mixpass.hf.loading.pretrained import load_model
 from mixpass.kernels.layout import CacheLayout
@@ -224,7 +224,8 @@ def main():
     fails_on_every_rank(fast, whole)
     sparse_attention_in_fp8()
     packed_weights()
-    dist.destroy_process_group()
+    flags = "--port 0 --log-level error --compiler eager --kv-cache-dtype auto --prompt-lookup-num-tokens 2"
+    cli.main(["serve", str(FOLDER / "moe"), *flags.split()])
 
 
 main()
