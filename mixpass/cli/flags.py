@@ -57,7 +57,9 @@ def add_serving(parser: argparse.ArgumentParser) -> None:
     drafts.add_argument(
         "--prompt-lookup-num-tokens", type=count, metavar="N", help="guess N tokens that followed the same words before"
     )
-    drafts.add_argument("--use-mtp", action="store_true", help="guess with the checkpoint's multi-token prediction layer")
+    drafts.add_argument(
+        "--use-mtp", action="store_true", help="guess with the checkpoint's multi-token prediction layer"
+    )
     drafts.add_argument("--assistant-model", metavar="NAME_OR_FOLDER", help="guess with this smaller model")
     parser.add_argument_group("under torchrun (see docs/devices.md)").add_argument(
         "--replicate-experts", action="store_true", help="every rank holds all experts, and only the rest is sharded"

@@ -12,6 +12,7 @@ from mixpass.compiler.report import Report
 from mixpass.compiler.trace.capture import Capture
 from mixpass.hf.placement import Placement
 from mixpass.hf.ranks import Ranks
+from mixpass.hf.recurrent import RecurrentSite
 from mixpass.ops.cache import CacheSpec
 from mixpass.patterns.graph import value
 
@@ -27,6 +28,7 @@ class Context:
     collectives: tuple[str, ...] = ()
     takes_embeddings: bool = False
     caches: list[CacheSpec] = field(default_factory=list)
+    recurrent: list[RecurrentSite] = field(default_factory=list)
 
     @cached_property
     def paging(self) -> Paging:

@@ -30,7 +30,7 @@ from mixpass.compiler.trace.host_calls import HostCall
 from mixpass.errors import ConfigError
 from mixpass.hf.placement import placement_of
 from mixpass.hf.ranks import ranks_of
-from mixpass.hf.recurrent import RecurrentCall
+from mixpass.hf.recurrent import RecurrentCall, RecurrentSite
 from mixpass.ops.cache import CacheSpec
 from mixpass.ops.plan import Kind
 from mixpass.patterns.graph import Refusal, operand, value
@@ -67,6 +67,7 @@ class Program:
     logits_dtype: torch.dtype
     takes_embeddings: bool
     collectives: tuple[str, ...] = ()
+    recurrent: Sequence[RecurrentSite] = ()
 
     @property
     def counts_places(self) -> bool:
@@ -76,7 +77,7 @@ class Program:
 
     @property
     def rewindable(self) -> bool:
-        """Whether all of a request's state is in its pages, so that it can be shared and rolled back."""
+        """Whether all of a request's state is in its pages, so that sharing a prefix takes no snapshot."""
         recurrent = any(isinstance(call, RecurrentCall) for call in self.calls)
         return not recurrent and not any(cache.space.window for cache in self.caches)
 
@@ -137,4 +138,5 @@ def rewrite(
         logits.dtype,
         context.takes_embeddings,
         context.collectives,
+        context.recurrent,
     )

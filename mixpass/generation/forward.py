@@ -94,8 +94,11 @@ def forward(engine: Engine, *args: Any, **kwargs: Any) -> Any:
     model = engine.model
     given = _given(model, args, kwargs)
     trains = torch.is_grad_enabled() and any(parameter.requires_grad for parameter in model.parameters())
-    if trains or model.training or given.keys() & EXPECTED_ON_THE_MODEL:
+    tokens = given.get("input_ids", given.get("inputs_embeds"))
+    if trains or model.training or (torch.is_grad_enabled() and getattr(tokens, "requires_grad", False)):
         return model.forward(*args, **kwargs)
+    if given.keys() & EXPECTED_ON_THE_MODEL:
+        return engine.in_segments(tokens).forward(*args, **kwargs)
     if not (unserved := _unserved(model, given)):
         input_ids = given.get("input_ids")
         if (
@@ -110,7 +113,7 @@ def forward(engine: Engine, *args: Any, **kwargs: Any) -> Any:
         unserved = None if rows else "a mask or positions other than those of padded sequences"
     if unserved:
         warnings.warn(f"mixpass cannot serve {unserved}, so this call runs the model's own forward", stacklevel=4)
-        return model.forward(*args, **kwargs)
+        return engine.in_segments(tokens).forward(*args, **kwargs)
     assert isinstance(input_ids, Tensor) and rows
     vocabulary = embedding_shape(model)[0]
     if not 0 <= input_ids.min() <= input_ids.max() < vocabulary:
@@ -141,6 +144,6 @@ def _deferred_cache(engine: Engine, given: dict[str, Any], kwargs: dict[str, Any
 
     def fill() -> Any:
         ranks.meet(READING_A_CACHE)
-        return model.forward(**again, use_cache=True, return_dict=True)[name]
+        return engine.in_segments(again["input_ids"]).forward(**again, use_cache=True, return_dict=True)[name]
 
     return {name: DeferredCache(fill)}

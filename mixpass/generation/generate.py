@@ -83,7 +83,8 @@ def generate_through(forward: Callable[..., Any] | None, engine: Engine, /, *arg
     if kwargs.get("custom_generate") is not None:
         session.announce("custom_generate")
     try:
-        with eval_mode(model) as evaluating:  # Guidance and transformers' own loop call the modules.
+        segmented = engine.in_segments(kwargs.get("inputs_embeds") if input_ids is None else input_ids)
+        with eval_mode(segmented) as evaluating:  # Guidance and transformers' own loop call the modules.
             # A stand-in for this call: the model's own attributes, with the loops overridden.
             host = object.__new__(_host_class(base))
             vars(host).update(vars(evaluating), _session=session, **{"forward": forward} if forward else {})

@@ -1,5 +1,6 @@
 """The cache in `generate`'s output. It costs nothing until it is read, and the engine can continue from it unread."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from mixpass.generation.forward import READING_A_CACHE, DeferredCache
 from mixpass.generation.rows import GenerateCall
 from mixpass.hf.model import borrowed
 from mixpass.hf.ranks import ranks_of
+from mixpass.hf.recurrent import RecurrentSite, with_segments
 
 
 @dataclass(eq=False)
@@ -23,6 +25,7 @@ class Replay:
     embeddings: Tensor | None  # these stand for the prompt, and `ids` follow them
     ids: Tensor
     mask: Tensor
+    recurrent: Sequence[RecurrentSite] = ()
 
     @classmethod
     def of(cls, call: GenerateCall, sequences: Tensor, name: str, empty: Any) -> "Replay":
@@ -30,7 +33,7 @@ class Replay:
         mask = pad(call.prompt_mask.long(), (0, sequences.shape[1] - width - 1), value=1).to(sequences.device)
         embeddings = None if call.embeddings is None else call.embeddings.detach().clone()
         ids = sequences[:, 0 if embeddings is None else width : -1].clone()
-        return cls(call.engine.model, name, empty, embeddings, ids, mask)
+        return cls(call.engine.model, name, empty, embeddings, ids, mask, call.engine.recurrent)
 
     def __call__(self) -> Any:
         ranks_of(self.model).meet(READING_A_CACHE)
@@ -38,7 +41,7 @@ class Replay:
         if self.embeddings is not None:
             inputs = {"inputs_embeds": torch.cat([self.embeddings, self.model.get_input_embeddings()(self.ids)], 1)}
         inputs |= {"attention_mask": self.mask, "position_ids": (self.mask.cumsum(1) - 1).clamp(min=0)}
-        with borrowed(self.model) as model:
+        with borrowed(with_segments(self.model, self.recurrent, self.mask)) as model:
             model(**inputs, **{self.name: self.empty}, use_cache=True, logits_to_keep=1)
         return self.empty
 

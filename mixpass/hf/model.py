@@ -61,7 +61,7 @@ def _configs(modules: Iterable[nn.Module]) -> list[Any]:
     return [config for config in held.values() if isinstance(config, PreTrainedConfig)]
 
 
-def _copy_in_eval_mode(model: nn.Module) -> Any:
+def copy_in_eval_mode(model: nn.Module) -> Any:
     """New modules and configs on the same tensors. Wrappers and hooks that call a module call its copy."""
     modules = list(model.modules())
     originals = [*modules, *_configs(modules)]
@@ -82,13 +82,13 @@ def _copy_in_eval_mode(model: nn.Module) -> Any:
 @contextmanager
 def eval_mode(model: nn.Module) -> Iterator[Any]:
     """Gives the model itself, or a copy if any of it is in train mode."""
-    yield _copy_in_eval_mode(model) if any(module.training for module in model.modules()) else model
+    yield copy_in_eval_mode(model) if any(module.training for module in model.modules()) else model
 
 
 @contextmanager
 def borrowed(model: nn.Module, traced: bool = False) -> Iterator[Any]:
     """Gives a copy in eval mode, whose modules and configs may be assigned to. It is of no use after the block."""
-    twin = _copy_in_eval_mode(model)
+    twin = copy_in_eval_mode(model)
     try:
         with beneath_wrappers(twin):
             use_packed_ops(twin, traced)

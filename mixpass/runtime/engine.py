@@ -11,6 +11,7 @@ import torch
 
 from mixpass.config import Options
 from mixpass.errors import MixpassError, RequestError
+from mixpass.hf.recurrent import with_segments
 from mixpass.runtime.drafting import Drafter
 from mixpass.runtime.execution.runner import Runner
 from mixpass.runtime.intake import make_request
@@ -19,6 +20,7 @@ from mixpass.runtime.request import Request
 from mixpass.runtime.scoring import TokenSpan, sequence_logits
 from mixpass.runtime.step import Step, run_step
 from mixpass.runtime.watcher import ModelWatcher
+from mixpass.scheduling.job import MOST_DRAFTS
 
 PATIENCE = 0.002  # seconds between looks at a condition that another thread's steps may meet
 
@@ -32,6 +34,7 @@ class Engine:
 
     model, device, ranks, vocab_size = map(_of_runner, ["model", "device", "ranks", "vocab_size"])
     batch_max_tokens, takes_embeddings = map(_of_runner, ["batch_max_tokens", "takes_embeddings"])
+    recurrent = _of_runner("program.recurrent")
 
     def __init__(self, runner: Runner, options: Options | None = None) -> None:
         self.runner, self.options = runner, options or runner.options
@@ -101,6 +104,7 @@ class Engine:
             self._watcher.unchecked = True
             self._queue.restart()
             self.runner.release()
+            self._watcher.drafters.release()
 
     def limit_memory(self, share: float) -> None:
         """From now on, a cache of the default size takes at most this share of the free memory."""
@@ -133,16 +137,19 @@ class Engine:
         self.refresh()
         return sequence_logits(self.runner, input_ids, spans, kept, length)
 
+    def in_segments(self, tokens: Any) -> Any:
+        """The model for a call that transformers runs on these tokens, so that its recurrent layers stay small."""
+        return with_segments(self.model, self.recurrent, tokens)
+
     def fits(self, requests: list[Request]) -> bool:
         return self._queue.scheduler.fits(requests)
 
     def drafter(self, config: Any, prompt: list[int], max_length: int, **assistant: Any) -> Drafter | None:
         drafter = self._watcher.drafters.make(config, prompt, max_length, **assistant)
         budget = self._queue.scheduler.limits.batch_max_tokens
-        if drafter and not self.runner.rewindable:
+        if drafter and drafter.width > MOST_DRAFTS and not self.runner.rewindable:
             raise RequestError(
-                "this model cannot decode speculatively: it keeps state outside the cache pages (a window, a "
-                "compressor or a recurrent layer) that cannot be rolled back when a draft is rejected"
+                f"a model with windows or recurrent layers takes at most {MOST_DRAFTS} drafts, not {drafter.width}"
             )
         if drafter and 1 + drafter.width > budget:
             raise RequestError(f"a token and its {drafter.width} drafts do not fit batch_max_tokens ({budget})")

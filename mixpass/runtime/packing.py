@@ -24,6 +24,11 @@ def pack(plan: Plan[Request]) -> dict[Request, Chunk]:
         chunks[request] = Chunk(
             tokens, request.computed, request.pages, request.state_slot, request.prompt_length, len(tokens)
         )
+        chunks[request].drafts = len(request.drafts)
+    for request, pages in plan.restores.items():
+        chunks[request].restore = pages
+    for request, snapshots in plan.saves.items():
+        chunks[request].saves = snapshots
     return chunks
 
 

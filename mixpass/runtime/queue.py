@@ -10,6 +10,7 @@ from mixpass.runtime.request import Request
 from mixpass.scheduling.scheduler import Limits, Scheduler
 
 CPU_SPARE_BYTES = 1 << 30  # that cached prefixes may add to a CPU's resident memory, unless the cache's size is given
+SCORED_LOGITS = (2**24, 2**27)  # in one step of the prompts that are scored, on a CPU and on a GPU
 
 
 @dataclass
@@ -30,6 +31,9 @@ class Stats:
     running_requests: int = 0
     waiting_requests: int = 0
     cache_bytes_per_token: int = 0
+    state_bytes: int = 0
+    state_slots: int = 0
+    pages_per_snapshot: int = 0
 
 
 class RequestQueue:
@@ -115,6 +119,8 @@ class RequestQueue:
         stats.used_pages, stats.total_pages = len(scheduler.pool.holders), scheduler.pool.size
         stats.running_requests, stats.waiting_requests = len(scheduler.running), len(scheduler.waiting)
         stats.compilations, stats.cache_bytes_per_token = runner.compilations, runner.cache_bytes_per_token
+        stats.state_bytes, stats.pages_per_snapshot = runner.state_bytes, scheduler.limits.snapshot_pages
+        stats.state_slots = scheduler.limits.max_running_requests
         return stats
 
     def _mark_updated(self, request: Request) -> None:
@@ -124,9 +130,9 @@ class RequestQueue:
             self._unstreamed[request] = None
 
     def _set_prefix_sharing(self, request: Request) -> None:
-        shares = self._options.enable_prefix_caching and self._runner.rewindable and request.embeddings is None
+        shares = self._options.enable_prefix_caching and request.embeddings is None
         request.prefix_salt = (self._runner.rope_regime(request.prompt_length),) if shares else None
-        request.skips_prefix = not (request.scores_prompt or (request.drafter and request.drafter.reads_hidden_states))
+        request.skips_prefix = not request.scores_prompt
 
     def _limits(self) -> Limits:
         options, runner, pages, spare = self._options, self._runner, self._runner.num_pages, None
@@ -136,10 +142,12 @@ class RequestQueue:
             spare = CPU_SPARE_BYTES // max(1, runner.cache_bytes_per_token * options.page_size)
         return Limits(
             batch_max_tokens=options.batch_max_tokens or runner.batch_max_tokens,
-            max_running_requests=options.max_running_requests,
+            max_running_requests=min(options.max_running_requests, runner.memory.state_slots),
             num_pages=pages,
             page_size=options.page_size,
             prefill_interval=options.prefill_interval,
             mixed=options.enable_prefill_decode_mixed,
             spare_pages=spare,
+            snapshot_pages=runner.memory.snapshot_pages,
+            scored_tokens=max(1, SCORED_LOGITS[runner.device.type == "cuda"] // runner.vocab_size),
         )

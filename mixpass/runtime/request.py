@@ -94,6 +94,10 @@ class Request(Job):
     def shown_offset(self) -> int:
         return len(self.shown_prompt) - self.prompt_length
 
+    def skippable(self) -> int:
+        tokens = Job.skippable(self)
+        return min(tokens, self.drafter.skippable(self)) if tokens and self.drafter else tokens
+
     def cancel(self) -> None:
         """Free the request's pages now. It keeps its tokens so far, and a finished request stays as it is."""
         self.engine.finish(self, "cancelled")

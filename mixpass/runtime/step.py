@@ -5,14 +5,16 @@ from dataclasses import dataclass, field
 
 import torch
 
-from mixpass.runtime.execution.batch import Batch, Chunk
+from mixpass.runtime.execution.batch import Chunk
 from mixpass.runtime.execution.collector import collector_paused
 from mixpass.runtime.execution.runner import Runner
+from mixpass.runtime.execution.workspace import batch_of
 from mixpass.runtime.outcome import record
 from mixpass.runtime.packing import logits_to_hold, pack, rows_to_sample, show_hidden_states
 from mixpass.runtime.queue import RequestQueue
 from mixpass.runtime.request import Request
 from mixpass.runtime.sampler import sample
+from mixpass.runtime.speculation import draft
 from mixpass.runtime.watcher import ModelWatcher
 from mixpass.scheduling.scheduler import Plan
 
@@ -28,7 +30,7 @@ class Step:
 
 def run_step(runner: Runner, queue: RequestQueue, watcher: ModelWatcher) -> Step:
     watcher.before_step()
-    _draft(queue, runner.vocab_size)
+    draft(runner, queue, watcher.drafters)
     # A step's objects reach the collector's oldest generation and would trigger a full collection, which with torch
     # loaded stalls every request for a third of a second. Reference counting frees them anyway.
     with collector_paused(len(queue.scheduler.running) >= LARGE_BATCH):
@@ -37,25 +39,10 @@ def run_step(runner: Runner, queue: RequestQueue, watcher: ModelWatcher) -> Step
     return Step(prefill_tokens, decode_tokens, list(queue.updated or ()))
 
 
-def _draft(queue: RequestQueue, vocab_size: int) -> None:
-    budget = queue.scheduler.limits.batch_max_tokens
-    for request in [request for request in list(queue.scheduler.decoding) if request.drafter]:
-        length, drafter = len(request.ids), request.drafter
-        if drafter and request.computed == length - 1 and request.drafted_at != length:
-            request.drafted_at = length
-            try:
-                drafts = drafter.propose(request.ids)[: min(budget, request.max_length - length) - 1]
-            except Exception as error:
-                request.engine.finish(request, "error", error)
-            else:
-                # An assistant's vocabulary may be padded beyond the model's.
-                request.drafts = drafts if max(drafts, default=0) < vocab_size else ()
-
-
 def _run_batch(runner: Runner, queue: RequestQueue, watcher: ModelWatcher) -> tuple[int, int]:
     with queue.lock:
         hits, plan = queue.scheduler.prefix_hit_tokens, queue.scheduler.schedule()
-        chunks = pack(plan)
+        chunks, batch = batch_of(pack(plan), len(plan.decodes), runner.options, queue.scheduler.pool.size)
         prefill_tokens = sum(size for _, size in plan.prefills)
         decode_tokens = len(plan.decodes) + sum(len(request.drafts) for request in plan.decodes if request.drafts)
     if not watcher.accepts_reused_pages():
@@ -65,7 +52,7 @@ def _run_batch(runner: Runner, queue: RequestQueue, watcher: ModelWatcher) -> tu
         if request.cached_tokens is None:
             request.cached_tokens = chunks[request].start
     if chunks:
-        logits, dequantized = runner.run(Batch(list(chunks.values()), len(plan.decodes)))
+        logits, dequantized = runner.run(batch)
         show_hidden_states(chunks, runner.hidden_states)
         _sample_and_append(queue, plan, chunks, logits)
         stats = queue.stats

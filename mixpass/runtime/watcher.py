@@ -24,7 +24,7 @@ def _outline(model: Any) -> tuple[Any, ...]:
 class ModelWatcher:
     def __init__(self, runner: Runner, options: Options, queue: RequestQueue) -> None:
         self._runner, self._options, self._queue = runner, options, queue
-        self.drafters = Drafters(runner.model)
+        self.drafters = Drafters(runner)
         self.unchecked = True  # whether the next step must look at the model first
         self._writes, self._outline = runner.weight_writes(), _outline(runner.model)
         self._checksum: list[int] | None = None  # of the weights that made the cached pages, if that is known
@@ -41,7 +41,7 @@ class ModelWatcher:
     def follow_model(self) -> None:
         self.unchecked = False
         if recompiled := self._runner.refresh():
-            self.drafters = Drafters(self._runner.model)
+            self.drafters = Drafters(self._runner)
         writes, self._outline = self._runner.weight_writes(), _outline(self._runner.model)
         if recompiled or writes != self._writes:
             self._queue.restart()

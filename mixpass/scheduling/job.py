@@ -4,6 +4,8 @@ from array import array
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
+MOST_DRAFTS = 32  # that a window or a recurrent state can take back
+
 
 @dataclass(eq=False, repr=False, kw_only=True, slots=True)
 class Job:
@@ -20,11 +22,20 @@ class Job:
     state_slot: int = -1
     digests: list[bytes] = field(default_factory=list)  # of the ids up to the end of each page
     published: int = 0  # leading pages already offered to the prefix cache
+    # These are for a model with state outside its pages.
+    settled: int = 0  # leading ids that the state has taken in for good
+    branch: int = 0  # how many cached pages it shares with an earlier prompt
+    snapshots: Sequence[int] = ()  # the page counts at which it resumed, or left a snapshot for other prompts
+    latest_snapshot: int = 0  # the one that follows its answer, and that the next replaces
 
     @property
     def parked(self) -> bool:
         """Everything known is computed, so the job waits for `append`."""
         return self.computed == len(self.ids)
+
+    def skippable(self) -> int:
+        """How many leading ids may come from the prefix cache. The last never does, since it gives the logits."""
+        return len(self.ids) - 1 if self.skips_prefix and self.prefix_salt is not None else 0
 
     def append(self, token: int) -> bool:
         """Take the next token, and return whether it was drafted. If so it is cached, and the job stays parked."""
@@ -39,3 +50,4 @@ class Job:
     def forget_cache(self) -> None:
         self.computed, self.published, self.state_slot = 0, 0, -1
         self.pages, self.drafts, self.ahead = array("q"), (), ()
+        self.settled, self.branch, self.snapshots, self.latest_snapshot = 0, 0, (), 0

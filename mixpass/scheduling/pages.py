@@ -46,9 +46,13 @@ class PagePool:
         self.holders[page] = 1
         return page
 
-    def share(self, pages: Iterable[int]) -> None:
+    def share(self, pages: Sequence[int]) -> None:
+        """Holds cached pages in order to read them."""
+        self.reused_older |= not self.recent.issuperset(pages)
+        self.hold(pages)
+
+    def hold(self, pages: Iterable[int]) -> None:
         for page in pages:
-            self.reused_older |= page not in self.recent
             self.reusable.pop(page, None)
             self.holders[page] = self.holders.get(page, 0) + 1
 
@@ -62,14 +66,26 @@ class PagePool:
                 else:
                     self.blank.append(page)
 
+    def refresh(self, pages: Iterable[int]) -> None:
+        """Makes them the last to be evicted."""
+        for page in pages:
+            if page in self.reusable:
+                self.reusable.move_to_end(page)
+
+    def discard(self, pages: Sequence[int]) -> None:
+        self.unpublish(pages)
+        for page in pages:
+            if page in self.reusable:
+                del self.reusable[page]
+                self.blank.append(page)
+
     def cached_prefix(self, job: Job) -> list[int]:
-        """Whole pages that hold the start of the job. Its last token is left out, since that gives the logits."""
+        """Whole pages that hold the start of the job."""
         pages = []
-        if job.prefix_salt is not None and job.skips_prefix:
-            for index in range((len(job.ids) - 1) // self.page_size):
-                if (page := self.page_of.get(self._key(job, index))) is None:
-                    break
-                pages.append(page)
+        for index in range(job.skippable() // self.page_size):
+            if (page := self.page_of.get(self.key(job, index))) is None:
+                break
+            pages.append(page)
         return pages
 
     def publish(self, job: Job, tokens: int) -> None:
@@ -77,18 +93,23 @@ class PagePool:
         if job.prefix_salt is None:
             return
         for index in range(job.published, tokens // self.page_size):
-            key, page = self._key(job, index), job.pages[index]
-            if key not in self.page_of:
-                self.page_of[key], self.key_of[page] = page, key
-                self.recent.add(page)
+            key = self.key(job, index)
+            if key in self.page_of:
+                self.refresh([self.page_of[key]])
+            else:
+                self.label(job.pages[index], key)
             job.published = index + 1
+
+    def label(self, page: int, key: Hashable) -> None:
+        self.page_of[key], self.key_of[page] = page, key
+        self.recent.add(page)
 
     def unpublish(self, pages: Iterable[int]) -> None:
         for page in pages:
             if page in self.key_of:
                 del self.page_of[self.key_of.pop(page)]
 
-    def _key(self, job: Job, index: int) -> Hashable:
+    def key(self, job: Job, index: int) -> Hashable:
         # Each digest covers the one before it. A collision would serve another prompt's cache, hence SHA-256.
         while (known := len(job.digests)) <= index:
             tokens = array("q", job.ids[known * self.page_size : (known + 1) * self.page_size])

@@ -9,11 +9,12 @@ Invariants:
 
 from collections import OrderedDict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from mixpass.scheduling.job import Job
 from mixpass.scheduling.pages import PagePool
+from mixpass.scheduling.snapshots import Snapshot, Snapshots
 
 J = TypeVar("J", bound=Job)
 
@@ -27,12 +28,16 @@ class Limits:
     prefill_interval: int | None
     mixed: bool
     spare_pages: int | None = None  # how far past the peak of held pages the prefix cache may grow
+    snapshot_pages: int = 0  # that the state outside the pages would fill
+    scored_tokens: int | None = None  # in a step, of the jobs that want every position's logits
 
 
 @dataclass(frozen=True)
 class Plan(Generic[J]):
     prefills: list[tuple[J, int]]  # each with the size of its chunk, which starts at `computed`
     decodes: list[J]  # each runs its last id and its drafts
+    restores: dict[J, list[int]] = field(default_factory=dict)  # the pages of the snapshot at `computed`
+    saves: dict[J, list[Snapshot]] = field(default_factory=dict)
 
 
 class Scheduler(Generic[J]):
@@ -46,6 +51,9 @@ class Scheduler(Generic[J]):
         """Forget all that is cached, whatever state it was left in, and queue `jobs` afresh."""
         self.limits = limits
         self.pool = PagePool(limits.num_pages, limits.page_size, limits.spare_pages)
+        self.snapshots = Snapshots(self.pool, limits.snapshot_pages)
+        self.pinned: list[int] = []  # a snapshot that is held for the job that was preempted last
+        self._restores: dict[J, list[int]] = {}
         self.state_slots = list(reversed(range(limits.max_running_requests)))
         self.waiting: OrderedDict[J, None] = OrderedDict.fromkeys(jobs)
         self.running: dict[J, None] = {}  # oldest first
@@ -67,12 +75,12 @@ class Scheduler(Generic[J]):
         """End a job. No later job will reuse the pages of a tainted one."""
         if job in self.waiting:
             del self.waiting[job]
-            return
+            return self._unpin()
         if tainted:
             self.pool.unpublish(job.pages)
         else:
             self.pool.publish(job, job.computed)
-        self.pool.release(job.pages)
+        self.snapshots.release(job, tainted)
         self.state_slots.append(job.state_slot)
         del self.running[job]
         self.decoding.pop(job, None)
@@ -81,6 +89,18 @@ class Scheduler(Generic[J]):
         job.forget_cache()
 
     def schedule(self) -> Plan[J]:
+        self._restores = {}
+        plan = self._choose()
+        if not self.snapshots.size:
+            return plan
+        # While a preempted job waits, an answer's snapshot would evict the pages that it resumes from.
+        youngest = None if self.pinned else next(reversed(self.running), None)
+        saves = self.snapshots.plan(plan.prefills, plan.decodes, youngest)
+        return Plan(plan.prefills, plan.decodes, self._restores, saves)
+
+    def _choose(self) -> Plan[J]:
+        if not self.running:
+            self._unpin()
         ready, demand = self._ready_decodes()
         budget, interval = self.limits.batch_max_tokens, self.limits.prefill_interval
         decodes, room = (ready, budget - demand) if demand <= budget else _fitting(ready, budget)
@@ -127,18 +147,33 @@ class Scheduler(Generic[J]):
 
     def _ready_decodes(self) -> tuple[list[J], int]:
         """The jobs with a token to decode, each given the pages for it, and their tokens in all."""
-        pool, page_size, preemptions = self.pool, self.limits.page_size, self.preemptions
+        page_size, preemptions = self.limits.page_size, self.preemptions
         ready = [job for job in self.decoding if job.computed < len(job.ids)]
         growing = [job for job in ready if job.drafts or not job.computed % page_size]
         for job in growing:
             while job in self.running and job.computed + len(job.drafts) >= len(job.pages) * page_size:
-                if pool.available:
-                    job.pages.append(pool.take())
-                else:
-                    self._preempt(next(reversed(self.running)))
+                self._grow(job)
         if self.preemptions > preemptions:
             ready = [job for job in ready if job in self.running]
         return ready, len(ready) + sum(len(job.drafts) for job in growing)
+
+    def _grow(self, job: J) -> None:
+        """Gives the job a page, or frees some. Pages run out only after snapshots do, so one is kept from that."""
+        youngest = next(reversed(self.running))
+        kept = self.snapshots.worth_keeping(youngest) if len(self.running) > 1 and not self.pinned else []
+        self.pool.hold(kept)
+        if self.pool.available:
+            job.pages.append(self.pool.take())
+            self.pool.release(kept)
+        elif self.pinned:
+            self._unpin()
+        else:
+            self._preempt(youngest)
+            self.pinned = kept
+
+    def _unpin(self) -> None:
+        self.pool.release(self.pinned)
+        self.pinned = []
 
     def _preempt(self, job: J) -> None:
         self.preemptions += 1
@@ -156,9 +191,12 @@ class Scheduler(Generic[J]):
         return min(tokens, most)
 
     def _prefills(self, room: int) -> list[tuple[J, int]]:
-        chunks = []
-        while room and (job := self.prefilling or self._admit()):
+        chunks, scored = list[tuple[J, int]](), self.limits.scored_tokens or room
+        while room and scored and (job := self.prefilling or self._admit(chunks)):
             size = min(room, len(job.ids) - job.computed)
+            if not job.skips_prefix:
+                size = min(size, scored)
+                scored -= size
             self.prefilling = job if job.computed + size < len(job.ids) else None
             # A step writes all its latents before it reads any, so the very next chunk may share these pages.
             self.pool.publish(job, job.computed + size)
@@ -166,22 +204,29 @@ class Scheduler(Generic[J]):
             room -= size
         return chunks
 
-    def _admissible_prefix(self) -> list[int] | None:
-        """The cached pages of the first waiting job, if there are a state slot and enough pages for it."""
+    def _admissible_prefix(self) -> tuple[list[int], int] | None:
+        """The first waiting job's cached pages and how many it can resume after, if it has a state slot and pages."""
         if not self.waiting or not self.state_slots:
             return None
         job = next(iter(self.waiting))
-        prefix = self.pool.cached_prefix(job)
-        needed = self.pool.pages_for(len(job.ids)) - sum(page in self.pool.holders for page in prefix)
-        return prefix if needed <= self.pool.available else None
+        cached = self.pool.cached_prefix(job)
+        depth = self.snapshots.deepest(job, len(cached)) if self.snapshots.size else len(cached)
+        needed = self.pool.pages_for(len(job.ids)) - sum(page in self.pool.holders for page in cached[:depth])
+        return (cached, depth) if needed <= self.pool.available else None
 
-    def _admit(self) -> J | None:
-        if (prefix := self._admissible_prefix()) is None:
+    def _admit(self, chunks: list[tuple[J, int]]) -> J | None:
+        if (found := self._admissible_prefix()) is None:
             return None
-        job, _ = self.waiting.popitem(last=False)
-        self.pool.share(prefix)
-        job.pages.extend(prefix + [self.pool.take() for _ in range(self.pool.pages_for(len(job.ids)) - len(prefix))])
-        job.published, job.computed = len(prefix), len(prefix) * self.limits.page_size
+        job, (cached, depth) = next(iter(self.waiting)), found
+        if self.snapshots.size and self.snapshots.expected(job, depth, chunks):
+            return None  # A snapshot can be read only in a later step than the one that saves it.
+        del self.waiting[job]
+        self._unpin()
+        self.pool.share(cached[:depth])
+        if self.snapshots.size and depth:
+            self._restores[job] = self.snapshots.resume(job, depth)
+        job.pages.extend(cached[:depth] + [self.pool.take() for _ in range(self.pool.pages_for(len(job.ids)) - depth)])
+        job.published, job.computed, job.branch = depth, depth * self.limits.page_size, len(cached)
         job.state_slot = self.state_slots.pop()
         self.running[job] = None
         self.prefix_hit_tokens += job.computed

@@ -1,12 +1,36 @@
 """Pages for caches that keep only each request's latest tokens."""
 
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from mixpass.scheduling.job import MOST_DRAFTS
 
 PAGE_SIZE = 16
 
 
 def _pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
+
+
+def pages_in_snapshot(window: int) -> int:
+    """The most pages that hold what a token reads of those before it."""
+    return _pages_for(window - 1) + 1
+
+
+def pool_size(window: int, state_slots: int, batch_tokens: int) -> int:
+    return state_slots * (_pages_for(window - 1 + MOST_DRAFTS) + 2) + _pages_for(batch_tokens)
+
+
+class Span(NamedTuple):
+    """The tokens that a step adds to a state slot. The slot's next span may start anywhere among the last `drafts`."""
+
+    state_slot: int
+    start: int
+    end: int
+    drafts: int = 0
+    restored: bool = False  # whether a snapshot will fill the pages before `start`
 
 
 @dataclass
@@ -16,6 +40,7 @@ class Held:
     first: int = 0
     end: int = 0
     pages: list[int] = field(default_factory=list)
+    settled: int = 0  # `end`, less the drafts
 
 
 class WindowPages:
@@ -23,7 +48,7 @@ class WindowPages:
 
     def __init__(self, window: int, state_slots: int, batch_tokens: int) -> None:
         self.window = window
-        self.size = state_slots * (_pages_for(window - 1) + 2) + _pages_for(batch_tokens)
+        self.size = pool_size(window, state_slots, batch_tokens)
         self._state_slots: dict[int, Held] = {}
         self._last_step: list[Held] = []
         self._free: list[int] = []
@@ -45,18 +70,29 @@ class WindowPages:
         del held.pages[:pages]
         held.first += pages * PAGE_SIZE
 
-    def advance(self, chunks: list[tuple[int, int, int]]) -> list[Held]:
-        """The pages for a step's chunks, each a (state slot, start, end). A start of 0 begins a new request."""
+    def _first_read(self, position: int) -> int:
+        """The start of the first page that the token at this position reads."""
+        return max(0, position - self.window + 1) // PAGE_SIZE * PAGE_SIZE
+
+    def before(self, state_slot: int, position: int) -> list[int]:
+        """The pages that hold the window before a position of the last step."""
+        held = self._state_slots[state_slot]
+        return held.pages[(self._first_read(position) - held.first) // PAGE_SIZE : _pages_for(position - held.first)]
+
+    def advance(self, chunks: Iterable[tuple[Any, ...]]) -> list[Held]:
+        """The pages for a step's chunks, each a `Span`. A start of 0 begins a new request, as a snapshot does."""
         for held in self._last_step:
-            self._drop(held, max(0, held.end - self.window + 1 - held.first) // PAGE_SIZE)
+            self._drop(held, (self._first_read(held.settled) - held.first) // PAGE_SIZE)
         self._last_step = []
-        for state_slot, start, end in chunks:
+        for state_slot, start, end, drafts, restored in itertools.starmap(Span, chunks):
             held = self._state_slots.setdefault(state_slot, Held())
-            if start == 0:
+            if start == 0 or restored:
                 self._drop(held, len(held.pages))
-                held.first = held.end = 0
-            assert start == held.end, "a window cannot be rolled back"
-            held.pages += [self._take() for _ in range(_pages_for(end - held.first) - len(held.pages))]
-            held.end = end
+                held.first, held.settled, held.end = self._first_read(start), start, start
+            assert held.settled <= start <= held.end, "only drafts can be taken back"
+            needed = _pages_for(end - held.first)
+            self._free += held.pages[needed:]
+            held.pages[needed:] = [self._take() for _ in range(needed - len(held.pages))]
+            held.end, held.settled = end, end - drafts
             self._last_step.append(held)
         return self._last_step

@@ -1,9 +1,16 @@
+import json
+import shutil
+from dataclasses import replace
+
 import pytest
 import safetensors.torch
 import torch
 import transformers as hf
 
+import mixpass
 from mixpass.errors import RequestError
+from mixpass.runtime.drafting.draft_model import DraftModel
+from mixpass.runtime.engine import Engine
 from tests import zoo
 from tests.runtime.support import compile_exactly, drain, expected, generate_on, new_engine, oracle, padded, prompt
 
@@ -74,20 +81,35 @@ def test_multi_token_prediction_needs_its_weights(monkeypatch, tmp_path):
         engine.submit([1], max_new_tokens=4, use_mtp=True)
 
 
-def save_with_mtp_layer(folder):
-    model = zoo.build("deepseek_v3", num_mtp_layers=1, vocab_size=6)
+def save_with_mtp_layer(folder, name="deepseek_v3", **overrides):
+    model = zoo.build(name, vocab_size=6, **overrides)
     model.save_pretrained(folder)
     weights = safetensors.torch.load_file(folder / "model.safetensors")
     layer = {name.replace("layers.1.", "layers.2."): w.clone() for name, w in weights.items() if "layers.1." in name}
+    generator = torch.Generator().manual_seed(0)
     for name in ("enorm", "hnorm", "shared_head.norm"):
-        layer[f"model.layers.2.{name}.weight"] = torch.ones(64)
-    layer["model.layers.2.eh_proj.weight"] = torch.randn(64, 128, generator=torch.Generator().manual_seed(0)) / 11
+        layer[f"model.layers.2.{name}.weight"] = 0.5 + torch.rand(64, generator=generator)
+    layer["model.layers.2.eh_proj.weight"] = torch.randn(64, 128, generator=generator) / 11
     safetensors.torch.save_file(weights | layer, folder / "model.safetensors", metadata={"format": "pt"})
+    return weights | layer
 
 
-def test_multi_token_prediction_makes_transformers_guesses(tmp_path, monkeypatch):
+@pytest.fixture
+def drafted(monkeypatch):
+    """The logits of each run of a draft model that drafts."""
+    runs, choose = [], DraftModel._choose
+
+    def recorded(self, logits, rows):
+        runs.extend([logits.clone()] if rows else [])
+        return choose(self, logits, rows)
+
+    monkeypatch.setattr(DraftModel, "_choose", recorded)
+    return runs
+
+
+def test_multi_token_prediction_makes_transformers_guesses(tmp_path, monkeypatch, drafted):
     monkeypatch.setattr(hf.DeepseekV3ForCausalLM, "_keys_to_ignore_on_load_unexpected", [r"model\.layers\.2.*"])
-    save_with_mtp_layer(tmp_path)
+    save_with_mtp_layer(tmp_path, num_mtp_layers=1)
     model = hf.AutoModelForCausalLM.from_pretrained(tmp_path)
     guesses = []
     generator = hf.generation.candidate_generator.MTPCandidateGenerator
@@ -102,10 +124,59 @@ def test_multi_token_prediction_makes_transformers_guesses(tmp_path, monkeypatch
     monkeypatch.setattr(generator, "get_candidates", recorded)
     ids = torch.tensor([[1, 2, 3, 4, 5, 1, 1, 2, 0, 3, 2]])
     theirs = model.generate(ids, max_new_tokens=24, use_mtp=True)
-    their_guesses = torch.cat(guesses)
     fast = compile_exactly(model)
-    for _ in range(2):  # the second call finds its prompt cached, and must not skip its hidden states
-        guesses.clear()
+    for hits in 0, 8:  # The second call skips the pages that the prediction layer has too.
+        drafted.clear()
         assert torch.equal(fast.generate(ids, max_new_tokens=24, use_mtp=True), theirs)
-        torch.testing.assert_close(torch.cat(guesses), their_guesses, atol=1e-4, rtol=0)
+        assert fast.engine.stats.prefix_hit_tokens == hits and len(drafted) >= len(guesses) - 1
+        torch.testing.assert_close(torch.cat(drafted), torch.cat(guesses)[: len(drafted), 0], atol=1e-4, rtol=0)
     assert 0 < fast.engine.stats.accepted_draft_tokens < fast.engine.stats.draft_tokens
+
+    # Requests draft together, in chunks and after a preemption, what each would draft alone.
+    engine = Engine(fast.engine.runner, replace(fast.engine.options, batch_max_tokens=9, max_cache_tokens=48))
+    alone, prompts = torch.cat(guesses)[:, 0], [ids[0].tolist(), [4, 1, 0], [2, 2, 5, 3]]
+    requests = [engine.submit(each, max_new_tokens=24, use_mtp=2 if len(each) < 5 else True) for each in prompts[::-1]]
+    drafted.clear()
+    drain(engine)
+    assert [request.tokens for request in requests[::-1]] == [
+        expected(each, model, max_new_tokens=24) for each in prompts
+    ]
+    assert engine.stats.preemptions and max(map(len, drafted)) == 3
+    assert (torch.cdist(alone, torch.cat(drafted), p=1).min(dim=1).values < 1e-3).float().mean() > 0.7
+
+
+@pytest.mark.parametrize("name", [name for name in ("deepseek_v32", "glm4_moe_lite") if name in zoo.NAMES])
+def test_the_prediction_layer_loads_from_fp8_where_the_config_does_not_name_it(name, tmp_path, drafted):
+    plain, packed = tmp_path / "plain", tmp_path / "packed"
+    weights = save_with_mtp_layer(plain, name)
+    shutil.copytree(plain, packed)
+    stored = dict(weights)
+    for key in [key for key in weights if "layers.2." in key and key.endswith("_proj.weight")]:
+        scale = weights[key].abs().amax().reshape(1, 1) / 448
+        stored[key], stored[f"{key}_scale_inv"] = (weights[key] / scale).to(torch.float8_e4m3fn), scale
+        weights[key] = stored[key].float() * scale
+    config = json.loads((packed / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    (packed / "config.json").write_text(json.dumps(config))
+    runs = []
+    for folder, tensors in (plain, weights), (packed, stored):
+        safetensors.torch.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+        fast = mixpass.load(folder, kv_cache_dtype="auto", compiler="eager", cpu_graphs=False)
+        fast.generate(torch.tensor([[1, 2, 3, 4, 5, 0] * 3]), max_new_tokens=6, use_mtp=True)
+        runs.append(torch.cat(drafted))
+        drafted.clear()
+    assert any(
+        "eh_proj.weight_packed" in path for path, _ in fast.engine._watcher.drafters.mtp.runner.model.named_parameters()
+    )
+    torch.testing.assert_close(*runs, atol=1e-4, rtol=0)
+
+
+def test_an_assistant_that_cannot_be_compiled_drafts_on_transformers():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    llama = hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=zoo.VOCAB, **sizes)).eval()
+    llama.generation_config.num_assistant_tokens = 2
+    engine = new_engine()
+    with pytest.warns(UserWarning, match="drafts uncompiled"):
+        request = engine.submit(prompt(5), max_new_tokens=5, assistant_model=llama)
+    drain(engine)
+    assert request.tokens == expected(prompt(5), max_new_tokens=5) and engine.stats.draft_tokens

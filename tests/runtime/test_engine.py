@@ -11,10 +11,14 @@ import pytest
 import torch
 import transformers as hf
 
+from mixpass.config import Options
 from mixpass.errors import MixpassError, RequestError
 from mixpass.runtime import engine as engine_module
 from mixpass.runtime import queue, watcher
+from mixpass.runtime.execution.batch import Chunk
+from mixpass.runtime.execution.workspace import batch_of
 from tests import zoo
+from tests.oracle import exact
 from tests.runtime.support import (
     PAGE,
     Recorder,
@@ -535,3 +539,18 @@ def test_no_tensor_of_a_step_waits_for_the_cycle_collector():
     finally:
         gc.set_debug(0)
         gc.garbage.clear()
+
+
+@pytest.mark.parametrize("split", [True, False])
+def test_the_workspace_holds_a_shared_prefix_once(split):
+    engine = exact(oracle(), split_decode_attn=split, enable_prefix_caching=True, page_size=4).engine
+    prompts = [[*prompt(64), number, number] for number in range(12)]
+    requests = [engine.submit(each, max_new_tokens=3) for each in prompts]
+    drain(engine)
+    assert engine.stats.dequantized_tokens == 66
+    assert [request.tokens for request in requests[-2:]] == [expected(each, max_new_tokens=3) for each in prompts[-2:]]
+
+
+def test_the_workspace_is_no_larger_than_the_cache_allows():
+    chunks = {number: Chunk([0] * 200, 1000, range(300), number, 1200, 1) for number in range(8)}
+    assert batch_of(chunks, 0, Options(page_size=4), num_pages=600)[1].in_place == 5

@@ -1,3 +1,4 @@
+import itertools
 import random
 import subprocess
 import sys
@@ -80,6 +81,35 @@ def test_siblings_share_a_prompt_in_the_step_that_computes_it():
     assert [size for _, size in step(scheduler).prefills] == [10, 2, 10, 10]
 
 
+def test_snapshots_are_taken_where_prompts_end_and_part_and_where_answers_end():
+    scheduler = Scheduler(limits(batch_max_tokens=64, snapshot_pages=2))
+
+    def skipped(ids, new=1):
+        hits = scheduler.prefix_hit_tokens
+        scheduler.add(Job(ids=ids, max_length=len(ids) + new, prefix_salt=0))
+        while scheduler.waiting or scheduler.running:
+            step(scheduler)
+        return scheduler.prefix_hit_tokens - hits
+
+    assert skipped(chat := list(range(18)), new=12) == 0
+    assert (skipped([*chat, 7]), skipped(chat[:18])) == (28, 16)
+    assert (skipped(chat[:9] + [7] * 9), skipped(chat[:9] + [8] * 9)) == (0, 8)
+
+
+def test_siblings_wait_one_step_for_their_prompt_s_snapshot():
+    scheduler = Scheduler(limits(batch_max_tokens=64, snapshot_pages=2))
+    for _ in range(3):
+        scheduler.add(job(10, prefix_salt=0))
+    assert [[size for _, size in step(scheduler).prefills] for _ in range(2)] == [[10], [2, 2]]
+
+
+def test_a_step_scores_only_so_many_tokens():
+    scheduler = Scheduler(limits(batch_max_tokens=64, scored_tokens=12))
+    for skips in (False, True, False):
+        scheduler.add(job(10, skips_prefix=skips))
+    assert [size for _, size in step(scheduler).prefills] == [10, 10, 2]
+
+
 def test_a_tainted_job_leaves_no_prefix():
     scheduler = Scheduler(limits(batch_max_tokens=64))
     scheduler.add(first := job(10, prefix_salt=0))
@@ -131,7 +161,9 @@ class Simulation:
             prefill_interval=rng.choice([1, 2, 5, None]),
             mixed=rng.random() < 0.6,
             spare_pages=rng.choice([None, 0, 5]),
+            snapshot_pages=[0, 0, 1, 3][seed % 4],
         )
+        self.states, self.ended, self.restored = {}, [[]], 0
         self.scheduler = Scheduler(self.limits)
         self.slots, self.live, self.trace, self.unserved = {}, [], [], Counter()
         self.decode_only = self.prefill_only = 0
@@ -150,7 +182,8 @@ class Simulation:
 
     def arrive(self):
         rng = self.random
-        ids = [0] * rng.randrange(12) + [rng.randrange(3) for _ in range(rng.choice([1, 2, 5, 25]))]
+        start = rng.choice(self.ended) if rng.random() < 0.3 else [0] * rng.randrange(12)
+        ids = start + [rng.randrange(3) for _ in range(rng.choice([1, 2, 5, 25]))]
         new = Job(ids=ids, max_length=len(ids) + rng.randint(1, 25), prefix_salt=rng.choice([None, 0, 0, 1]))
         if self.scheduler.fits([new]):
             self.scheduler.add(new)
@@ -159,6 +192,7 @@ class Simulation:
     def end(self, done):
         self.scheduler.remove(done)
         self.live.remove(done)
+        self.ended.append(done.ids)
 
     def step(self):
         scheduler, budget = self.scheduler, self.limits.batch_max_tokens
@@ -178,6 +212,8 @@ class Simulation:
         self.trace.append([(each.state_slot, each.computed, size, list(each.pages)) for each, size in work])
         self.check_bounds(plan)
         self.check_pages()
+        if self.limits.snapshot_pages:
+            self.restore_and_save(plan, work)
         self.compute(work)
         scheduler.advance(plan)
         for each, _ in work:
@@ -185,6 +221,23 @@ class Simulation:
                 each.append(next_token(each.ids))
                 if len(each.ids) == each.max_length:
                     self.end(each)
+
+    def restore_and_save(self, plan, work):
+        """A state holds its whole history too."""
+        for each, pages in plan.restores.items():
+            state = each.prefix_salt, each.ids[: each.computed]
+            assert [self.slots[page, 0] for page in pages] == [
+                (part, state) for part in range(self.limits.snapshot_pages)
+            ]
+            self.states[each.state_slot], self.restored = (each, each.computed), self.restored + 1
+        for each, count in work:
+            owner, settled = self.states[each.state_slot] if each.computed else (each, 0)
+            self.states[each.state_slot] = each, (end := each.computed + count - len(each.drafts))
+            assert owner is each
+            for position, pages in plan.saves.get(each, ()):
+                assert settled < position <= end
+                for (part, page), at in itertools.product(enumerate(pages), range(self.limits.page_size)):
+                    self.slots[page, at] = part, (each.prefix_salt, each.ids[:position])
 
     def compute(self, work):
         size = self.limits.page_size
@@ -199,7 +252,7 @@ class Simulation:
 
     def check_pages(self):
         scheduler, pool = self.scheduler, self.scheduler.pool
-        assert pool.holders == Counter(page for each in self.live for page in each.pages)
+        assert pool.holders == Counter([*scheduler.pinned, *(page for each in self.live for page in each.pages)])
         assert sorted([*pool.holders, *pool.blank, *pool.reusable]) == list(range(pool.touched))
         assert pool.touched <= pool.size
         state_slots = [each.state_slot for each in scheduler.running] + scheduler.state_slots
@@ -223,7 +276,9 @@ class Simulation:
 
 @pytest.mark.parametrize("block", range(4))
 def test_simulation_holds_every_bound(block):
-    schedulers = [Simulation(seed).run().scheduler for seed in range(25 * block, 25 * block + 25)]
+    runs = [Simulation(seed).run() for seed in range(25 * block, 25 * block + 25)]
+    schedulers = [run.scheduler for run in runs]
+    assert any(run.restored for run in runs)
     for counter in ("preemptions", "forced_prefills", "prefix_hit_tokens"):
         assert any(getattr(scheduler, counter) for scheduler in schedulers), f"no run had {counter}"
 

@@ -8,7 +8,7 @@ from mixpass.compiler import markers
 from mixpass.compiler.builder import Builder, add_input, prune, replace
 from mixpass.compiler.context import Context
 from mixpass.compiler.report import Finding
-from mixpass.hf.recurrent import RecurrentCall
+from mixpass.hf.recurrent import RecurrentCall, RecurrentSite
 from mixpass.patterns.graph import Refusal, operand, shape, value
 
 
@@ -18,7 +18,9 @@ def bind_host_calls(graph: Graph, context: Context) -> int:
         if shape(operand(node)[0])[:2] != (1, context.captured.length):
             raise Refusal(node, "it runs outside the graph, so it must be given one row for each token")
         path, number = node.meta["scope"], operand(node, 2)
-        if isinstance(context.captured.calls[number], RecurrentCall):
+        if isinstance(call := context.captured.calls[number], RecurrentCall):
+            hidden_states = value(operand(node)[0])
+            context.recurrent.append(RecurrentSite(path, call, int(hidden_states.shape[-1]), hidden_states.dtype))
             context.report.findings.append(Finding(path))
         function = add_input(graph, f"host_call_{number}", ("calls", number))
         module = add_input(graph, path.replace(".", "_"), ("modules", path))

@@ -79,14 +79,16 @@ def load_config(name: str | os.PathLike[str], trust_remote_code: bool = False) -
 
 
 def load_model(name: str | os.PathLike[str], weights: str | None = None, backend: str = "auto", **keywords: Any) -> Any:
-    """The transformers model, not yet compiled. `keywords` are those of `from_pretrained`."""
+    """The transformers model, not yet compiled. `keywords` are those of `from_pretrained`, and `model_class`."""
     if weights not in (None, *WEIGHTS):
         raise ConfigError(f"weights must be one of {', '.join(map(repr, WEIGHTS))} or None, not {weights!r}")
     if keywords.pop("output_loading_info", False):
         raise ConfigError("output_loading_info is not taken: a weight that is missing is an error")
     keywords.setdefault("trust_remote_code", False)
+    model_class = keywords.pop("model_class", None)
     with _loading(name):
         loader, config = _class_and_config(name, keywords)
+        loader = model_class or loader
         _use_packing(config, weights, backend, keywords)
         model, loaded = loader.from_pretrained(name, config=config, output_loading_info=True, **keywords)
     if missing := sorted(loaded["missing_keys"]):

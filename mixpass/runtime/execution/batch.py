@@ -19,6 +19,10 @@ class Chunk:
     embeddings: Tensor | None = None  # [n, hidden], standing in for the first n tokens
     shift: int = 0  # added to the positions that the model sees
     all_hidden_states: bool = False  # whether the tokens that need no logits must still go through the last layer
+    # These matter to a model with state outside its pages.
+    drafts: int = 0  # how many of the request's last tokens, in this chunk or before it, may yet be taken back
+    restore: Sequence[int] = ()  # the pages of a snapshot of the state at `start`
+    saves: Sequence[tuple[int, Sequence[int]]] = ()  # where to take a snapshot, and the pages for it
 
     @property
     def hidden_rows(self) -> int:
@@ -31,3 +35,4 @@ class Batch:
 
     chunks: Sequence[Chunk]
     decodes: int
+    in_place: int | None = None  # how many of the last chunks skip the prefill workspace, if not those that decode

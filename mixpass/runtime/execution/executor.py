@@ -11,6 +11,7 @@ from mixpass.compiler.pipeline import Program
 from mixpass.config import Options
 from mixpass.hf.model import context_length
 from mixpass.hf.ranks import ranks_of
+from mixpass.hf.recurrent import RecurrentLayer
 from mixpass.runtime.execution.batch import Batch, Chunk
 from mixpass.runtime.execution.cpu_graphs import CpuGraphs
 from mixpass.runtime.execution.graphs import DecodeGraphs, StepGraphs
@@ -29,6 +30,7 @@ def _contents(chunk: Chunk) -> tuple[Any, ...]:
         chunk.logit_rows,
         chunk.hidden_rows,
         chunk.shift,
+        chunk.drafts,
         embeddings,
     )
 
@@ -46,6 +48,7 @@ class Executor:
     _weights: list[Any]
     _derived: Any
     _modules: dict[str, Any]
+    _recurrent: list[RecurrentLayer]
 
     def __init__(self, model: Any, options: Options) -> None:
         self.model, self.options, self.ranks = model, options, ranks_of(model)
@@ -55,8 +58,11 @@ class Executor:
         self.graphs: StepGraphs | None = None
         vars(self).pop("memory", None)  # the old cache must not count against the new one
         sizes = context_length(self.model), self._most_tokens, self.program.partition.most_loaded
-        self.memory = Memory(self.program.caches, self.options, self.device, *sizes, self.ranks, self.memory_share)
+        self.memory = Memory(
+            self.program.caches, self.options, self.device, *sizes, self.ranks, self.memory_share, self._recurrent
+        )
         self.num_pages, self.cache_bytes_per_token = self.memory.num_pages, self.memory.bytes_per_token
+        self.state_bytes = self.memory.state_bytes
         if self.options.cuda_graphs or self._replays_on_cpu:
             kind = DecodeGraphs if self.options.cuda_graphs else CpuGraphs
             self.graphs = kind(self.program, self.options, self.memory, self.device, self._most_tokens)
@@ -65,13 +71,16 @@ class Executor:
         """A copy on the same program, with room for so many requests in a cache that is never quantised."""
         other, page_size = copy.copy(self), Options.page_size
         sizes = {"max_cache_tokens": requests * -(-length // page_size) * page_size, "max_running_requests": requests}
-        plain: dict[str, Any] = {"kv_cache_dtype": "auto", "cuda_graphs": False, "page_size": page_size, **sizes}
-        other.options = dataclasses.replace(self.options, **plain)
-        other._size_memory()
+        other.resize(kv_cache_dtype="auto", cuda_graphs=False, page_size=page_size, **sizes)
         return other
 
     def limit_memory(self, share: float) -> None:
         self.memory_share = share
+        self._size_memory()
+
+    def resize(self, **options: Any) -> None:
+        """Takes other options for its cache, which is then empty."""
+        self.options = dataclasses.replace(self.options, **options)
         self._size_memory()
 
     def release(self) -> None:
@@ -92,6 +101,7 @@ class Executor:
             else:
                 step, dequantized = step_inputs(batch, self.program.kinds, self.options, self.memory, self.device)
                 logits, hidden_states = self._forward(step)
+        self.memory.end_step(batch.chunks)
         self.hidden_states = hidden_states[0]
         return logits[0, : sum(chunk.logit_rows for chunk in batch.chunks)], dequantized
 

@@ -26,6 +26,7 @@ from mixpass.runtime.execution.inputs import HostInputs, host_inputs, lay_out
 from mixpass.runtime.execution.memory import Memory
 from mixpass.runtime.execution.transfer import packed, unpacked
 from mixpass.scheduling import windows
+from mixpass.scheduling.job import MOST_DRAFTS
 from mixpass.torch_private import pytree
 
 LEAST_CONTEXT = 512
@@ -122,7 +123,8 @@ class StepGraphs(ABC):
         # At such a length, every row completes a group of each size.
         multiple = math.lcm(*(kind.ratio or 1 for kind in self._program.kinds))
         tokens = requests(-(-context // multiple) * multiple, self._options.page_size)
-        recent = {window: requests(window + windows.PAGE_SIZE, windows.PAGE_SIZE) for window in self._memory.windows}
+        slack = windows.PAGE_SIZE + MOST_DRAFTS  # The step before may have had drafts, which hold a window back.
+        recent = {window: requests(window + slack, windows.PAGE_SIZE) for window in self._memory.windows}
         layout = StepLayout(tokens, recent, rows, *tokens.last_items(ones))
         return host_inputs([PADDING] * rows, layout, self._program.kinds)
 

@@ -16,6 +16,7 @@ from mixpass.ops.plan import GroupKind, HostPlan, Kind, completed_groups
 from mixpass.runtime.execution.batch import Batch, Chunk
 from mixpass.runtime.execution.memory import Memory
 from mixpass.runtime.execution.transfer import in_one_copy
+from mixpass.runtime.execution.workspace import decodes_in_place
 from mixpass.scheduling import windows
 
 
@@ -49,19 +50,17 @@ def _requests(queries: Ints, lengths: Ints, pages: Sequence[Sequence[int]], page
 
 
 def lay_out(batch: Batch, options: Options, memory: Memory) -> StepLayout:
-    """Call it once for each step: it slides the windows."""
+    """Call it once for each step: it slides the windows, and restores snapshots."""
     chunks = batch.chunks
     queries = np.array([len(chunk.tokens) for chunk in chunks])
     lengths = queries + np.array([chunk.start for chunk in chunks])
     tokens = _requests(queries, lengths, [chunk.pages for chunk in chunks], options.page_size)
     recent = {}
-    for window, pool in memory.windows.items():
-        held = pool.advance([(chunk.state_slot, chunk.start, chunk.start + len(chunk.tokens)) for chunk in chunks])
+    for window, held in memory.start_step(chunks).items():
         covered = np.array([state_slot.end - state_slot.first for state_slot in held])
         recent[window] = _requests(queries, covered, [state_slot.pages for state_slot in held], windows.PAGE_SIZE)
-    # With the split off, a step that prefills sends all its rows that way; one that only decodes is never mixed.
-    decodes = batch.decodes if options.split_decode_attn or batch.decodes == len(chunks) else 0
-    return StepLayout(tokens, recent, decodes, *tokens.last_items(queries))
+    in_place = decodes_in_place(len(chunks), batch.decodes, options) if batch.in_place is None else batch.in_place
+    return StepLayout(tokens, recent, in_place, *tokens.last_items(queries))
 
 
 def _last_rows(counts: Ints, sizes: Ints) -> Ints:
@@ -87,7 +86,7 @@ def host_values(chunks: Sequence[Chunk], layout: StepLayout, inputs: HostInputs,
     """For the modules that run outside the graph."""
     prompt_lengths = np.array([chunk.prompt_length for chunk in chunks])
     rope_lengths = np.maximum(prompt_lengths[layout.owners], inputs.named["positions"] + 1)
-    return {"rope_lengths": rope_lengths, "chunks": chunks, "states": memory.states}
+    return {"rope_lengths": rope_lengths, "states": memory.states}
 
 
 def step_inputs(

@@ -14,6 +14,7 @@ from mixpass.errors import ConfigError, UnsupportedModelError
 from mixpass.hf.adapters import settle_adapters
 from mixpass.hf.model import Parts
 from mixpass.hf.placement import local_part, placement_of
+from mixpass.hf.recurrent import RecurrentLayer
 from mixpass.hf.rope import regime
 from mixpass.kernels.interface import KERNEL_DTYPES
 from mixpass.ops.backends import choose_backend, load_backend
@@ -48,6 +49,7 @@ class Runner(Executor):
             with self.ranks.together("compiling"):
                 self._compile(current)
             self.ranks.require_same("their graphs", (self.program.collectives, self.rewindable))
+            self._recurrent = self._recurrent_layers(parts)
             self._size_memory()
         self._bind(parts)
         if changed:
@@ -74,6 +76,13 @@ class Runner(Executor):
         load_backend(backend)
         self._subgraphs = lower(self.program.partition.subgraphs, self.options.compiler, self._most_tokens)
         self.compilations += len(self._subgraphs)
+
+    def _recurrent_layers(self, parts: Parts) -> list[RecurrentLayer]:
+        devices, sites = placement_of(self.model).devices, self.program.recurrent
+        with torch.autocast(self.device.type, enabled=False):
+            return [
+                RecurrentLayer(site, parts.modules[site.path], devices.get(site.path, self.device)) for site in sites
+            ]
 
     def _bind(self, parts: Parts) -> None:
         held: dict[str, Any] = parts.tensors | parts.offloaded
