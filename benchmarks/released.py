@@ -44,12 +44,21 @@ def _shapes(config: Any) -> Iterator[tuple[str, tuple[int, ...]]]:
                 yield f"{stem}.{expert}.{part}.weight", (weight.shape[1] // len(STACKED[last]), weight.shape[2])
 
 
-def write(folder: Path, layers: int = LAYERS) -> Path:
+def _prediction_layer(config: Any) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """As V3 stores its own: one more layer, and what joins its two inputs."""
+    last, after = (f"model.layers.{config.num_hidden_layers - back}." for back in (1, 0))
+    yield from ((name.replace(last, after), shape) for name, shape in _shapes(config) if name.startswith(last))
+    yield from ((f"{after}{name}.weight", (config.hidden_size,)) for name in ("enorm", "hnorm", "shared_head.norm"))
+    yield f"{after}eh_proj.weight", (config.hidden_size, 2 * config.hidden_size)
+
+
+def write(folder: Path, layers: int = LAYERS, predicts: bool = False, **changes: Any) -> Path:
     config, shards = v2_lite_config(layers), defaultdict(dict)
+    config.update(changes)
     config.save_pretrained(folder)
-    for name, shape in _shapes(config):
+    for name, shape in (*_shapes(config), *(_prediction_layer(config) if predicts else ())):
         shard = int(name.split(".")[2]) + 1 if ".layers." in name else 0
-        shards[f"model-{shard + 1:05}-of-{layers + 1:05}.safetensors"][name] = shape
+        shards[f"model-{shard + 1:05}-of-{layers + 1 + predicts:05}.safetensors"][name] = shape
     torch.manual_seed(0)
     noise = (0.02 * torch.randn(2 * config.vocab_size * config.hidden_size + (1 << 25))).bfloat16()
 

@@ -1,0 +1,75 @@
+"""Prefix caching and the split on models with state outside their pages: python benchmarks/stateful.py [CASE...]
+
+The models are random, in bf16, with one layer of each kind at its real attention widths and next to no MLP. Each is
+measured against itself with the feature off, the two taking turns.
+"""
+
+import argparse
+from statistics import median
+from typing import Any
+
+import sparse
+from generate import machine
+from workloads import random_prompts
+
+import mixpass
+from mixpass import bench
+
+HISTORY, ANSWER, QUESTION, TURNS = 4096, 64, 32, 3
+HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "intermediate_size": 64}
+HYBRID |= {"mlp_layer_types": ["dense"] * 2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+
+
+def v4() -> Any:
+    family, settings, widths, _ = sparse.MODELS["v4"]
+    return sparse.build(family, **settings, **widths)
+
+
+def hybrid() -> Any:
+    return sparse.build("kimi_linear", **HYBRID)
+
+
+def answer(engine: Any, prompt: list[int], tokens: int) -> Any:
+    request = engine.submit(prompt, max_new_tokens=tokens, min_new_tokens=tokens)
+    engine.run_until(lambda: request.finish_reason)
+    return request
+
+
+def prefix_caching(model: Any) -> None:
+    on, off = (mixpass.compile(model, enable_prefix_caching=each).engine for each in (True, False))
+    history = answer(on, random_prompts(1, HISTORY - ANSWER)[0], ANSWER).ids
+    questions = random_prompts(TURNS, QUESTION, seed=1)
+    turns = [[answer(each, history + new, 1).time_to_first_token for each in (on, off)] for new in questions]
+    cached, plain = map(median, zip(*turns, strict=True))
+    stats = on.stats
+    print(f"next turn: first token after {cached:.3f} s on, {plain:.2f} s off; {plain / cached:.1f}x")
+    print(f"a snapshot fills {stats.pages_per_snapshot} pages; {stats.prefix_hit_tokens // TURNS} tokens were found")
+    unshared = bench.synthetic(8, (100, 400), 128)
+    print(bench.table(bench.compare({"caching on": on, "off": off}, unshared, repeats=2 * TURNS)), flush=True)
+
+
+def split(model: Any) -> None:
+    """A step has room for the 16 decodes and 128 prompt tokens, so nearly every step is mixed."""
+    sides = {"split on": True, "off": False}
+    engines = {
+        name: mixpass.compile(model, split_decode_attn=on, batch_max_tokens=144).engine for name, on in sides.items()
+    }
+    workload = bench.synthetic(32, 2048, 256, concurrency=16)
+    print(bench.table(bench.compare(engines, workload, steady=True)), flush=True)
+
+
+CASES = {"v4": (prefix_caching, v4), "hybrid": (prefix_caching, hybrid), "v4-split": (split, v4)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=list(CASES), metavar="CASE", help=", ".join(CASES))
+    print(machine())
+    for name in parser.parse_args().cases:
+        measure, build = CASES[name]
+        print(f"\n{name}")
+        measure(build())
+
+
+if __name__ == "__main__":
+    main()
