@@ -106,7 +106,9 @@ def result_of(choices: list[Choice]) -> dict[str, Any]:
     for choice in reply["choices"]:
         fields = choice.pop("message", {}) | choice
         head = {"finish_reason": fields.pop("finish_reason"), "text": fields.pop("content", None) or ""}
-        answers.append(head | {key: value for key, value in fields.items() if value and key not in ("index", "role")})
+        answers.append(
+            head | {key: value for key, value in fields.items() if value and key not in ("index", "role", "reasoning")}
+        )
     return answers[0] | ({"choices": answers} if len(answers) > 1 else {}) | {"usage": reply["usage"]}
 
 

@@ -82,11 +82,13 @@ def run(arguments: argparse.Namespace) -> int:
     name = arguments.served_model_name or arguments.model
     with listen(arguments.host, arguments.port) as listener:
         from mixpass.cli.loading import start_engine  # slow, so after the checks above
+        from mixpass.hf.tool_formats import read_override
         from mixpass.serving.server import Server
 
         host, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(host).is_loopback:
             print(f"mixpass: with no --api-key, anyone who reaches port {port} can use the model", file=sys.stderr)
+        tool_call_parser = read_override(arguments.tool_call_parser) if arguments.tool_call_parser else None
         _check_template(tokenizer := load_tokenizer(arguments, template))
         engine, settings = start_engine(arguments, options, tokenizer)
         server = Server(
@@ -98,6 +100,9 @@ def run(arguments: argparse.Namespace) -> int:
             max_queued_requests=arguments.max_queued_requests,
             log_level=arguments.log_level,
             settings=settings,
+            tool_call_parser=tool_call_parser,
+            splits_reasoning=arguments.reasoning_parser is not None,
+            allowed_origins=arguments.allowed_origins,
         )
         if "watchdog" in arguments:
             arguments.watchdog.last_words = server.fail

@@ -1,16 +1,27 @@
 """The grammar of `mixpass serve`."""
 
 import argparse
+import re
 
 from mixpass.cli.flags import add_model, add_options, count
 
 KEY_VARIABLE = "MIXPASS_API_KEY"
+REASONING_PARSERS = ("auto", "deepseek_r1", "deepseek_v3", "deepseek_v4", "glm45", "kimi_k2", "qwen3")
 
 
 def _port(text: str) -> int:
     if not text.isdecimal() or int(text) > 65535:
         raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
     return int(text)
+
+
+def _origins(text: str) -> list[str]:
+    """vLLM takes them as a JSON list, which reads the same once its brackets and quotes are gone."""
+    origins = [each.strip(' "').rstrip("/") for each in re.sub(r'^\[(.*")\]$', r"\1", text).split(",")]
+    for origin in origins:
+        if not re.fullmatch(r"\*|[\w+.-]+://[^/\s]+", origin):
+            raise argparse.ArgumentTypeError(f"{origin!r} is not an origin, such as http://localhost:3000")
+    return origins
 
 
 def add(parser: argparse.ArgumentParser) -> None:
@@ -31,5 +42,27 @@ def add(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--log-level", choices=["info", "warning", "error"], default="info", help="info, the default, logs every call"
+    )
+    parser.add_argument(
+        "--tool-call-parser",
+        metavar="NAME|FILE",
+        help="the format of tool calls, or a response template in JSON; default: the checkpoint's own, or else by the "
+        "chat template",
+    )
+    parser.add_argument(
+        "--reasoning-parser",
+        nargs="?",
+        const="auto",
+        choices=REASONING_PARSERS,
+        metavar="NAME",
+        help="give every chat's reasoning a field of its own; vLLM's names for <think> are accepted, and mean the same",
+    )
+    parser.add_argument(
+        "--allowed-origins",
+        type=_origins,
+        action="extend",
+        default=[],
+        metavar="URL,...",
+        help="web pages that may call the server (CORS), or '*' for all; default: none",
     )
     add_options(parser)

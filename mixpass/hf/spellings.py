@@ -34,6 +34,11 @@ class Spellings(dict[int, bytes]):
                 spelling = bytes(BYTE_OF_SYMBOL[symbol] for symbol in piece)
         return self.setdefault(token, spelling)
 
+    def special_within(self, text: str) -> dict[int, str]:
+        """The special tokens that this text spells out."""
+        spelled = ((token, self[token].decode(errors="replace")) for token in self.special)
+        return {token: spelling for token, spelling in spelled if spelling and spelling in text}
+
     def name(self, token: int) -> str:
         """As OpenAI's log-probabilities show it."""
         try:

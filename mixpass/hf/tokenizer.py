@@ -96,6 +96,10 @@ def template_variables(template: str) -> set[str]:
     return set(transformers_private.get_template_variables(template)) - {"messages", *reserved}
 
 
+def takes_tools(template: str) -> bool:
+    return "tools" in transformers_private.get_template_variables(template)
+
+
 @contextmanager
 def using_template() -> Iterator[None]:
     try:

@@ -208,11 +208,13 @@ def _as_lark(name: str, value: Any) -> str:
 
 
 def reasoning_after(tokenizer: Any, prompt: list[int]) -> str:
-    """Some chat templates open the reasoning, some close it, and some leave it to the model."""
+    """Some chat templates open the reasoning, some close it, and some leave it to a model that has a token for it."""
     tail = tokenizer.decode([token for token in prompt[-16:] if 0 <= token < len(tokenizer)]).rstrip()
     if tail.endswith(THINK):
         return "begun"
-    return "possible" if THOUGHT in str(tokenizer.chat_template) and not tail.endswith(THOUGHT) else "none"
+    if tail.endswith(THOUGHT) or THOUGHT not in str(tokenizer.chat_template):
+        return "none"
+    return "possible" if len(tokenizer.encode(THINK, add_special_tokens=False)) == 1 else "none"
 
 
 def _refusal(verb: str, message: str) -> RequestError:

@@ -61,9 +61,9 @@ def token_rule(ids: Sequence[int]) -> str:
     return " ".join(f"<[{token}]>" for token in ids)
 
 
-def text_rule(text: str, tokenizer: Any) -> str:
-    """This text, with any added token that it spells as that token."""
-    added, rules = tokenizer.added_tokens_decoder, []
+def text_rule(text: str, tokenizer: Any, added: dict[int, Any]) -> str:
+    """This text, with any of the `added` tokens that it spells as that token."""
+    rules = []
     for token in filter(added.__contains__, tokenizer.encode(text, add_special_tokens=False)):
         before, found, after = text.partition(added[token].content)
         if found:  # It is not, where the token stands for an unknown character.

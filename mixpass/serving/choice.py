@@ -6,6 +6,7 @@ from typing import NamedTuple
 from mixpass.hf.spellings import Spellings
 from mixpass.runtime.request import Request
 from mixpass.serving.protocol import Body
+from mixpass.serving.reader import MessageReader, ReplyFormat, ToolCall
 from mixpass.serving.text import Transcript
 
 
@@ -20,6 +21,8 @@ class Delta:
     text: str
     tokens: range  # counted among the new ones
     finish_reason: str | None
+    reasoning: str = ""
+    calls: tuple[ToolCall, ...] = ()
 
 
 @dataclass(eq=False)
@@ -35,11 +38,19 @@ class Choice:
     finish_reason: str | None = None
     error: BaseException | None = None
     offsets: list[int] = field(default_factory=list)  # of each new token read, in the new text
+    skipped: dict[int, str] = field(default_factory=dict)  # tokens with no text, and the marker of any that may stop it
+    reply_format: ReplyFormat | None = None  # Without one, all of the text is content.
+    reasoning_tokens: int = 0
 
     def __post_init__(self) -> None:
         self._transcript = Transcript(self.stops)
+        self._reader = self.reply_format and MessageReader(self.reply_format)
         self._untaken: list[str] = []
         self._taken = 0
+
+    @property
+    def has_calls(self) -> bool:
+        return bool(self._reader and self._reader.calls)
 
     def read(self) -> None:
         """Catch up with the request. A stop string ends the choice, and leaves the request for the caller to end."""
@@ -50,18 +61,33 @@ class Choice:
         ends = request.settings.end_tokens if request.settings else ()
         for token in request.ids[request.prompt_length + len(self.offsets) :]:
             self.offsets.append(transcript.length)
-            if token not in ends and not (self.body.skip_special_tokens and token in self.spellings.special):
-                may_stop = len(self.offsets) > self.body.min_tokens
-                self._untaken.append(transcript.add(self.spellings[token], may_stop=may_stop))
-            if transcript.stopped:
-                self.finish_reason = "stop"
-                return
+            may_stop = len(self.offsets) > self.body.min_tokens
+            if token not in ends and token not in self.skipped:
+                self._add(transcript.add(self.spellings[token], may_stop=may_stop))
+            elif marker := self.skipped.get(token):
+                self._add(transcript.add_marker(marker, may_stop=may_stop))
+            if transcript.stopped or (self._reader and self._reader.has_all_calls):
+                return self._finish("stop")
         if request.finish_reason:
-            self._untaken.append(transcript.add(b"", last=True))
-            self.finish_reason, self.error = "stop" if transcript.stopped else request.finish_reason, request.error
+            self._add(transcript.add(b"", last=True))
+            self.error = request.error
+            self._finish("stop" if transcript.stopped else request.finish_reason)
 
     def take(self) -> Delta:
         """All that was read since the last delta."""
-        delta = Delta(self, "".join(self._untaken), range(self._taken, len(self.offsets)), self.finish_reason)
+        text, reasoning, calls = self._reader.take() if self._reader else ("".join(self._untaken), "", ())
+        delta = Delta(self, text, range(self._taken, len(self.offsets)), self.finish_reason, reasoning, calls)
         self._untaken, self._taken = [], len(self.offsets)
         return delta
+
+    def _add(self, text: str) -> None:
+        if self._reader:
+            self.reasoning_tokens += bool(text) and self._reader.is_reasoning
+            self._reader.feed(text)
+        else:
+            self._untaken.append(text)
+
+    def _finish(self, reason: str) -> None:
+        if self._reader and not self.finish_reason:
+            self._reader.finish(cut_short=reason != "stop" or self._transcript.stopped)
+        self.finish_reason = reason

@@ -1,13 +1,26 @@
 """What a client may send, and the error that it gets for anything else."""
 
 import json
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
+# docs/serving.md has the table of limits.
 MOST_CHOICES, MOST_LOGPROBS, MOST_STOPS, LONGEST_STOP = 128, 100, 64, 1024
-# Values that ask for nothing, and so count as absent. Most are of features that the server lacks.
+MOST_VALUES, MOST_STRINGS, MOST_CONTAINERS = 2**21, 2**19, 2**18  # in a body
+MOST_ITEMS, MOST_KEYS, MOST_TOOLS = 2**15, 256, 1024
+# Values that ask for nothing, and so count as absent where the field is not served.
 IDLE_VALUES: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
     "functions": ([],),
@@ -18,19 +31,17 @@ IDLE_VALUES: dict[str, tuple[Any, ...]] = {
     "parallel_tool_calls": (False, True),
     "response_format": ({"type": "text"},),
     "modalities": (["text"],),
-    "service_tier": ("auto", "default"),
-    "store": (False,),
-    "include_obfuscation": (False,),
+    "background": (False,),
+    "truncation": ("disabled",),
     "best_of": (1,),
     "suffix": ("",),
-    "stop": ("",),
 }
 
 
 class ApiError(Exception):
     def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None) -> None:
         super().__init__(f"{param}: {message}" if param else message)
-        self.status, self.param, self.code = status, param, code
+        self.cause, self.status, self.param, self.code = message, status, param, code
 
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
@@ -45,6 +56,10 @@ def _unicode(text: str) -> str:
 
 def listed(stop: Any) -> Any:
     return [stop] if isinstance(stop, str) else stop
+
+
+def _stops(given: Any) -> Any:
+    return [] if given == "" else listed(given)
 
 
 def _prompts(given: Any) -> Any:
@@ -73,37 +88,107 @@ Count = Annotated[int, Field(ge=0)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Share = Annotated[float, Field(ge=0, le=1)]
 TopCount = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)]
+ToolName = Annotated[str, Field(pattern=r'^[^\s<>"\\{}]{1,128}$')]
+
+
+def items(most: int = MOST_ITEMS, least: int = 0) -> Any:
+    """For a list, whose validation ends at its first fault."""
+    return Field(min_length=least, max_length=most, fail_fast=True)
 
 
 class Fields(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    labels: ClassVar[tuple[str, ...]] = ()  # keys with no bearing on an answer
 
     @model_validator(mode="before")
     @classmethod
     def _drop_what_asks_for_nothing(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             raise ValueError("a JSON object is expected")
-        return {name: value for name, value in given.items() if value not in (None, *IDLE_VALUES.get(name, ()))}
+        if len(given) > MOST_KEYS:
+            raise ValueError(f"the number of its keys is over the limit of {MOST_KEYS}")
+        return {
+            name: value
+            for name, value in given.items()
+            if value is not None and name not in cls.labels
+            if value not in IDLE_VALUES.get(name, ()) or name in cls.model_fields
+        }
+
+    @classmethod
+    def parse(cls, raw: bytes) -> Self:
+        _check_size(raw)
+        try:
+            # The hook lets other threads run during a long list of ids.
+            return cls.of(json.loads(raw, parse_int=lambda digits: int(digits)))
+        except (ValueError, RecursionError) as error:
+            raise ApiError(f"the body is not JSON: {error}") from None
+
+    @classmethod
+    def of(cls, given: Any) -> Self:
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            raise _refusal(error.errors(include_input=False)[0]) from None
+
+
+def check_size(count: int, limit: int, what: str, param: str | None = None) -> None:
+    if count > limit:
+        raise ApiError(f"{what} is over the limit of {limit:,}", param)
+
+
+def _check_size(raw: bytes) -> None:
+    """Parsed, a body of many small values takes 30 times its size, and no other thread runs meanwhile."""
+    if len(raw) > MOST_CONTAINERS:
+        pieces = raw.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * MOST_STRINGS + 2)
+        check_size(len(pieces) // 2, MOST_STRINGS, "the number of strings in the body")
+        bare = b"".join(pieces[::2])
+        check_size(bare.count(b"[") + bare.count(b"{"), MOST_CONTAINERS, "the number of lists and objects in the body")
+        check_size(bare.count(b","), MOST_VALUES, "the number of values in the body")
 
 
 class StreamOptions(Fields):
+    labels = ("include_obfuscation",)
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
+class JsonSchema(Fields):
+    labels = ("name", "description", "strict")  # The schema is always enforced.
+    definition: dict[str, Any] = Field({}, alias="schema")
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError('the key json_schema and the type "json_schema" need each other')
+        return self
+
+    @property
+    def definition(self) -> dict[str, Any] | None:
+        if self.json_schema:
+            return self.json_schema.definition
+        return {"type": "object"} if self.type == "json_object" else None
+
+
 class Body(Fields):
+    labels = ("store", "verbosity", "service_tier", "prompt_cache_retention")
     model: str | None = None
     max_tokens: Count | None = None
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    stop: Annotated[list[Stop], Field(max_length=MOST_STOPS), BeforeValidator(listed)] = []
+    stop: Annotated[list[Stop], items(MOST_STOPS), BeforeValidator(_stops)] = []
     seed: int | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Share | None = None
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], Field(fail_fast=True)] = {}
+    response_format: ResponseFormat = ResponseFormat(type="text")
 
     # As in vLLM and SGLang.
     top_k: Annotated[int, Field(ge=-1)] | None = None
@@ -111,7 +196,7 @@ class Body(Fields):
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     min_tokens: Count = 0
     ignore_eos: bool = False
-    stop_token_ids: list[int] = []
+    stop_token_ids: Annotated[list[int], items()] = []
     skip_special_tokens: bool = True
 
     # Labels, which have no bearing on an answer.
@@ -119,15 +204,6 @@ class Body(Fields):
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
     metadata: dict[str, Any] | None = None
-
-    @classmethod
-    def parse(cls, raw: bytes) -> Self:
-        try:
-            return cls.model_validate(json.loads(raw))
-        except ValidationError as error:
-            raise _refusal(error.errors()[0]) from None
-        except (ValueError, RecursionError) as error:
-            raise ApiError(f"the body is not JSON: {error}") from None
 
 
 def _refusal(fault: ErrorDetails) -> ApiError:
@@ -145,15 +221,85 @@ class CompletionBody(Body):
     add_special_tokens: bool = True
 
 
+class Function(Fields):
+    name: ToolName
+    description: Text | None = None
+    parameters: dict[str, Any] = {}
+    strict: bool = False
+
+
+class Tool(Fields):
+    type: Literal["function"] = "function"
+    function: Function
+    _given: dict[str, Any]
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_as_given(cls, given: Any, validate: Any) -> Any:
+        tool = validate(given)
+        tool._given = given
+        return tool
+
+    def as_given(self) -> dict[str, Any]:
+        """A template prints it, so the order of its keys is part of the prompt."""
+        return self._given
+
+
+class AllowedTools(Fields):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[Tool], items(MOST_TOOLS, 1)]
+
+
+class ToolChoice(Fields):
+    """Any of its forms."""
+
+    type: Literal["none", "auto", "required", "function", "allowed_tools"]
+    function: Function | None = None
+    allowed_tools: AllowedTools | None = None
+
+    @model_validator(mode="after")
+    def _has_its_key(self) -> Self:
+        for key in ("function", "allowed_tools"):
+            if (self.type == key) != (getattr(self, key) is not None):
+                raise ValueError(f'the key {key} and the type "{key}" need each other')
+        return self
+
+
+class CalledFunction(Fields):
+    labels = ("parsed_arguments",)
+    name: Text
+    arguments: Annotated[
+        Text, BeforeValidator(lambda given: json.dumps(given, ensure_ascii=False) if isinstance(given, dict) else given)
+    ] = "{}"
+
+
+class PastCall(Fields):
+    labels = ("index", "provider_specific_fields")
+    id: Text | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
 class Message(Fields):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[Text, BeforeValidator(_joined)]
+    labels = ("parsed", "provider_specific_fields")  # Clients add these to a reply, and send it back.
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[Text | None, BeforeValidator(_joined)] = Field(None, validate_default=True)
     name: Text | None = None
     reasoning_content: Text | None = None
+    reasoning: Text | None = None
+    tool_calls: Annotated[list[PastCall], items(MOST_TOOLS)] = []
+    tool_call_id: Text | None = None
+
+    @field_validator("content")
+    @classmethod
+    def _only_an_assistant_may_omit(cls, content: str | None, info: ValidationInfo) -> str:
+        if content is None and info.data.get("role") != "assistant":
+            raise ValueError("it is required")
+        return content or ""
 
 
 class ChatBody(Body):
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[list[Message], items(least=1)]
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
@@ -161,3 +307,20 @@ class ChatBody(Body):
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+    tools: Annotated[list[Tool], items(MOST_TOOLS)] = []
+    tool_choice: Annotated[
+        ToolChoice, BeforeValidator(lambda given: {"type": given} if isinstance(given, str) else given)
+    ] = ToolChoice(type="auto")
+    parallel_tool_calls: bool = True
+
+
+class TokenizeBody(ChatBody):
+    messages: Annotated[list[Message], items()] = []
+    prompt: Text | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Fields):
+    model: str | None = None
+    tokens: Annotated[list[int], items(MOST_VALUES)]

@@ -3,30 +3,42 @@
 import asyncio
 import hmac
 import socket
+import sys
 import threading
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, TypeVar, cast
 
 import prometheus_client
 import uvicorn
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from mixpass.hf.tool_formats import ToolFormat
 from mixpass.runtime.engine import Engine
 from mixpass.serving.choice import Choice
+from mixpass.serving.connection import WatchedConnection
 from mixpass.serving.metrics import ServerMetrics
 from mixpass.serving.prompts import Prompts
-from mixpass.serving.protocol import ApiError, Body, ChatBody, CompletionBody
-from mixpass.serving.replies import ChatReply, CompletionReply, Reply, dumps
+from mixpass.serving.protocol import ApiError, Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from mixpass.serving.replies import AnyReply, ChatReply, CompletionReply, dumps
+from mixpass.serving.response_events import ResponseReply
+from mixpass.serving.responses import ResponsesBody, choices_of
 from mixpass.serving.worker import ApiCall, Worker
 
 KEEP_ALIVE_SECONDS = 120  # longer than clients and proxies keep a connection, so that none is closed as it is reused
 ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+# The engine's thread gives up the GIL at every torch call. Python's default would let a thread that reads a large call
+# keep it for 5 ms each time.
+SWITCH_SECONDS = 1e-4
+JSON = "application/json"
 B = TypeVar("B", bound=Body)
+Read = TypeVar("Read", bound=Body | DetokenizeBody)
 
 
 class Server:
@@ -41,16 +53,27 @@ class Server:
         max_queued_requests: int,
         log_level: str,
         settings: dict[str, Any] | None = None,
+        tool_call_parser: ToolFormat | dict[str, Any] | None = None,
+        splits_reasoning: bool = False,
+        allowed_origins: Sequence[str] = (),
     ) -> None:
         self._name, self._key = name, None if api_key is None else api_key.encode()
         self._max_body_bytes, self._max_queued = max_body_bytes, max_queued_requests
         self._created = int(time.time())
-        self._prompts, self._metrics = Prompts(engine, tokenizer, settings), ServerMetrics(engine)
+        self._prompts = Prompts(
+            engine, tokenizer, settings, tool_call_parser=tool_call_parser, splits_reasoning=splits_reasoning
+        )
+        self._metrics = ServerMetrics(engine)
         self._worker = Worker(engine, self._metrics)
         self._watchers: set[asyncio.Task[None]] = set()
         self._closed = threading.Event()
         self._worker.try_out()
-        config = uvicorn.Config(self._app(), log_level=log_level, timeout_keep_alive=KEEP_ALIVE_SECONDS, ws="none")
+        app: Any = self._app()
+        if allowed_origins:  # It goes around the whole app, so that errors have its headers too.
+            app = CORSMiddleware(app, allowed_origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+        config = uvicorn.Config(
+            app, log_level=log_level, timeout_keep_alive=KEEP_ALIVE_SECONDS, http=WatchedConnection, ws="none"
+        )
         self._http = uvicorn.Server(config)
 
     def run(self, listener: socket.socket) -> None:
@@ -58,9 +81,12 @@ class Server:
         with ThreadPoolExecutor(1, "mixpass-http") as pool:
             http = pool.submit(self._http.run, [listener])
             http.add_done_callback(lambda _: self._closed.set())
+            usual = sys.getswitchinterval()
             try:
+                sys.setswitchinterval(SWITCH_SECONDS)
                 self._worker.run(lambda: not http.done())
             finally:
+                sys.setswitchinterval(usual)
                 self._http.should_exit = self._http.force_exit = True
             http.result()
 
@@ -75,11 +101,14 @@ class Server:
         self._closed.wait(seconds)
 
     def _app(self) -> FastAPI:
-        api = APIRouter(prefix="/v1", dependencies=[Depends(self._authorize)])
-        api.post("/completions")(self._completions)
-        api.post("/chat/completions")(self._chat_completions)
-        api.get("/models")(self._models)
-        api.get("/models/{name:path}")(self._model)
+        api = APIRouter(dependencies=[Depends(self._authorize)])
+        api.post("/v1/completions")(self._completions)
+        api.post("/v1/chat/completions")(self._chat_completions)
+        api.post("/v1/responses")(self._responses)
+        api.get("/v1/models")(self._models)
+        api.get("/v1/models/{name:path}")(self._model)
+        api.post("/tokenize")(self._tokenize)
+        api.post("/detokenize")(self._detokenize)
         app = FastAPI(openapi_url=None)
         app.include_router(api)
         app.api_route("/health", methods=["GET", "HEAD"])(self._health)
@@ -89,10 +118,34 @@ class Server:
         return app
 
     async def _completions(self, request: Request) -> Response:
-        return await self._answer(request, CompletionBody, self._prompts.completion, CompletionReply)
+        body, arrival = await self._read(request, CompletionBody)
+        return await self._answer(request, body, arrival, self._prompts.completion, CompletionReply)
 
     async def _chat_completions(self, request: Request) -> Response:
-        return await self._answer(request, ChatBody, self._prompts.chat, ChatReply)
+        body, arrival = await self._read(request, ChatBody)
+        return await self._answer(request, body, arrival, self._prompts.chat, ChatReply)
+
+    async def _responses(self, request: Request) -> Response:
+        body, arrival = await self._read(request, ResponsesBody)
+        shape = partial(ResponseReply, body=body)
+        return await self._answer(request, body, arrival, partial(choices_of, self._prompts), shape)
+
+    async def _tokenize(self, request: Request) -> Response:
+        def answer() -> str:
+            ids = self._prompts.tokenize(body)
+            names = list(map(self._prompts.spellings.name, ids)) if body.return_token_strs else None
+            return dumps(
+                {"count": len(ids), "max_model_len": self._prompts.context, "tokens": ids, "token_strs": names}
+            )
+
+        body, _ = await self._read(request, TokenizeBody)
+        return Response(await asyncio.to_thread(answer), media_type=JSON)
+
+    async def _detokenize(self, request: Request) -> Response:
+        body, _ = await self._read(request, DetokenizeBody)
+        return Response(
+            dumps({"prompt": await asyncio.to_thread(self._prompts.detokenize, body.tokens)}), media_type=JSON
+        )
 
     async def _models(self) -> dict[str, Any]:
         return {"object": "list", "data": [await self._model(self._name)]}
@@ -112,23 +165,27 @@ class Server:
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
     async def _answer(
-        self, request: Request, kind: type[B], make_choices: Callable[[B], list[Choice]], shape: type[Reply]
+        self,
+        request: Request,
+        body: B,
+        arrival: float,
+        make_choices: Callable[[B], list[Choice]],
+        shape: Callable[[str, list[Choice]], AnyReply],
     ) -> Response:
-        arrival = time.perf_counter()
-        body = await asyncio.to_thread(kind.parse, await self._read(request))
-        self._check_name(body.model)
         self._check_room(body)  # so that a full server spends nothing on tokenising
         call = ApiCall(await asyncio.to_thread(make_choices, body), arrival)
+        reply = await asyncio.to_thread(shape, self._name, call.choices)
         self._check_room(body)
         self._worker.start(call)
         self._watchers.add(watcher := asyncio.create_task(self._cancel_when_over(request, call)))
         watcher.add_done_callback(self._watchers.discard)
-        reply = shape(self._name, call.choices)
         if body.stream:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return StreamingResponse(_events(body, call, reply), headers=headers, media_type="text/event-stream")
-        deltas = [delta async for delta in call.deltas()]
-        return Response(await asyncio.to_thread(reply.whole, deltas), media_type="application/json")
+            return StreamingResponse(_events(call, reply), headers=headers, media_type="text/event-stream")
+        parts = reply.parts([delta async for delta in call.deltas()])
+        if reply.has_logprobs:  # These may come to a hundred megabytes.
+            return StreamingResponse(parts, media_type=JSON)
+        return Response(await asyncio.to_thread("".join, parts), media_type=JSON)
 
     async def _cancel_when_over(self, request: Request, call: ApiCall) -> None:
         """ASGI reports a disconnect both when the client leaves and when the response has been sent."""
@@ -136,7 +193,14 @@ class Server:
             pass
         self._worker.cancel(call)
 
-    async def _read(self, request: Request) -> bytes:
+    async def _read(self, request: Request, kind: type[Read]) -> tuple[Read, float]:
+        """The body, and when it began to arrive."""
+        arrival = time.perf_counter()
+        body = cast(Read, await asyncio.to_thread(kind.parse, await self._read_bytes(request)))
+        self._check_name(body.model)
+        return body, arrival
+
+    async def _read_bytes(self, request: Request) -> bytes:
         raw, limit = bytearray(), self._max_body_bytes
         if int(request.headers.get("content-length", 0)) <= limit:
             async for chunk in request.stream():
@@ -176,16 +240,17 @@ class Server:
             error = ApiError("the server failed, and its log has the cause", status=500)
         self._metrics.refusals.labels(error.status).inc()
         headers = headers or ERROR_HEADERS.get(error.status)
-        return Response(dumps(error.body()), error.status, headers, media_type="application/json")
+        return Response(dumps(error.body()), error.status, headers, media_type=JSON)
 
 
-async def _events(body: Body, call: ApiCall, reply: Reply) -> AsyncIterator[str]:
+async def _events(call: ApiCall, reply: AnyReply) -> AsyncIterator[str]:
     try:
+        if opening := reply.opening():
+            yield opening
         async for delta in call.deltas():
             holds_prompt = delta.choice.echo and not delta.tokens.start
-            yield f"data: {await asyncio.to_thread(reply.chunk, delta) if holds_prompt else reply.chunk(delta)}\n\n"
-        if body.stream_options.include_usage:
-            yield f"data: {reply.usage_chunk()}\n\n"
+            if events := await asyncio.to_thread(reply.events, delta) if holds_prompt else reply.events(delta):
+                yield events
+        yield reply.closing()
     except ApiError as error:
-        yield f"data: {dumps(error.body())}\n\n"
-    yield "data: [DONE]\n\n"
+        yield reply.failure(error)

@@ -3,6 +3,18 @@
 import codecs
 from collections.abc import Sequence
 
+MARKERS = range(0xD800, 0xE000)  # Halves of surrogate pairs, which no decoded text holds.
+WITHOUT_MARKERS = dict.fromkeys(MARKERS)
+
+
+def with_markers(stops: list[str], skipped: dict[int, str]) -> tuple[list[str], dict[int, str]]:
+    """A special token is left out of the text, yet a stop string may name it. So a marker stands in for it in both."""
+    markers = dict(zip(sorted(skipped, key=lambda token: -len(skipped[token])), map(chr, MARKERS), strict=False))
+    marked = stops
+    for token, marker in markers.items():
+        marked = [stop.replace(skipped[token], marker) for stop in marked]
+    return list(dict.fromkeys(stops + marked)), markers
+
 
 class Transcript:
     """One sequence's text, up to its first stop string."""
@@ -18,6 +30,12 @@ class Transcript:
         """The text that this makes certain. `may_stop` is about the stop strings that it completes."""
         new = self._decoder.decode(spelling, last)
         self.length += len(new)
+        return self._release(new, may_stop, last).translate(WITHOUT_MARKERS)
+
+    def add_marker(self, marker: str, *, may_stop: bool = True) -> str:
+        return self._release(marker, may_stop, False).translate(WITHOUT_MARKERS)
+
+    def _release(self, new: str, may_stop: bool, last: bool) -> str:
         text, stops, seen = self._held + new, self._stops, len(self._held)
         # A stop string that lies wholly in the held text came while it could not stop.
         starts = (text.find(stop, max(0, seen - len(stop) + 1)) for stop in stops)

@@ -9,6 +9,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from weakref import WeakSet
 
+from mixpass.errors import RequestError
 from mixpass.runtime.engine import Engine
 from mixpass.runtime.request import Request
 from mixpass.serving.choice import Choice, Delta
@@ -46,7 +47,7 @@ class Worker:
     """`start` and `cancel` belong to the event loop, and only leave orders: the loop never waits for the engine."""
 
     def __init__(self, engine: Engine, metrics: ServerMetrics) -> None:
-        self.unfinished = 0  # choices; the event loop keeps this count
+        self.unfinished = 0  # choices whose reply is not yet sent; the event loop keeps this count
         self.fault: str | None = None  # of the last step, if it raised
         self._engine, self._metrics = engine, metrics
         self._orders: SimpleQueue[Callable[[], None]] = SimpleQueue()
@@ -64,6 +65,8 @@ class Worker:
         self._orders.put(partial(self._admit, call))
 
     def cancel(self, call: ApiCall) -> None:
+        """Once for each call, when its reply has been sent or its client has left."""
+        self.unfinished -= len(call.choices)
         self._orders.put(partial(self._abort, call.choices, "cancelled"))
 
     def fail(self, cause: str) -> None:
@@ -119,7 +122,10 @@ class Worker:
 
     def _admit(self, call: ApiCall) -> None:
         self._live |= {choice.request: (call, choice) for choice in call.choices}
-        self._engine.enqueue([choice.request for choice in call.choices])
+        try:
+            self._engine.enqueue([choice.request for choice in call.choices])
+        except RequestError as error:
+            self._abort(call.choices, "error", error)
 
     def _abort(self, choices: list[Choice], reason: str, error: Exception | None = None) -> None:
         for choice in choices:
@@ -130,7 +136,11 @@ class Worker:
     def _report(self, call: ApiCall, choice: Choice) -> None:
         seen = len(choice.offsets)
         if not choice.finish_reason:
-            choice.read()
+            try:
+                choice.read()
+            except Exception as error:
+                log.exception("An answer could not be read")
+                choice.finish_reason, choice.error = "error", error
         if choice.finish_reason:
             self._engine.finish(choice.request, choice.finish_reason, choice.error)
             del self._live[choice.request]
@@ -140,5 +150,4 @@ class Worker:
 
     def _deliver(self, deltas: list[tuple[ApiCall, Delta]]) -> None:
         for call, delta in deltas:
-            self.unfinished -= delta.finish_reason is not None
             call.inbox.put_nowait(delta)

@@ -7,7 +7,7 @@ from tests.serving.support import serving
 
 @pytest.fixture(scope="package")
 def served():
-    with serving(max_running_requests=4) as server:
+    with serving(max_running_requests=4, enable_prefix_caching=True) as server:
         yield server
 
 

@@ -13,11 +13,13 @@ import transformers
 
 from benchmarks.soak import metrics
 from mixpass.cli.serve import listen
+from mixpass.runtime.engine import Engine
+from mixpass.runtime.intake import make_request
 from mixpass.serving.server import Server
 from tests import oracle
 from tests.cli.test_cli import byte_tokenizer
 
-END, CONTEXT = 256, 512
+END, CONTEXT, ORIGIN = 256, 512, "http://localhost:3000"
 TEMPLATE = (
     "{% for m in messages %}{% if m.content == 'bad' %}{{ raise_exception('not that') }}{% endif %}"
     "<{{ m.role }}>{{ m.content }}{% endfor %}{% if add_generation_prompt %}<assistant>{{ opening }}{% endif %}"
@@ -56,6 +58,23 @@ def expected(prompt, new, processor=None, **settings):
     )
 
 
+def script(monkeypatch, text):
+    """Makes the model want to say this, and then to end. The prompts that it is given are added to the result."""
+
+    def scripted(engine, ids, **settings):
+        def favour(seen, scores):
+            return scores + 100 * (
+                torch.arange(scores.shape[1]) == [*wanted, END][min(seen.shape[1] - len(ids), len(wanted))]
+            )
+
+        prompts.append(tokenizer().decode(ids))
+        return make_request(engine, ids, **settings | {"logits_processor": [favour]})
+
+    wanted, prompts = ids_of(text), []
+    monkeypatch.setattr(Engine, "make_request", scripted)
+    return prompts
+
+
 def wait_until(condition):
     deadline = time.monotonic() + 60
     while not condition():
@@ -64,11 +83,11 @@ def wait_until(condition):
 
 
 @contextmanager
-def serving(api_key=None, **options):
+def serving(api_key=None, flags=None, **options):
     engine = oracle.exact(
         model(), **{"page_size": 4, "max_cache_tokens": 4096, "batch_max_tokens": 32} | options
     ).engine
-    limits = {"max_body_bytes": 100_000, "max_queued_requests": 8}
+    limits = {"max_body_bytes": 100_000, "max_queued_requests": 8, "allowed_origins": [ORIGIN]} | (flags or {})
     server = Server(engine, tokenizer(), name="org/tiny", api_key=api_key, log_level="error", **limits)
     with listen("127.0.0.1", 0) as listener:
         address = listener.getsockname()

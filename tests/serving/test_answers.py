@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 import pytest
 import torch
 
-from tests.serving.support import CONTEXT, END, expected, ids_of, model, text_of, tokenizer
+from tests.serving.support import CONTEXT, END, ORIGIN, expected, ids_of, model, script, text_of, tokenizer
 
 USAGE = {"stream": True, "stream_options": {"include_usage": True}}
 HELLO = [{"role": "user", "content": "héllo"}]
@@ -127,6 +127,44 @@ def test_stop_strings_end_a_sequence_at_once(served, monkeypatch):
     assert texts(served.complete(**asked)) == texts(served.complete(**asked, stop="x")) == [free[:cut]]
 
 
+@pytest.mark.parametrize(
+    ("stop", "text", "tokens"),
+    [("<end>", "a", 2), ("b<end>c", "a", 5), ("<end>x", "abc", 6), ("end", "abc", 6), ("ab", "", 3)],
+)
+def test_a_stop_string_may_hold_a_special_token(served, monkeypatch, stop, text, tokens):
+    script(monkeypatch, "a<end>b<end>c")
+    asked = {"prompt": "q", "max_tokens": 6, "stop": stop, "extra_body": {"ignore_eos": True}}
+    reply = served.complete(**asked)
+    assert (texts(reply), reply.usage.completion_tokens) == ([text], tokens)
+    assert "".join(texts(chunk)[0] for chunk in served.complete(**asked, stream=True)) == text
+
+
+def test_cached_tokens(served):
+    usages = [served.complete(prompt="nobody else asks this", n=2, max_tokens=1).usage for _ in range(2)]
+    assert [usage.prompt_tokens_details.cached_tokens for usage in usages] == [0, 20]
+
+
+def test_tokenize(served):
+    def post(route, **body):
+        return served.http.post(route, json=body).json()
+
+    long = post("/tokenize", prompt="é" * CONTEXT)
+    assert (long["tokens"], long["count"], long["max_model_len"]) == (ids_of("é" * CONTEXT), 2 * CONTEXT, CONTEXT)
+    assert post("/tokenize", messages=HELLO)["tokens"] == ids_of(HELLO_PROMPT)
+    assert post("/tokenize", prompt="a<end>", return_token_strs=True)["token_strs"] == ["a", "<end>"]
+    assert post("/detokenize", tokens=ids_of("é<end>")) == {"prompt": "é<end>"}
+    assert post("/tokenize")["error"]["param"] == "prompt"
+
+
+@pytest.mark.parametrize("origin", [ORIGIN, "http://localhost:3001"])
+def test_only_named_origins_may_call(served, origin):
+    asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+    before = served.http.options("/v1/completions", headers={"Origin": origin} | asking)
+    refused = served.http.post("/v1/completions", headers={"Origin": origin})
+    for response in (before, refused):
+        assert response.headers.get("Access-Control-Allow-Origin") == (ORIGIN if origin == ORIGIN else None)
+
+
 def test_values_that_ask_for_nothing(served):
     (choice,) = served.complete(prompt="a", stop="", logprobs=False, best_of=1, suffix="").choices
     assert (choice.text, choice.logprobs) == (text_of(expected("a", 16)), None)
@@ -187,6 +225,12 @@ def test_chat(served):
     [
         ([{"role": "developer", "content": "x"}, *HELLO], {}, "<system>x" + HELLO_PROMPT),
         ([{"role": "user", "content": [{"type": "text", "text": t} for t in "ab"]}], {}, "<user>a\nb<assistant>"),
+        (
+            [{"role": "assistant", "reasoning": "r"}, {"role": "assistant", "content": None}, *HELLO],
+            {"store": True, "verbosity": "low", "service_tier": "flex", "prompt_cache_retention": "24h"}
+            | {"stream_options": {"include_obfuscation": True}},
+            "<assistant><assistant>" + HELLO_PROMPT,
+        ),
         (HELLO, {"chat_template_kwargs": {"opening": "So"}}, HELLO_PROMPT + "So"),
         (
             [*HELLO, {"role": "assistant", "content": "Well", "tool_calls": [], "refusal": None, "annotations": []}],

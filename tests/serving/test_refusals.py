@@ -19,6 +19,10 @@ def user(content):
     return {"messages": [{"role": "user", "content": content}]}
 
 
+def typed(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}}
+
+
 def refusal(response, status=400):
     error = response.json()["error"]
     assert response.status_code == status and error.keys() == {"message", "type", "param", "code"}
@@ -33,7 +37,7 @@ COMPLETIONS = [
     ({"prompt": [True]}, "prompt", "token ids"),
     ({"prompt": [[1], [10**30]], "echo": True}, "prompt[1]", "vocabulary"),
     ({"prompt": "a\ud800"}, "prompt", "surrogate"),
-    ({"prompt": "a" * CONTEXT}, "prompt", "context is 512"),
+    ({"prompt": "a" * CONTEXT}, "prompt", "maximum context length is 512"),
     ({"prompt": "a" * 90_000}, "prompt", "over twice that"),
     ({"max_tokens": CONTEXT}, "max_tokens", "leaves 511"),
     ({"max_tokens": 0}, "max_tokens", "at least 1"),
@@ -48,33 +52,51 @@ COMPLETIONS = [
     ({"best_of": 2}, "best_of", "support"),
     ({"suffix": "b"}, "suffix", "support"),
     ({"temprature": 0}, "temprature", "support"),
+    ({"n": 2, "seed": int("9" * 4300)}, "seed", "over the limit of 1,024"),
     ({"stream_options": 3}, "stream_options", "object"),
 ]
 CHATS = [
     ({"messages": []}, "messages", "at least 1"),
-    ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role", "'user'"),
+    ({"messages": [{"role": "critic", "content": "a"}]}, "messages[0].role", "'user'"),
     (user(None), "messages[0].content", "required"),
     (user("\udc00"), "messages[0].content", "surrogate"),
     (user([{"type": "image_url", "image_url": {"url": "data:,"}}]), "messages[0].content", "images"),
     (user("bad"), "messages", "not that"),
-    (user("a" * CONTEXT), "messages", "context is 512"),
+    (user("a" * CONTEXT), "messages", "maximum context length is 512"),
     ({"max_completion_tokens": CONTEXT}, "max_completion_tokens", "leaves"),
     ({"max_completion_tokens": 2, "max_tokens": 3}, "max_tokens", "differs"),
     ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
     ({"tools": [TOOL]}, "tools", "support"),
-    ({"tool_choice": "required"}, "tool_choice", "support"),
-    ({"response_format": {"type": "json_object"}}, "response_format", "support"),
+    ({"tool_choice": "required"}, "tool_choice", "needs tools"),
+    ({"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "tool_choice", "not among"),
+    ({"tools": [{"type": "web_search"}]}, "tools[0].type", "'function'"),
+    ({"tools": [TOOL] * 1025}, "tools", "at most 1024"),
+    ({"messages": [{}] * 20_000}, "messages[0].role", "required"),
+    ({"response_format": {"type": "json_schema"}}, "response_format", "need each other"),
+    (typed({"type": "colour"}), "response_format", "Invalid type"),
+    (typed({"type": "array", "uniqueItems": True}), "response_format", "uniqueItems"),
     ({"chat_template_kwargs": {"opening": "\udc00"}}, "messages", "surrogate"),
     ({"reasoning_effort": "low"}, "reasoning_effort", "no such setting"),
     ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs.chat_template", "no such setting"),
     ({"chat_template_kwargs": {"assistant": "x"}}, "chat_template_kwargs.assistant", "no such setting"),
+]
+RESPONSES = [
+    ({"previous_response_id": "resp_1"}, "previous_response_id", "stores nothing"),
+    ({"background": True}, "background", "support"),
+    ({"input": "a" * CONTEXT}, "input", "This model's maximum context length is 512"),
+    ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content", "images"),
+    ({"max_output_tokens": CONTEXT}, "max_output_tokens", "leaves"),
+    ({"tools": [{"type": "function"}]}, "tools[0].name", "required"),
+    ({"text": {"format": {"type": "json_schema", "schema": {"type": "colour"}}}}, "text.format", "Invalid type"),
+    ({"reasoning": {"effort": "low"}}, "reasoning.effort", "no such setting"),
 ]
 
 
 @pytest.mark.parametrize(
     ("route", "body", "param", "words"),
     [("completions", {"prompt": "a"} | body, *rest) for body, *rest in COMPLETIONS]
-    + [("chat/completions", user("a") | body, *rest) for body, *rest in CHATS],
+    + [("chat/completions", user("a") | body, *rest) for body, *rest in CHATS]
+    + [("responses", {"input": "a"} | body, *rest) for body, *rest in RESPONSES],
 )
 def test_a_bad_field_is_named(served, route, body, param, words):
     error = refusal(served.http.post(f"/v1/{route}", content=json.dumps(body | {"stream": True})))
@@ -121,7 +143,8 @@ def test_a_key_and_a_cache_smaller_than_the_context():
                 response = served.http.request(method, f"/v1/{route}", headers={"Authorization": header})
                 assert refusal(response, 401)["code"] == "invalid_api_key"
         refusal(served.http.get("/v1/models"), 401)
-        assert served.http.get("/health").is_success and served.count("error_responses_total 401") == 19
+        refusal(served.http.post("/tokenize", json={"prompt": "a"}), 401)
+        assert served.http.get("/health").is_success and served.count("error_responses_total 401") == 20
 
         assert served.chat(**user("a"), extra_body={"ignore_eos": True}).usage.total_tokens == 32
         with pytest.raises(openai.BadRequestError, match="--max-cache-tokens") as caught:
@@ -136,6 +159,7 @@ def test_a_bad_start_is_refused_before_the_model_loads(monkeypatch, capsys):
 
     with listen("127.0.0.1", 0) as taken:
         assert "already in use" in message("--port", str(taken.getsockname()[1]))
+    assert "kimi_k2" in message("--tool-call-parser", "kimi")
     assert "none.jinja" in message("--chat-template", "none.jinja")
     monkeypatch.setenv("MIXPASS_API_KEY", "")
     assert "key is empty" in message()
@@ -166,5 +190,10 @@ def test_a_full_queue_fits_the_limit_of_open_files(monkeypatch, capsys, tmp_path
 
 def test_flags():
     arguments = parse(["serve", "M", "--enable_prefill_decode_mixed", "--batch_max_tokens", "99"])
-    assert arguments.host == "127.0.0.1"
+    assert arguments.host == "127.0.0.1" and not (arguments.reasoning_parser or arguments.allowed_origins)
+    origins = ["--allowed-origins", "http://a.test/,http://[::1]:80", "--allowed-origins", '["https://b.test", "*"]']
+    given = parse(["serve", "M", *origins, "--reasoning-parser"])
+    assert (
+        given.allowed_origins == ["http://a.test", "http://[::1]:80", "https://b.test", "*"] and given.reasoning_parser
+    )
     assert compile_options(arguments) == {"enable_prefill_decode_mixed": True, "batch_max_tokens": 99}

@@ -114,7 +114,7 @@ def test_a_sequence_that_fails_ends_only_its_own_call(served, monkeypatch):
 
 def test_nothing_of_a_call_is_kept(served, monkeypatch):
     made, choice = [], prompts.Choice
-    monkeypatch.setattr(prompts, "Choice", lambda *given: (made.append(weakref.ref(new := choice(*given))), new)[1])
+    monkeypatch.setattr(prompts, "Choice", lambda *a, **k: (made.append(weakref.ref(new := choice(*a, **k))), new)[1])
     with served.complete(prompt="a", max_tokens=500, stream=True, extra_body={"ignore_eos": True}):
         assert answers_well(served) and len(made) == 2
     wait_until(lambda: gc.collect() >= 0 and not any(alive() for alive in made))

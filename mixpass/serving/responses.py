@@ -1,0 +1,134 @@
+"""A call of `/v1/responses` as a chat. Nothing is stored, so each call brings its whole history."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from mixpass.serving.choice import Choice
+from mixpass.serving.prompts import Prompts
+from mixpass.serving.protocol import MOST_TOOLS, ApiError, Body, ChatBody, Count, Fields, Text, items
+
+TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
+# For errors: the fields of a chat, and those that they came from.
+ORIGINS = {
+    r"^messages.*": "input",
+    r"^max_completion_tokens": "max_output_tokens",
+    r"^response_format(\.json_schema)?": "text.format",
+    r"^reasoning_effort": "reasoning.effort",
+    r"\.(function|allowed_tools)\b": "",
+}
+SHARED = Body.model_fields.keys() - {"response_format"} | {"parallel_tool_calls", "chat_template_kwargs"}
+
+
+def _joined(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    if not all(
+        isinstance(it, dict) and it.get("type") in TEXT_PARTS and isinstance(it.get("text"), str) for it in content
+    ):
+        raise ValueError("each part must be a text: images, audio and files are not served")
+    return "\n".join(part["text"] for part in content)
+
+
+Parts = Annotated[Text | None, BeforeValidator(_joined)]
+
+
+class Item(Fields):
+    labels = ("id", "status", "phase", "encrypted_content", "parsed_arguments")
+    type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: Parts = None
+    summary: Parts = None
+    call_id: Text | None = None
+    name: Text | None = None
+    arguments: Text | None = None
+    output: Parts = None
+
+
+class TextOptions(Fields):
+    labels = ("verbosity",)
+    format: dict[str, Any] = Field({"type": "text"})
+
+
+class Reasoning(Fields):
+    labels = ("summary", "generate_summary")  # The reasoning comes whole.
+    effort: Text | None = None
+
+
+class ResponsesBody(Body):
+    input: Annotated[
+        list[Item],
+        items(least=1),
+        BeforeValidator(lambda given: [{"role": "user", "content": given}] if isinstance(given, str) else given),
+    ]
+    instructions: Text | None = None
+    n: Literal[1] = 1
+    max_output_tokens: Count | None = None
+    tools: Annotated[list[dict[str, Any]], items(MOST_TOOLS)] = Field([])
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    reasoning: Reasoning = Reasoning()
+    include: Annotated[list[Literal["reasoning.encrypted_content"]], items()] = Field([])  # It comes as text.
+    chat_template_kwargs: dict[str, Any] = Field({})
+    previous_response_id: Any = None
+    conversation: Any = None
+
+
+def choices_of(prompts: Prompts, body: ResponsesBody) -> list[Choice]:
+    for name in {"previous_response_id", "conversation"} & body.model_fields_set:
+        raise ApiError(
+            "this server stores nothing: send the earlier items in input", name, code="unsupported_parameter"
+        )
+    if "response_format" in body.model_fields_set:
+        raise ApiError("this route takes it as text.format", "response_format", code="unsupported_parameter")
+    try:
+        return prompts.chat(ChatBody.of(_as_chat(body)), splits_reasoning=True)
+    except ApiError as error:
+        param = error.param
+        for pattern, origin in ORIGINS.items():
+            param = param and re.sub(pattern, origin, param)
+        raise ApiError(error.cause, param, status=error.status, code=error.code) from error
+
+
+def _as_chat(body: ResponsesBody) -> dict[str, Any]:
+    choice = _nested(body.tool_choice, "function")
+    if isinstance(choice, dict) and isinstance(tools := choice.get("tools"), list):
+        choice = _nested(choice | {"tools": [_nested(tool, "function") for tool in tools]}, "allowed_tools")
+    return body.model_dump(include=SHARED, exclude_unset=True) | {
+        "messages": _messages(body),
+        "max_completion_tokens": body.max_output_tokens,
+        "tools": [_nested(tool, "function") for tool in body.tools],
+        "tool_choice": choice,
+        "response_format": _nested(body.text.format, "json_schema"),
+        "reasoning_effort": body.reasoning.effort,
+    }
+
+
+def _nested(flat: Any, kind: str) -> Any:
+    """A chat keeps the keys of a tool, a choice or a format in an object that is named after its type."""
+    if not (isinstance(flat, dict) and flat.get("type") == kind):
+        return flat
+    return {"type": kind, kind: {key: value for key, value in flat.items() if key != "type" and value is not None}}
+
+
+def _messages(body: ResponsesBody) -> list[dict[str, Any]]:
+    """The reasoning, the text and the calls of one turn are items of their own, and make one message."""
+    messages: list[dict[str, Any]] = [{"role": "system", "content": body.instructions}] if body.instructions else []
+    for item in body.input:
+        if item.type == "function_call_output":
+            messages.append({"role": "tool", "content": item.output, "tool_call_id": item.call_id})
+            continue
+        if item.type == "message" and item.role != "assistant":
+            messages.append({"role": item.role, "content": item.content})
+            continue
+        key = {"reasoning": "reasoning_content", "message": "content"}.get(item.type)
+        if not messages or messages[-1]["role"] != "assistant" or messages[-1].get(key or ""):
+            messages.append({"role": "assistant", "tool_calls": []})
+        if key:
+            messages[-1][key] = item.content or item.summary
+        else:
+            function = {"name": item.name, "arguments": item.arguments}
+            messages[-1]["tool_calls"].append({"id": item.call_id, "function": function})
+    return messages

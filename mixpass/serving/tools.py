@@ -1,0 +1,118 @@
+"""What a chat's tools and response format ask of its answer: a grammar to write it by, and a format to read it by."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from transformers.utils.chat_parsing.response_templates import load_response_template
+
+from mixpass.errors import RequestError
+from mixpass.hf.tool_formats import ToolFormat
+from mixpass.runtime.grammar import NEWLINES, THINK, reasoning_after
+from mixpass.runtime.lark import json_rule, text_rule
+from mixpass.serving.protocol import ApiError, Body, ChatBody, Function, Tool
+from mixpass.serving.reader import ReplyFormat
+
+MOST_FORCED_CALLS = 32  # so that a weak model still ends
+PREFIX_TOKENS = 256  # of the prompt's end, in which a checkpoint's response template looks for the answer's start
+
+
+@contextmanager
+def blaming(param: str | None, errors: type[Exception] = RequestError) -> Iterator[None]:
+    try:
+        yield
+    except errors as error:
+        raise ApiError(str(error), param) from error
+
+
+def offered_tools(body: ChatBody) -> list[Tool]:
+    """Those that the prompt lists."""
+    allowed = body.tool_choice.allowed_tools
+    return _named(body, [tool.function.name for tool in allowed.tools]) if allowed else body.tools
+
+
+def _named(body: ChatBody, names: list[str]) -> list[Tool]:
+    by_name = {tool.function.name: tool for tool in body.tools}
+    if unknown := [name for name in names if name not in by_name]:
+        raise ApiError(f"{unknown[0]!r} is not among the tools", "tool_choice")
+    return [by_name[name] for name in dict.fromkeys(names)]
+
+
+def format_grammar(body: Body) -> str | None:
+    schema = body.response_format.definition
+    with blaming("response_format"):
+        return None if schema is None else f"start: {json_rule(schema)}"
+
+
+class Answering:
+    """How one chat is to be answered."""
+
+    def __init__(self, body: ChatBody, tokenizer: Any, calling: ToolFormat) -> None:
+        self._body, self._tokenizer, self._calling = body, tokenizer, calling
+        choice = body.tool_choice
+        mode = choice.allowed_tools.mode if choice.allowed_tools else choice.type
+        tools = _named(body, [choice.function.name]) if choice.function else offered_tools(body)
+        self._functions = [] if mode == "none" else [tool.function for tool in tools]
+        self._required, self._single = mode not in ("none", "auto"), mode == "function" or not body.parallel_tool_calls
+        if self._required and not tools:
+            raise ApiError("it needs tools", "tool_choice")
+        self._earlier_calls = sum(len(message.tool_calls) for message in body.messages)
+        self._schema = None if self._required else body.response_format.definition
+        self._forces_calls = self._required or bool(self._functions and self._schema is not None)
+        self.grammar = self._calls_grammar() if self._forces_calls else format_grammar(body)
+        self.param = "tools" if self._schema is None else "response_format"  # to blame for the grammar
+
+    def reply_format(self, prompt: list[int]) -> ReplyFormat:
+        calling, most_calls = self._calling, 0 if not self._functions else 1 if self._single else None
+        template = calling.forced_template if self._forces_calls else calling.response_template
+        prefix = THINK if reasoning_after(self._tokenizer, prompt) == "begun" else ""
+        if calling.own_template and not self.grammar:
+            template, tail = calling.own_template, self._tokenizer.decode(prompt[-PREFIX_TOKENS:])
+            answer = load_response_template(template).truncate_past_last_anchor(tail)
+            prefix = prefix if answer == tail else answer
+        typed = [] if self._forces_calls else list(map(_with_plain_types, self._functions))
+        first = self._earlier_calls
+        return ReplyFormat(template, prefix, lambda name, at: calling.id_of(name, first + at), most_calls, typed)
+
+    def _calls_grammar(self) -> str:
+        """Calls in the model's own markup, or else the answer that the response format describes."""
+        calling, rules = self._calling, []
+        text = partial(text_rule, tokenizer=self._tokenizer, added=self._tokenizer.added_tokens_decoder)
+        options: dict[str, list[str]] = {"first": [], "later": []}
+        for number, function in enumerate(self._functions):
+            for place, (rule, lead) in enumerate((("first", calling.opening), ("later", calling.between))):
+                # The lexer does not go back, so texts that begin alike must not be split.
+                before, after = calling.around_arguments(function.name, self._earlier_calls + place)
+                options[rule].append(f"{text(lead + before)} arguments{number} {text(after)}")
+            with blaming("tools"):
+                rules.append(f"arguments{number}: {json_rule(_arguments_schema(function), not function.strict)}")
+        later = "" if self._single else f"later{{0,{MOST_FORCED_CALLS - 1}}}"
+        start = f"start: {NEWLINES} first {later} {text(calling.closing)}"
+        if self._schema is not None:
+            with blaming("response_format"):
+                start += f" | answer\nanswer: {json_rule(self._schema)}"
+        return "\n".join([start, *(f"{rule}: {' | '.join(each)}" for rule, each in options.items()), *rules])
+
+
+def _arguments_schema(function: Function) -> dict[str, Any]:
+    takes_none = function.parameters.keys() <= {"type", "title", "description", "properties", "required"}
+    takes_none &= not (function.parameters.get("properties") or function.parameters.get("required"))
+    return {"type": "object"} | function.parameters | ({"additionalProperties": False} if takes_none else {})
+
+
+def _with_plain_types(function: Function) -> dict[str, Any]:
+    """transformers' parser reads the types of arguments, but follows no `$ref`."""
+    definitions = function.parameters.get("$defs")
+
+    def resolved(schema: Any) -> Any:
+        if isinstance(schema, dict) and isinstance(definitions, dict) and "$ref" in schema:
+            target = definitions.get(str(schema["$ref"]).removeprefix("#/$defs/"))
+            return {"type": target.get("type", ["object", "array"])} if isinstance(target, dict) else {}
+        if isinstance(schema, dict) and isinstance(options := schema.get("anyOf", schema.get("oneOf")), list):
+            return {"anyOf": list(map(resolved, options))}
+        return schema
+
+    listed = function.parameters.get("properties")
+    properties = {key: resolved(each) for key, each in listed.items()} if isinstance(listed, dict) else {}
+    return {"name": function.name, "parameters": {"properties": properties}}
