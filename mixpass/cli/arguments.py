@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import json
 import math
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -10,8 +11,9 @@ from typing import Any
 
 from mixpass.cli import bench_flags, serve_flags
 from mixpass.cli.flags import add_answer, add_model, add_options, add_serving, count, keep_abbreviations
+from mixpass.cli.prompts import read_text
 from mixpass.config import Options
-from mixpass.errors import RequestError
+from mixpass.errors import ConfigError, RequestError
 
 MAX_KL = {None: 0.02, "int8": 0.02, "int4": 0.25}  # of `check`, by --weights
 
@@ -24,6 +26,19 @@ def compile_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return given
 
 
+def _response_format(given: str | None) -> dict[str, Any] | None:
+    if given is None:
+        return None
+    text = given if given.lstrip().startswith("{") else read_text(Path(given))
+    try:
+        schema = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"--json-schema is not JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise RequestError("--json-schema must be a JSON object")
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
 def answer_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """The flags of `add_answer` that were given, by the server's names."""
     named = {name: getattr(arguments, name) for name in ("temperature", "top_p", "top_k")}
@@ -34,7 +49,20 @@ def answer_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.temperature == 0 and len(sampling) > 1:
         raise RequestError("--top-p and --top-k are for sampling, which --temperature 0 turns off")
     others = {"max_tokens": arguments.max_new_tokens, "seed": arguments.seed}
+    others["response_format"] = _response_format(arguments.json_schema)
     return sampling | {name: setting for name, setting in others.items() if setting is not None}
+
+
+def draft_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The engine's, but for the assistant itself."""
+    width = arguments.num_draft_tokens
+    if arguments.use_mtp:
+        return {"use_mtp": width or True}
+    if width and not arguments.assistant_model:
+        raise ConfigError("--num-draft-tokens needs --use-mtp or --assistant-model")
+    if width:
+        return {"num_assistant_tokens": width, "num_assistant_tokens_schedule": "constant"}
+    return {"prompt_lookup_num_tokens": width} if (width := arguments.prompt_lookup_num_tokens) else {}
 
 
 def _make_parser() -> argparse.ArgumentParser:
@@ -60,6 +88,7 @@ def _make_parser() -> argparse.ArgumentParser:
     add_options(generate)
     keep_abbreviations(generate, "assume_frozen_weights", "--a", "--as", "--ass", action="store_true")
     keep_abbreviations(generate, "raw", "--r", action="store_true")
+    keep_abbreviations(generate, "json", "--j", "--js", "--jso", action="store_true")
     keep_abbreviations(generate, "offload_folder", "--o")
 
     chat = commands.add_parser("chat", help="talk with a model in the terminal")
@@ -90,6 +119,7 @@ def _make_parser() -> argparse.ArgumentParser:
     serve_flags.add(serve := commands.add_parser("serve", help="serve OpenAI's completion and chat API"))
     add_serving(serve)
     keep_abbreviations(serve, "assume_frozen_weights", "--as", "--ass", action="store_true")
+    keep_abbreviations(serve, "tokenizer", "--to")
     return parser
 
 

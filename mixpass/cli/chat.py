@@ -74,9 +74,10 @@ def run(arguments: argparse.Namespace) -> int:
     if not tokenizer.chat_template:
         raise ConfigError("chat needs a chat template, and the tokenizer has none: give one with --chat-template FILE")
     from mixpass.cli.loading import start_engine  # slow, so after the checks above
-    from mixpass.cli.rows import Rows
+    from mixpass.cli.rows import Rows, check_schema
     from mixpass.serving.prompts import Prompts
 
+    check_schema(flags, tokenizer)
     engine, settings = start_engine(arguments, options, tokenizer)
     reader = Rows(Prompts(engine, tokenizer, settings), flags)
     opening = [{"role": "system", "content": arguments.system}] if arguments.system else []

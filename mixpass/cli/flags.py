@@ -49,11 +49,13 @@ def add_answer(parser: argparse.ArgumentParser, max_new_tokens: int | None) -> N
     parser.add_argument("--top-p", type=float)
     parser.add_argument("--top-k", type=int)
     parser.add_argument("--seed", type=int, help="prompt number i, from 0, is sampled with this seed plus i")
+    parser.add_argument("--json-schema", metavar="FILE|JSON", help="every answer is JSON that fits this schema")
 
 
 def add_serving(parser: argparse.ArgumentParser) -> None:
     """For the commands that answer prompts."""
-    drafts = parser.add_argument_group("speculative decoding (see docs/engine.md)").add_mutually_exclusive_group()
+    speculation = parser.add_argument_group("speculative decoding (see docs/engine.md)")
+    drafts = speculation.add_mutually_exclusive_group()
     drafts.add_argument(
         "--prompt-lookup-num-tokens", type=count, metavar="N", help="guess N tokens that followed the same words before"
     )
@@ -61,6 +63,7 @@ def add_serving(parser: argparse.ArgumentParser) -> None:
         "--use-mtp", action="store_true", help="guess with the checkpoint's multi-token prediction layer"
     )
     drafts.add_argument("--assistant-model", metavar="NAME_OR_FOLDER", help="guess with this smaller model")
+    speculation.add_argument("--num-draft-tokens", type=count, metavar="N", help="the most that those two guess a step")
     parser.add_argument_group("under torchrun (see docs/devices.md)").add_argument(
         "--replicate-experts", action="store_true", help="every rank holds all experts, and only the rest is sharded"
     )

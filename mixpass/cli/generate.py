@@ -19,6 +19,7 @@ from mixpass.cli.results import Results, open_results, result_line
 from mixpass.cli.tokenizer import load_tokenizer
 from mixpass.errors import RequestError
 
+CUT_SHORT = "the answer reached its limit, so its JSON may be cut short: raise --max-new-tokens"
 NO_TEMPLATE = (
     "mixpass: there is no chat template, so prompts are continued as raw text. "
     "Give one with --chat-template FILE, or pass --raw if that is what you want."
@@ -80,9 +81,12 @@ def _run_rows(arguments: argparse.Namespace, rows: list[Row], results: Results |
     if not (arguments.raw or tokenizer.chat_template):
         print(NO_TEMPLATE, file=sys.stderr)
     from mixpass.cli.loading import start_engine  # slow, so after the checks above
-    from mixpass.cli.rows import Rows
+    from mixpass.cli.rows import Rows, check_schema, misspelled_settings
     from mixpass.serving.prompts import Prompts
 
+    for key, name in misspelled_settings(row.record for row in rows if not row.fault).items():
+        print(f'mixpass: "{key}" is only copied to the results. The setting is named "{name}"', file=sys.stderr)
+    check_schema(flags, tokenizer)
     engine, settings = start_engine(arguments, options, tokenizer)
     reader = Rows(Prompts(engine, tokenizer, settings, past_context=True), flags, arguments.raw)
     todo = deque(index for index in range(len(rows)) if index not in failed)
@@ -95,6 +99,8 @@ def _run_rows(arguments: argparse.Namespace, rows: list[Row], results: Results |
                 _write(arguments, rows, index, result)
             if failed[index]:
                 tqdm.write(f"mixpass: {rows[index].place}: {result['error']}", file=sys.stderr)
+            elif arguments.json_schema and result["finish_reason"] == "length":
+                tqdm.write(f"mixpass: {rows[index].place}: {CUT_SHORT}", file=sys.stderr)
             bar.update()
 
 

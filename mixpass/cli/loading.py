@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import mixpass
+from mixpass.cli.arguments import draft_settings
 from mixpass.cli.progress import shows_bars, waiting
 from mixpass.cli.tokenizer import load_tokenizer as load_tokenizer
 from mixpass.hf.loading import pretrained
@@ -39,6 +40,9 @@ def _sharding(arguments: argparse.Namespace) -> dict[str, Any]:
         raise mixpass.ConfigError(f"under torchrun each rank takes its own {own} device: drop --device or --device-map")
     config = pretrained.load_config(arguments.model, arguments.trust_remote_code).get_text_config()
     ranks = torch.distributed.get_world_size()
+    heads, splits_heads = config.num_attention_heads, "attn" in str(getattr(config, "base_model_tp_plan", None))
+    if splits_heads and heads % ranks:
+        raise mixpass.ConfigError(f"{ranks} ranks cannot share {heads} attention heads: use a number that divides them")
     if arguments.replicate_experts or not getattr(config, "base_model_ep_plan", None):
         return {"distributed_config": DistributedConfig(tp_plan="auto")}
     if not hasattr(DistributedConfig, "ep_size"):
@@ -81,8 +85,7 @@ def start_engine(arguments: argparse.Namespace, options: dict[str, Any], tokeniz
     """The engine of a command that answers prompts, and the settings that each of its requests gets."""
     if arguments.replicate_experts and "watchdog" not in arguments:
         raise mixpass.ConfigError("--replicate-experts is for several ranks: start this with torchrun")
-    settings = {name: given for name in ("prompt_lookup_num_tokens", "use_mtp") if (given := getattr(arguments, name))}
-    resident = {"tokenizer": tokenizer}
+    settings, resident = draft_settings(arguments), {"tokenizer": tokenizer}
     if arguments.assistant_model:  # Each rank has all of it.
         assistant = _load(arguments.assistant_model, arguments, None, {"device_map": _device(arguments)})
         settings["assistant_model"] = resident["assistant_model"] = assistant

@@ -100,7 +100,8 @@ def _delimiter(header: str) -> str | None:
 
 def _table_rows(text: str, name: str, delimiter: str) -> Iterator[Row]:
     csv.field_size_limit(sys.maxsize)
-    reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True), 1
+    spaced = f"{delimiter} " in text.lstrip().partition("\n")[0]  # Otherwise a leading space is part of its cell.
+    reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=spaced, strict=True), 1
     columns: list[str] = []
     try:
         for cells in reader:
@@ -128,8 +129,9 @@ def read_rows(path: Path) -> list[Row]:
     if (suffix in TABLES or nameless) and (delimiter := _delimiter(first)):
         return list(_table_rows(text, name, delimiter))
     if suffix in TABLES and first:
-        if any(all(each in line for line, _ in _lines(text, name)[:2]) for each in DELIMITERS):
-            raise RequestError(f'{name} needs a column named "prompt", and its first line is {first[:200]!r}')
+        lines = [line for line, _ in _lines(text, name)]
+        if any(map(_delimiter, lines)) or any(all(each in line for line in lines[:2]) for each in DELIMITERS):
+            raise RequestError(f'{name} needs a column named "prompt" in its first line, which is {first[:200]!r}')
         print(f'mixpass: {name} has no column named "prompt", so each line is taken as a prompt', file=sys.stderr)
     return [Row(place, {"prompt": line}) for line, place in _lines(text, name)]
 
@@ -146,15 +148,14 @@ def read_prompts(path: Path) -> list[Prompt]:
 def token_ids(tokenizer: Any, record: dict[str, Any], raw: bool = False) -> list[int]:
     """For a program that submits the records itself. A row's own settings are not read."""
     from mixpass.cli.rows import RowChat, read_body  # slow
+    from mixpass.serving.chats import template_arguments
 
     body = read_body({key: record.get(key) for key in ("prompt", "messages")}, tokenizer, raw)
     try:
         if not isinstance(body, RowChat):
             return list(tokenizer(record["prompt"]).input_ids)
-        messages = [message.model_dump(exclude_none=True) for message in body.messages]
         # Kimi's tokenizer gives text unless it is asked for ids.
-        return list(
-            tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=True, return_dict=False)
-        )
+        chat = template_arguments(body, tokenizer)
+        return list(tokenizer.apply_chat_template(**chat, tokenize=True, return_dict=False))
     except Exception as error:
         raise RequestError(f"the tokenizer rejects it: {error}") from error

@@ -1,20 +1,23 @@
 """A row of a batch, or a turn of a chat, read and answered by the server's code."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, ConfigDict, Field
+from transformers import GenerationConfig
 
 from mixpass.errors import RequestError
+from mixpass.runtime.grammar import make_matcher
 from mixpass.serving.choice import Choice
 from mixpass.serving.prompts import Prompts
 from mixpass.serving.protocol import ApiError, ChatBody, CompletionBody, Message
 from mixpass.serving.replies import ChatReply, CompletionReply
 
 # The server's fields that say nothing of an answer. In a row they are the user's own keys, and may hold anything.
-LABELS = {"model", "user", "metadata", "safety_identifier", "prompt_cache_key", "store", "stream", "stream_options"}
+LABELS = {"model", "user", "metadata", "safety_identifier", "prompt_cache_key", "stream", "stream_options"}
 SETTINGS = {*ChatBody.model_fields, *CompletionBody.model_fields} - LABELS
 ROLES = ("system", "developer", "user", "assistant", "tool")
 TOP_K = 50  # transformers' own, for a generation config that has none
@@ -53,15 +56,34 @@ def read_body(record: dict[str, Any], tokenizer: Any, raw: bool) -> RowChat | Co
         return (RowChat if chat else CompletionBody).parse(json.dumps(fields).encode())
 
 
+def misspelled_settings(records: Iterable[dict[str, Any]]) -> dict[str, str]:
+    """Keys that set nothing, each with the setting that it looks like."""
+    keys = sorted({key for record in records for key in record} - SETTINGS)
+    meant = {key: re.sub("[ -]", "_", key.lower()).replace("max_new_", "max_") for key in keys}
+    return {key: name for key, name in meant.items() if name in SETTINGS}
+
+
+def check_schema(flags: dict[str, Any], tokenizer: Any) -> None:
+    """Before the model loads, so that a broken one is reported at once, and not by every row."""
+    if "response_format" in flags:
+        constraints = {"json_schema": flags["response_format"]["json_schema"]["schema"]}
+        try:
+            make_matcher(constraints, tokenizer, len(tokenizer), GenerationConfig(eos_token_id=0), [])
+        except RequestError as error:
+            raise RequestError(f"--json-schema: {error}") from error
+
+
 class Rows:
     """A setting is the row's own, or else one of `flags`, or else that of the model's generation config."""
 
     def __init__(self, prompts: Prompts, flags: dict[str, Any], raw: bool = False) -> None:
-        self._prompts, self._flags, self._raw = prompts, flags, raw
+        self._prompts, self._flags, self._raw = prompts, dict(flags), raw
+        self._response_format = self._flags.pop("response_format", None)
 
     def start(self, record: dict[str, Any], index: int = 0) -> list[Choice]:
         """Queues the row's sequences, or raises RequestError."""
         prompts = self._prompts
+        record = record | {"response_format": record.get("response_format") or self._response_format}
         body = read_body(record, prompts.tokenizer, self._raw)
         body = body.model_copy(update=self._defaults(body.model_fields_set, index))
         with _as_request_error():

@@ -42,7 +42,7 @@ def test_a_row_has_its_own_settings_and_fails_alone(command, capsys):
     write(
         rows := [
             {"prompt": "one", "max_tokens": 2, "id": 7, "metadata": "mine", "user": 3},
-            {"messages": parts, "prompt": None},
+            {"messages": parts, "prompt": None, "max_new_tokens": 1},
             {"prompt": "one", "logit_bias": letters, "min_tokens": 2, "stop": "x"},
             {"prompt": "one", "n": 2, "temperature": 2, "seed": 1, "max_completion_tokens": 9},
             {"prompt": "one", "max_tokens": "many"},
@@ -63,6 +63,7 @@ def test_a_row_has_its_own_settings_and_fails_alone(command, capsys):
         assert cause in result["error"] and "text" not in result
     out, err = capsys.readouterr()
     assert not out and "in.jsonl, line 6: the row is not JSON" in err and "4 of 8 rows failed" in err
+    assert err.count("only copied") == err.count('The setting is named "max_tokens"') == 1
 
 
 def test_no_end_token_or_stop_string_is_lost(command, shared_engine, monkeypatch):
@@ -134,6 +135,7 @@ TWO = [{"prompt": 'a, "b"\nc', "id": "1"}, {"prompt": "é", "id": "2"}]
         ("a.jsonl", "\r\n\r\n".join(map(json.dumps, TWO))),
         ("a.csv", '\ufeffid,prompt\r\n1,"a, ""b""\r\nc"\r\n,\r\n2,é\r\n'),
         ("a.CSV", '"Prompt";id\n"a, ""b""\nc";1\né;2;\n'),
+        ("a.csv", 'id, prompt\n1, "a, ""b""\nc"\n2, é'),
         ("a.tsv", 'prompt\tid\n"a, ""b""\nc"\t1\né\t2'),
     ],
 )
@@ -156,6 +158,7 @@ def test_tables_of_one_column_and_rows_that_spill(tmp_path, monkeypatch, capsys)
     assert [row.record["prompt"] for row in read_rows(Path("-"))] == ["[INST] a", "{b}"]
     for text, cause in (
         ("question,id\na,1", 'a column named "prompt"'),
+        ("# exported\nprompt,id\na,1", "in its first line"),
         ('prompt,id\na,1\n"b,2\nc,3', "line 3 is not CSV"),
     ):
         with pytest.raises(RequestError, match=cause):
@@ -184,7 +187,9 @@ def test_a_log_gets_lines_at_growing_gaps(monkeypatch, capsys):
     assert len(lines) < 10 and last.startswith("Generating: 3/4 (75%)")
 
 
-@pytest.mark.parametrize("flags", [["--prompt-lookup-num-tokens", "2"], ["--assistant-model", "small"]])
+@pytest.mark.parametrize(
+    "flags", [["--prompt-lookup-num-tokens", "2"], ["--assistant-model", "small", "--num-draft-tokens", "2"]]
+)
 def test_drafts_change_no_answer(command, shared_engine, capsys, flags):
     oracle.one_layer().save_pretrained("small")
     drafts, prompt = shared_engine.stats.draft_tokens, "".join(map(chr, range(32, 256)))
@@ -194,3 +199,22 @@ def test_drafts_change_no_answer(command, shared_engine, capsys, flags):
 
 def test_a_drafter_that_cannot_work_is_refused_at_the_start(command, capsys):
     assert command("generate", "one", "--use-mtp") == 2 and "use_mtp" in capsys.readouterr().err
+    assert command("generate", "one", "--num-draft-tokens", "2") == 2 and "needs --use-mtp" in capsys.readouterr().err
+
+
+def test_a_schema_comes_from_the_flag_unless_the_row_has_its_own(command, capsys):
+    pytest.importorskip("llguidance")
+    tokenizer = byte_tokenizer()
+    tokenizer.eos_token = "~"
+    tokenizer.save_pretrained(".")
+    Path("schema.json").write_text('{"enum": [true, false]}', encoding="utf-8-sig")
+    own = {"type": "json_schema", "json_schema": {"name": "own", "schema": {"const": 7}}}
+    write([{"prompt": "one", "response_format": each} for each in (None, own, {"type": "text"})])
+    assert command(*JOB, "--json-schema", "schema.json") == 0
+    flagged, seven, free = (each["text"] for each in stored())
+    assert isinstance(json.loads(flagged), bool) and (json.loads(seven), free) == (7, answer("one"))
+    assert command("generate", "one", "--raw", "--json-schema", '{"const": "too long"}') == 0
+    assert capsys.readouterr().err.count("prompt 1: the answer reached its limit") == 1
+    for schema, cause in ("{", "is not JSON"), ('{"type": "objet"}', "objet"), ("absent.json", "absent.json"):
+        assert command("generate", "one", "--json-schema", schema) == 2
+        assert cause in (err := capsys.readouterr().err) and "Generating" not in err

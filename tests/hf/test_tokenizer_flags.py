@@ -48,6 +48,7 @@ def test_abbreviations_keep_their_meaning():
     assert {parse(["bench", "M", "--trace"[:end], "f"]).trace for end in range(3, 8)} == {Path("f")}
     given = parse(["generate", "M", "--r", "--ass", "--o", "f"])
     assert (given.raw, given.assume_frozen_weights, given.offload_folder) == (True, True, "f")
+    assert parse(["generate", "M", "--js"]).json and parse(["serve", "M", "--to", "t"]).tokenizer == "t"
     assert parse(["bench", "M", "--w=2"]).warm_ups == 2
     assert (parse(["check", "M"]).tokens, parse(["bench", "M"]).warm_ups) == (768, 0)
 
