@@ -122,7 +122,10 @@ def _candidates(card: Card, shape: AttentionShape) -> Iterator[tuple[int, int, i
                 yield 64, 16, 2
         elif many_rows and shape.narrow:
             yield 32, 64, 2
-        yield from [(16, 64, 2), (16, 32, 2), (16, 32, 1)]
+        if shape.value_width > 512 and shape.stored == FP8:  # Beside loads in flight, such a tile's widening spills.
+            yield from [(16, 64, 0), (16, 32, 0)] if shape.dtype == torch.bfloat16 else [(16, 32, 0)]
+        else:
+            yield from [(16, 64, 2), (16, 32, 2), (16, 32, 1)]
     yield 16, 16, 0
 
 

@@ -42,6 +42,7 @@ KERNELS = {
             "wgmma",
         ),
         (settings.H100, "v2-lite", "bf16/fp8", ["decode", "dequantize-fp4", "checksum"], "mma.sync"),
+        (settings.H100, "dots3-window", "bf16/fp8", ["decode"], "mma.sync"),
         (settings.H100, "indexer", "fp32/fp8", ["index"], "wgmma"),
         (settings.B200, "minicpm", "bf16/fp8", ["decode", "prefill-expanded"], "tcgen05.mma"),
         (settings.B200, "v3", "bf16", ["experts-fp4"], "tcgen05.mma"),
@@ -50,7 +51,7 @@ KERNELS = {
         (settings.RTX_4090, "glm-lite", "fp16/fp8", ["decode", "prefill-expanded"], "mma.sync"),
         (settings.H100, "no-rope", "fp32", ["decode", "prefill"], "none"),  # so no tf32
     ],
-    ids=["sm_90", "few-heads", "indexer", "sm_100", "sm_100-fp4", "sm_80", "sm_80-int4", "sm_89", "fp32"],
+    ids=["sm_90", "few-heads", "rank-1024", "indexer", "sm_100", "sm_100-fp4", "sm_80", "sm_80-int4", "sm_89", "fp32"],
 )
 def test_kernels_compile_once_and_fit_the_card(card, size, types, operations, dots):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
@@ -63,6 +64,7 @@ def test_kernels_compile_once_and_fit_the_card(card, size, types, operations, do
         assert kernel["spilled"] == 0, kernel
         assert kernel["shared"] <= card.shared_bytes, kernel
         if kernel["kernel"] in ("decode", "prefill", "index_scores"):
-            assert (kernel["tensor_core"], kernel["async_loads"]) == (dots, types != "fp32"), kernel
+            pipelined = types != "fp32" and size != "dots3-window"
+            assert (kernel["tensor_core"], kernel["async_loads"]) == (dots, pipelined), kernel
     linears = [(kernel["tensor_core"], kernel["async_loads"]) for kernel in kernels if kernel["kernel"] == "linear"]
     assert linears == [("mma.sync", True), (dots, True)] * (len(linears) // 2)  # the tiles for few rows and for many
