@@ -20,15 +20,23 @@ def _aligned(size: int) -> int:
     return -(-size // 16) * 16
 
 
+def _untouched(rows: int, width: int, dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    """A CPU commits memory only for the pages in use. `torch.empty` would fill them all in deterministic mode."""
+    if torch.device(device).type != "cpu":
+        return torch.empty(rows, width, dtype=dtype, device=device)
+    storage = torch.UntypedStorage(rows * width * dtype.itemsize, device="cpu")
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, (rows, width))
+
+
 @dataclass(frozen=True)
 class CacheLayout:
     """A cache is one 2-D tensor with a row for each slot; slot `page * page_size + i` is token `i` of that page.
 
     With `dtype` FP8 a row is bytes: `rank` e4m3 values, an fp32 scale for each 128 of them, and `rope` bf16 values.
-    Each part starts on a 16-byte boundary, so rank 512 with rope 64 is FlashMLA's 656-byte format. A scale has
-    four significant bits, as e4m3 has, so dequantising to bf16 is exact and the decode and prefill paths see the very
-    same keys. Of the eight such scales that just bring a group within +-448, the one with the least squared error is
-    taken. That is as accurate as the inexact `peak / 448`; a power of two alone costs 15 to 40% more KL.
+    Each part starts on a 16-byte boundary, so rank 512 with rope 64 takes 656 bytes, as in FlashMLA on Hopper. A scale
+    has four significant bits, as e4m3 has, so dequantising to bf16 is exact and the decode and prefill paths see the
+    very same keys. Of the eight such scales that just bring a group within +-448, the one with the least squared error
+    is taken. That is as accurate as the inexact `peak / 448`; a power of two alone costs 15 to 40% more KL.
 
     With any other `dtype` a row is the latent, then the rope key, in that type.
     """
@@ -64,9 +72,8 @@ class CacheLayout:
         return torch.bfloat16 if self.quantized else self.dtype
 
     def allocate(self, slots: int, device: torch.device | str) -> Tensor:
-        """Uninitialised, so that a CPU commits memory only for the pages in use."""
         dtype = torch.uint8 if self.quantized else self.dtype
-        return torch.empty(slots, self.bytes_per_token // dtype.itemsize, dtype=dtype, device=device)
+        return _untouched(slots, self.bytes_per_token // dtype.itemsize, dtype, device)
 
 
 @dataclass(frozen=True)
@@ -77,7 +84,7 @@ class CompactLayout:
     The data are `rank - tail` e4m3 values and then `tail` bf16 values, each part from a 16-byte boundary. The scales
     are a ue8m0 byte for each 64 of the e4m3 values, padded to 8 bytes: 127 plus the exponent of the least power of two
     that brings the group within +-448, or 255, which reads as NaN, if the group is not finite. Rank 512 with a tail of
-    64 is FlashMLA's 584-byte format.
+    64 takes 584 bytes, as in FlashMLA on Hopper.
 
     `page_size` is how slots are stored; it need not be the page size by which a page table addresses them.
     """
@@ -113,7 +120,7 @@ class CompactLayout:
 
     def allocate(self, slots: int, device: torch.device | str) -> Tensor:
         row = _aligned(self.page_size * self.bytes_per_token)
-        return torch.empty(-(-slots // self.page_size), row, dtype=torch.uint8, device=device)
+        return _untouched(-(-slots // self.page_size), row, torch.uint8, device)
 
 
 Layout = CacheLayout | CompactLayout

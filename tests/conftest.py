@@ -1,3 +1,4 @@
+import gc
 import os
 import weakref
 from importlib.metadata import version
@@ -37,6 +38,10 @@ def one_trace_for_each_model():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runner, "program_for", lambda model, *key: real(model, *key[:3], kept.setdefault(model, {})))
         yield real
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each trace ends with a collection, which need not walk what the libraries have imported.
 
 
 def pytest_report_header():

@@ -1,9 +1,11 @@
 """A compiled model follows every change to the model, and nothing that mixpass sets is seen by anyone else."""
 
 import functools
+import gc
 import sys
 import threading
 import warnings
+import weakref
 from types import MethodType, SimpleNamespace
 
 import numpy as np
@@ -256,3 +258,23 @@ def test_no_other_thread_sees_what_is_set_for_a_while():
     with pytest.warns(UserWarning, match="transformers' own loop"):
         fast.generate(IDS, max_new_tokens=2, num_beams=2)
     assert len(seen) > 10 and all(seen)
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "kimi_linear"])
+def test_deleting_the_models_frees_the_weights_and_the_cache(name, monkeypatch, one_trace_for_each_model):
+    monkeypatch.setattr(runner, "program_for", one_trace_for_each_model)
+    model = oracle.one_layer(name, num_hidden_layers=2)
+    gc.disable()
+    try:
+        fast = oracle.exact(model, backend="cpu", enable_prefix_caching=True, page_size=4)
+        fast.generate(IDS, max_new_tokens=12, return_dict_in_generate=True)
+        fast.train().generate(IDS, max_new_tokens=2, do_sample=True)
+        fast.generate_batch([PROMPT], max_new_tokens=2)
+        with torch.no_grad():
+            fast.eval()(IDS)
+        tensors = [*model.parameters(), *fast.engine.runner.memory.caches]
+        storages = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
+        del model, fast, tensors
+        assert [storage() is None for storage in storages] == [True] * len(storages)
+    finally:
+        gc.enable()

@@ -1,5 +1,6 @@
 """Traces one model at a time, and keeps a runner's recent programs: switching an adapter back needs no new trace."""
 
+import gc
 import threading
 import warnings
 from collections.abc import Hashable
@@ -40,6 +41,7 @@ def program_for(
         program = kept.pop(key, None)
         if program is None:
             report, program = rewrite(model, backend, custom_passes)
+            gc.collect()  # The tracer leaves cycles that hold the weights, which `del model` would then not free.
             report.raise_if_refused()
             assert program is not None
             _warn_of_hooks(model)

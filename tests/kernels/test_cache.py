@@ -1,3 +1,4 @@
+import psutil
 import pytest
 import torch
 
@@ -126,3 +127,14 @@ def test_no_tokens(backend, device, layout):
     cache = written(backend, device, layout, torch.empty(0, layout.rank), torch.empty(0, layout.rope), ints([]))
     assert (cache.view(torch.uint8) == 0xFF).all()
     assert backend.read_cache(cache, layout, ints([]).to(device)).shape == (0, 40)
+
+
+@pytest.mark.parametrize("layout", [CacheLayout(512, 64, FP8), CompactLayout(512, 64, 64)])
+def test_deterministic_mode_commits_no_cache(layout):
+    process = psutil.Process()
+    torch.use_deterministic_algorithms(True)
+    try:
+        before, cache, after = process.memory_info().rss, layout.allocate(1 << 20, "cpu"), process.memory_info().rss
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert after - before < cache.nbytes / 10
