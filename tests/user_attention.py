@@ -158,6 +158,11 @@ def heads_folded_into_the_batch(m, nope, rope, latent, place, mask):
     return torch.bmm(weights, v).unflatten(0, (-1, HEADS)).transpose(1, 2)
 
 
+def no_mask_for_one_token(m, nope, rope, latent, place, mask):
+    q, k, v = expanded(m, nope, rope, latent, place)
+    return F.scaled_dot_product_attention(q, k, v, is_causal=bool(q.shape[2] > 1)).transpose(1, 2)
+
+
 def soft_capped(m, *parts):
     return attend(*expanded(m, *parts[:-1]), lambda s: 5 * torch.tanh(s / 5))
 
@@ -192,5 +197,5 @@ def multi_query(m, nope, rope, latent, place, mask):
 SPELLINGS = [
     *(rope_first_is_causal, einsum_tokens_first, absorbed_two_terms, expanded_two_terms, rope_after_broadcast),
     *(rope_on_the_joined_key, weights_for_each_head, softmax_by_hand, learned_temperature, keys_before_queries),
-    heads_folded_into_the_batch,
+    *(heads_folded_into_the_batch, no_mask_for_one_token),
 ]

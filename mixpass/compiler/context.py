@@ -24,6 +24,8 @@ class Context:
     placement: Placement
     ranks: Ranks
     report: Report
+    # The model's branches for a single token, after the passes so far. None if those refuse it.
+    fused_for_one_token: Callable[[], Capture | None] = field(default=lambda: None, kw_only=True)
     # The passes fill these in for the program.
     collectives: tuple[str, ...] = ()
     takes_embeddings: bool = False

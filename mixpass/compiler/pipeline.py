@@ -17,6 +17,7 @@ from mixpass.compiler.lowering.place import place
 from mixpass.compiler.passes.bind_host_calls import bind_host_calls
 from mixpass.compiler.passes.fuse_attention import fuse_latent_attention
 from mixpass.compiler.passes.fuse_linears import fuse_linears
+from mixpass.compiler.passes.one_token import check_one_token
 from mixpass.compiler.passes.page_attention import page_attention
 from mixpass.compiler.passes.page_groups import page_groups
 from mixpass.compiler.passes.positions import feed_positions
@@ -25,7 +26,7 @@ from mixpass.compiler.passes.route_linears import route_linears
 from mixpass.compiler.passes.skip_idle_rows import skip_idle_rows
 from mixpass.compiler.passes.trim_logits import admit_embeddings, trim_logits
 from mixpass.compiler.report import PassRecord, Report, graph_text
-from mixpass.compiler.trace.capture import CaptureError, capture
+from mixpass.compiler.trace.capture import Capture, CaptureError, capture
 from mixpass.compiler.trace.host_calls import HostCall
 from mixpass.errors import ConfigError
 from mixpass.hf.placement import placement_of
@@ -39,6 +40,7 @@ from mixpass.patterns.graph import Refusal, operand, value
 REWRITES: tuple[Pass, ...] = (
     page_groups,
     fuse_latent_attention,
+    check_one_token,
     page_attention,
     feed_positions,
     bind_host_calls,
@@ -114,17 +116,31 @@ def rewrite(
             report.passes.append(PassRecord(name, matches, seconds, nodes, "\n\n".join(map(graph_text, graphs))))
             start = time.perf_counter()
 
+    passes = (*CANONICALIZE, *custom_passes, *REWRITES)
+
+    def fused_for_one_token() -> Capture | None:
+        try:
+            single = Context(capture(model, placement, as_one_token=True), backend, placement, ranks, Report())
+        except CaptureError:
+            return None
+        for each in passes[: passes.index(check_one_token)]:
+            _run(each, single.captured.graph, single)
+            if not single.report.supported:
+                return None
+        return single.captured
+
     try:
         captured = capture(model, placement)
     except CaptureError as refused:
         report.refuse(*refused.args)
         return report, None
-    graph, context = captured.graph, Context(captured, backend, placement, ranks, report)
+    graph = captured.graph
+    context = Context(captured, backend, placement, ranks, report, fused_for_one_token=fused_for_one_token)
     record("trace", captured.copied_layers, graph)
-    for each in (*CANONICALIZE, *custom_passes, *REWRITES):
+    for each in passes:
         record(_name(each), _run(each, graph, context), graph)
         # The attention that was fused is paged in any case, so that the report has a verdict for every layer.
-        if not report.supported and each is not fuse_latent_attention:
+        if not report.supported and each not in (fuse_latent_attention, check_one_token):
             return report, None
     parts, logits = partition(graph, context.positions), value(operand(graph.output_node())[0])
     record("partition", len(parts.subgraphs), parts.main.graph, *(each.module.graph for each in parts.subgraphs))

@@ -68,8 +68,23 @@ def test_state_that_no_trace_shows_fails_the_probe():
     assert "on a probe" in refusal(after_mlp(lambda x: x * next(calls)))
 
 
-def test_a_branch_for_single_tokens_fails_the_probe():
-    assert "on a probe" in refusal(after_mlp(lambda x: x * 2 if x.shape[1] == 1 else x))
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x * 1.3 if x.shape[1] == 1 else x,
+        lambda x: x if x.numel() > x.shape[-1] else x * 1.0001,
+        lambda x: x * min(2, x.shape[1]),
+        lambda x: x if x.shape[1] - 1 else x.view(1, 1, 64),  # which cannot be traced at another length
+    ],
+)
+def test_a_branch_for_single_tokens(change):
+    assert "model.layers.0.mlp: it computes something else for one token" in refusal(after_mlp(change).bfloat16())
+
+
+def test_a_branch_for_single_tokens_in_an_indexer():
+    model = oracle.one_layer("deepseek_v32", mlp_layer_types=["dense"])
+    model.model.layers[0].self_attn.indexer.wk.register_forward_hook(lambda _, __, k: -k if k.shape[1] == 1 else k)
+    assert "indexer.wk: it computes something else for one token" in refusal(model)
 
 
 class DoubledUpTo(torch.nn.Module):
@@ -88,6 +103,25 @@ def test_a_branch_on_the_length_that_only_one_of_two_like_layers_takes():
     for layer, longest in zip(model.model.layers, [0, 300], strict=True):
         layer.mlp = DoubledUpTo(layer.mlp, longest)
     assert "model.layers.1.mlp: it takes another branch" in refusal(model)
+
+
+class DoubledIfListed(DoubledUpTo):
+    def forward(self, x):
+        return self.inner(x) * 2 if x.shape[1] in self.longest else self.inner(x)
+
+
+class DoubledByNumber(DoubledUpTo):
+    def forward(self, x):
+        return self.inner(x) * 2 if self.layer_idx == 1 and x.shape[1] == 64 else self.inner(x)
+
+
+@pytest.mark.parametrize(("kind", "settings"), [(DoubledIfListed, [(0,), (64,)]), (DoubledByNumber, [0, 0])])
+def test_layers_that_differ_in_a_tuple_or_read_their_number_are_each_traced(kind, settings):
+    model = oracle.one_layer(num_hidden_layers=2, first_k_dense_replace=2)
+    for number, layer in enumerate(model.model.layers):
+        layer.mlp = kind(layer.mlp, settings[number])
+        layer.mlp.layer_idx = number if kind is DoubledByNumber else 0
+    assert "model.layers.1.mlp: it takes another branch at 64 tokens" in refusal(model)
 
 
 def test_a_top_k_excuses_no_branch_in_another_module():

@@ -4,7 +4,7 @@ import functools
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from mixpass import torch_private
 from mixpass.compiler import markers
 from mixpass.compiler.builder import add_input, replace
+from mixpass.compiler.trace.branches import BranchRecorder
 from mixpass.compiler.trace.collectives import FunctionalCollectives, sharding_unguarded
 from mixpass.compiler.trace.copy_layers import TracedLayer, copy_layer
 from mixpass.compiler.trace.host_calls import HostCall, install_host_calls
@@ -51,18 +52,12 @@ class Capture:
     weights: list[str | Tensor]  # a path in the model, or a tensor that has none
     calls: list[HostCall]
     copied_layers: int = 0  # identical to an earlier one, and so not traced
+    one_token_tests: list[tuple[sympy.Basic, str]] = field(default_factory=list)  # which `guards` do not cover
 
 
 def _polar(magnitude: Tensor, angle: Tensor) -> Tensor:
     """torch's own fake implementation fixes the length."""
     return torch.view_as_complex(torch.stack([magnitude * angle.cos(), magnitude * angle.sin()], dim=-1))
-
-
-class _RecordingShapeEnv(ShapeEnv):
-    """ShapeEnv learns from a top-k's guard that the length is large, and then answers later tests without a guard."""
-
-    def _refine_ranges(self, expr: Any) -> None:
-        pass
 
 
 class _NoPeeking(TorchFunctionMode):
@@ -233,18 +228,21 @@ def _show_buffers(graph: Graph, weights: list[str | Tensor], model: nn.Module, p
                 node.meta["tensor"] = placement.offloaded[weight](torch.device("cpu")) if tensor.is_meta else tensor
 
 
-def capture(model: Any, placement: Placement | None = None) -> Capture:
-    """Traces at a length that takes every branch meant for long sequences, or as long as the model's tables reach."""
+def capture(model: Any, placement: Placement | None = None, as_one_token: bool = False) -> Capture:
+    """Traces at a length that takes every branch meant for long sequences, or as long as the model's tables reach.
+
+    With `as_one_token`, it takes the branches that are meant for a single token alone.
+    """
     context, placement = context_length(model), placement or placement_of(model)
     try:
-        return _capture(model, placement, max(context, LONG))
+        return _capture(model, placement, max(context, LONG), as_one_token)
     except CaptureError:
         if context >= LONG:
             raise
-        return _capture(model, placement, context)
+        return _capture(model, placement, context, as_one_token)
 
 
-def _capture(model: Any, placement: Placement, longest: int) -> Capture:
+def _capture(model: Any, placement: Placement, longest: int, as_one_token: bool) -> Capture:
     # A prime is a multiple of no block size.
     example = torch.zeros(1, sympy.prevprime(max(longest, 8)), dtype=torch.long, device=placement.main)
 
@@ -259,8 +257,9 @@ def _capture(model: Any, placement: Placement, longest: int) -> Capture:
         with shape_trace, _NoPeeking():
             logits(fake)
 
-    shape_env, reuse = _RecordingShapeEnv(), _LayerReuse(shape_trace)
+    shape_env, reuse = BranchRecorder(as_one_token), _LayerReuse(shape_trace)
     scopes = _Scopes(shape_env)
+    shape_env.running_module = lambda: scopes.stack[-1][0]
     mode = torch_private.FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True, static_shapes=True)
     dynamic: Any = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.STATIC, DimDynamic.DYNAMIC])
     input_ids = mode.from_tensor(example, static_shapes=False, symbolic_context=dynamic)
@@ -291,4 +290,5 @@ def _capture(model: Any, placement: Placement, longest: int) -> Capture:
     reuse.fill_in(graph, weights)
     _show_buffers(graph, weights.sources, model, placement)
     copied = len(reuse.originals) - len(set(reuse.originals))
-    return Capture(graph, length, scopes.guards, example.shape[1], weights.sources, calls, copied)
+    tests = shape_env.one_token_tests
+    return Capture(graph, length, scopes.guards, example.shape[1], weights.sources, calls, copied, tests)
