@@ -31,7 +31,7 @@ from mixpass.patterns.graph import (
 KEEP_TOKENS = {aten.permute, aten.expand, aten.clone, aten.repeat, aten.view_as_real, aten.view_as_complex}
 ELEMENTWISE = {aten._to_copy, aten.floor_divide, aten.masked_fill, aten.rsub, aten.softplus, aten.log_sigmoid_forward}
 ALONG_A_DIM = {
-    *(aten.slice, aten.select, aten.cat, aten.flip, aten.roll, aten.glu, aten.slice_scatter, aten.select_scatter),
+    *(aten.slice, aten.select, aten.cat, aten.flip, aten.roll, aten.glu, aten.slice_scatter),
     *(aten.gather, aten.scatter, aten.scatter_add, aten.scatter_reduce, aten.topk, aten.sort, aten.cumsum),
     *(aten._softmax, aten._log_softmax, aten.logsumexp, aten.linalg_vector_norm, aten.var, aten.var_mean, aten.std),
     *(aten.sum, aten.mean, aten.prod, aten.max, aten.min, aten.amax, aten.amin, aten.argmax, aten.argmin),
@@ -65,6 +65,8 @@ def _keeps_tokens_apart(node: Node, carriers: list[Node]) -> bool | None:
         dims = [dims] if isinstance(dims, int) else dims or range(rank)
         together = all(token_dim(source) == dim for source in inputs(node))
         return together and dim not in [along % rank for along in dims]
+    if kind is aten.select_scatter:  # What it writes lacks the axis `dim`, and has the others' sizes.
+        return token_dim(node) != named["dim"] % value(node).ndim
     if kind in (aten.mm, aten.bmm, aten.addmm):
         *bias, left, right = map(token_dim, node.args)
         return (left, right) in TOKEN_AXES[value(node).ndim] and bias in ([], [None], [token_dim(node)])

@@ -21,6 +21,17 @@ def one_layer(name="deepseek_v3", **overrides):
     return zoo.build(name, **{"num_hidden_layers": 1, **overrides})
 
 
+@functools.cache
+def smallest(name):
+    """The fewest layers that have all of the family's kinds of state. Do not change it."""
+    layers = {
+        "deepseek_v32": {"mlp_layer_types": ["dense"]},
+        "deepseek_v4": {"layer_types": ["compressed_sparse_attention"], "mlp_layer_types": ["moe"]},
+        "kimi_linear": {"num_hidden_layers": 2, "mlp_layer_types": ["dense"] * 2},
+    }
+    return one_layer(name, **layers[name], **QUICKER.get(name, {}))
+
+
 def exact(model, **options):
     defaults = {"kv_cache_dtype": "auto", "backend": "reference", "compiler": "eager", "enable_prefix_caching": False}
     return mixpass.compile(model, **defaults | options)

@@ -1,18 +1,35 @@
 """Every transformers family with DeepSeek-style attention, against the unmodified model."""
 
-import warnings
+import copy
+import re
+from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
+import mixpass
 from mixpass.runtime.accuracy import agreement, cached_logits
 from tests import oracle, zoo
+from tests.hardware import DEVICE
 
 # Longer than every top-k (12), window (10) and compression ratio (4, 16) in the zoo. 7 and 13 divide none of them.
 LENGTHS, NEW = (35, 28, 3, 41), 18
 # These models are random, with sharpened attention. Where 12 keys are selected, one changed choice moves much of a row.
 FP8_MAX_KL, FP8_MAX_KL_TOP_K = 0.02, 0.12
 COUNT_PLACES = ("deepseek_v4", "dots3_note", "kimi_linear", "bailing_hybrid", "glm5_next")
+
+
+def assert_a_gap_in_the_mask_is_kept(model, on_the_engine):
+    """A batch's second turn has one: the padding after the first turn's shorter answers."""
+    fast, ids = oracle.exact(model), torch.tensor(oracle.prompts(21))
+    settings = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    settings["attention_mask"] = (torch.arange(21) != 17).long()[None]
+    with nullcontext() if on_the_engine else pytest.warns(UserWarning, match="a gap between tokens"):
+        actual = fast.generate(ids, **settings).logits
+    torch.testing.assert_close(actual, model.generate(ids, **settings).logits, atol=1e-4, rtol=0)
+    assert bool(fast.engine.stats.steps) == on_the_engine
 
 
 @pytest.mark.parametrize("name", zoo.NAMES)
@@ -37,16 +54,31 @@ def test_family(name):
     for decode in (False, True):
         logits = torch.cat(list(cached_logits(runner, text, decode)))
         assert logits.isfinite().all() and 0 < agreement(reference, logits, text).kl < limit
+    assert_a_gap_in_the_mask_is_kept(model, on_the_engine=name not in COUNT_PLACES)
 
 
 @pytest.mark.parametrize("name", [name for name in ("deepseek_v32", "deepseek_v4") if name in zoo.NAMES])
 def test_sparse_family_on_triton(name):
-    model = zoo.build(name, **oracle.QUICKER.get(name, {})).to("cuda" if torch.cuda.is_available() else "cpu")
+    """One layer, so that no rounding of an earlier layer's output can flip an fp8 value."""
+    model = oracle.smallest(name) if DEVICE == "cpu" else copy.deepcopy(oracle.smallest(name)).to(DEVICE)
     oracle.assert_generates_alike(model, lengths=(4, 22), new=4, backend="triton", batch_max_tokens=13)
-    prompt = oracle.prompts(22)[0]
-    reference = oracle.greedy(model, prompt, 2)[1]
-    logits = oracle.greedy(oracle.exact(model, backend="triton", kv_cache_dtype="fp8"), prompt, 2)[1]
-    assert logits.isfinite().all() and torch.cosine_similarity(logits[0], reference[0], dim=0) > 0.9
+    on_fp8 = (oracle.exact(model, backend=backend, kv_cache_dtype="fp8") for backend in ("triton", "reference"))
+    oracle.assert_same(*([oracle.greedy(fast, oracle.prompts(22)[0], 3)] for fast in on_fp8))
+
+
+@pytest.mark.parametrize("name", ["deepseek_v32", "deepseek_v4", "kimi_linear"])
+def test_the_default_compiler(name):
+    fast = oracle.assert_generates_alike(oracle.smallest(name), new=12, backend="cpu", compiler="inductor")
+    assert fast.engine.stats.mixed_steps
+
+
+@pytest.mark.parametrize("name", ["deepseek_v4"])
+def test_a_window_layer_attends_in_the_models_dtype(name):
+    """V4 normalises and turns its keys in fp32, and only then rounds them."""
+    layers = {"layer_types": ["sliding_attention"], "mlp_layer_types": ["moe"], "hc_sinkhorn_iters": 1}
+    config = oracle.one_layer(name, **layers).config
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    assert [cache.dtype for cache in oracle.exact(model).engine.runner.program.caches] == [torch.bfloat16]
 
 
 @pytest.mark.parametrize(
@@ -61,15 +93,18 @@ def test_other_spellings(name, overrides):
     oracle.assert_generates_alike(oracle.one_layer(name, **overrides))
 
 
-@pytest.mark.parametrize("name", zoo.NAMES)
-def test_a_gap_in_the_mask(name):
-    """A batch's second turn has one: the padding after the first turn's shorter answers."""
-    model, ids = oracle.shared_model(name), torch.tensor(oracle.prompts(21))
-    settings = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
-    settings["attention_mask"] = (torch.arange(21) != 17).long()[None]
-    fast = oracle.exact(model)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        actual = fast.generate(ids, **settings).logits
-    torch.testing.assert_close(actual, model.generate(ids, **settings).logits, atol=1e-4, rtol=0)
-    on_the_engine = not any("a gap between tokens" in str(each.message) for each in caught)
-    assert on_the_engine == (name not in COUNT_PLACES) == bool(fast.engine.stats.steps)
+def test_every_installed_family_is_tested_or_refused():
+    """Its config has a latent, compressors or an indexer, or it takes a config that has for its text model."""
+    folder = Path(transformers.__file__).parent / "models"
+    sources = {path.parent.name: path.read_text("utf-8") for path in folder.glob("*/configuration_*.py")}
+    found = {name for name, text in sources.items() if re.search("kv_lora_rank|compress_rates|index_topk", text)}
+    found |= {name for name, text in sources.items() if found & set(re.findall(r'model_type="(\w+)"', text))}
+    assert found - zoo.REFUSED.keys() == set(zoo.NAMES)
+    table = (Path(__file__).parents[1] / "docs/families.md").read_text("utf-8")
+    assert [name for name in found if f"`{name}`" not in table] == []
+
+
+@pytest.mark.parametrize("name", [name for name in zoo.REFUSED if name in transformers.CONFIG_MAPPING])
+def test_a_refused_family(name):
+    with pytest.raises(mixpass.UnsupportedModelError, match="not linear up-projections of one latent"):
+        oracle.exact(zoo.build(name))

@@ -26,6 +26,7 @@ IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
 UNTRACED = {"generation_config", "use_cache", "gradient_checkpointing", "_gradient_checkpointing_func", "_call_impl"}
 UNTRACED |= {"_experts_implementation_internal", "_name_or_path", "architectures", "_kernels_mode"}
 UNTRACED |= {"_require_grads_hook", "_require_grads_hooks", "_output_capturing_hooks_installed", "_compiled_call_impl"}
+UNTRACED |= {"rope_deltas"}  # An image-text model notes there how far the last call's images moved the positions.
 UNTRACED |= vars(nn.Module()).keys()
 # Their methods call a forward, load or save, and are no part of the forward itself.
 BASES = frozenset({*PreTrainedModel.__mro__, *GenerationMixin.__mro__})

@@ -89,6 +89,9 @@ def eval_mode(model: nn.Module) -> Iterator[Any]:
 def borrowed(model: nn.Module, traced: bool = False) -> Iterator[Any]:
     """Gives a copy in eval mode, whose modules and configs may be assigned to. It is of no use after the block."""
     twin = copy_in_eval_mode(model)
+    for module in twin.modules():
+        if "rope_deltas" in vars(module):
+            module.rope_deltas = None  # It belongs to the caller's last call.
     try:
         with beneath_wrappers(twin):
             use_packed_ops(twin, traced)

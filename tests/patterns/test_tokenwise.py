@@ -15,6 +15,7 @@ SEPARATE = {
     "small matrices": lambda x: x.view(-1, 2, 4) @ x.view(-1, 4, 2),
     "lookup": lambda x: torch.ones(WIDTH, 3)[x.argmax(-1)],
     "masked rows": lambda x: x.index_put((x[..., 0] > 0,), torch.zeros(())),
+    "written plane": lambda x: x.repeat(3, 1, 1).select_scatter(x[0] * 2, 0, 1).transpose(0, 1),
     "padded columns": lambda x: F.pad(x, (1, 2)).roll(1, -1),
 }
 MIXED = {
@@ -27,6 +28,7 @@ MIXED = {
     "shift": lambda x: F.pad(x, (0, 0, 1, -1)),
     "previous token": lambda x: torch.cat([x[:, :1], x[:, :-1]], 1),
     "first token": lambda x: x + x[:, 0],
+    "written token": lambda x: x.select_scatter(torch.ones(1, WIDTH), 1, 0),
     "convolution": lambda x: F.conv1d(x.mT, torch.ones(WIDTH, WIDTH, 3), padding=1),
     "gram matrix": lambda x: x @ (x.mT @ x),
     "pairs": lambda x: (x @ x.mT).sum(-1),

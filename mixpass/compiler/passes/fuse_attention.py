@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -42,11 +43,18 @@ def _transposed(build: Builder, node: Node) -> Node:
     return build.permute(node, *batch, columns, rows)
 
 
+def _dtype_of_values(output: Product) -> torch.dtype:
+    """The narrowest that they pass through. Their columns may be made in fp32, and SDPA widens them again."""
+    path, width = Path.behind(operand(output.node, 1 - output.swapped)), operator.attrgetter("itemsize")
+    made = max((value(column.leaf).dtype for column in output.columns), key=width)
+    return min([made, *(value(node).dtype for node in (path.source, *path.steps))], key=width)
+
+
 class _Fusion:
     def __init__(self, build: Builder, match: AttentionMatch) -> None:
         self.build, self.match = build, match
         self.batch, self.heads, self.queries, self.keys = match.sizes
-        self.dtype = value(match.latent or match.output.columns[0].leaf).dtype
+        self.dtype = value(match.latent).dtype if match.latent else _dtype_of_values(match.output)
 
     def _width(self, leaf: Node) -> int:
         return int(sympy.cancel(sympy.sympify(numel(leaf)) / (self.batch * self.keys)))
