@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Literal
 
 from mixpass.errors import ConfigError
 
@@ -55,7 +56,7 @@ class Options:
     page_size: int = 64
     enable_prefix_caching: bool = True
     assume_frozen_weights: bool = False
-    cuda_graphs: bool = False
+    cuda_graphs: bool | Literal["auto"] = False
     cpu_graphs: bool = True
     # Ranks compare their options as text, and a function prints its address.
     custom_passes: tuple[Callable[..., int], ...] = field(default=(), repr=False)
@@ -68,8 +69,9 @@ class Options:
             if getattr(self, name) not in choices:
                 raise ConfigError(f"{name} must be one of {', '.join(map(repr, choices))}, not {getattr(self, name)!r}")
         for name in SWITCHES:
-            if not isinstance(getattr(self, name), bool):
-                raise ConfigError(f"{name} must be True or False, not {getattr(self, name)!r}")
+            choice, may_be_auto = getattr(self, name), name == "cuda_graphs"
+            if not isinstance(choice, bool) and not (may_be_auto and choice == "auto"):
+                raise ConfigError(f"""{name} must be True or False{', or "auto"' * may_be_auto}, not {choice!r}""")
         for name in SIZES + OPTIONAL_SIZES:
             size = getattr(self, name)
             if size is None and name in OPTIONAL_SIZES:

@@ -80,6 +80,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         group.add_argument(
             *dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"]), default=argparse.SUPPRESS, **kind
         )
+    auto: dict[str, Any] = {
+        "dest": "cuda_graphs",
+        "action": "store_const",
+        "const": "auto",
+        "default": argparse.SUPPRESS,
+    }
+    group.add_argument("--auto-cuda-graphs", help="use CUDA graphs if the model allows", **auto)
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:

@@ -25,6 +25,16 @@ def _interpreting() -> bool:
     return bool(triton.knobs.runtime.interpret)
 
 
+def _check_card(device: torch.device) -> None:
+    card = torch.cuda.get_device_properties(device)
+    if torch.version.hip or card.major < 8:  # The kernels hold PTX, and need bf16 tensor cores.
+        kind = "runs on ROCm" if torch.version.hip else f"is sm_{card.major}{card.minor}"
+        raise ConfigError(
+            f"mixpass's GPU kernels need an NVIDIA card of sm_80 (Ampere) or newer, and the {card.name} {kind}; "
+            'backend="reference" runs on plain torch'
+        )
+
+
 def choose_backend(name: str, device: torch.device) -> str:
     """Resolves "auto", and refuses a backend that cannot run on the device."""
     if name == "auto":
@@ -33,6 +43,8 @@ def choose_backend(name: str, device: torch.device) -> str:
         name = BY_DEVICE[device.type]
     if name == "cpu" and device.type != "cpu":
         raise ConfigError(f'backend="cpu" needs a model on the CPU, and this one is on {device}')
+    if name == "triton" and device.type == "cuda":
+        _check_card(device)
     if name == "triton" and importlib.util.find_spec("triton") is None:
         raise ConfigError('backend="triton" needs the triton package, which runs on Linux only')
     if name == "triton" and device.type != "cuda" and not (device.type == "cpu" and _interpreting()):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mixpass.kernels.interface import dense_shapes, routed_shape
 from mixpass.kernels.weights import PLAIN, Packed, Weight, WeightFormat
+from mixpass.ops import warm_up
 from mixpass.ops.backends import load_backend
 from mixpass.ops.library import define, rows_dense
 
@@ -30,6 +31,9 @@ def dense_matmul(
 ) -> list[Tensor]:
     """x [T, in] times each weight [out, in], plus its bias [out]. Commas part the `formats`."""
     described = list(map(_weight, weights, scales, formats.split(",")))
+    if x.is_cuda:
+        for weight, bias in zip(described, biases, strict=True):
+            warm_up.product(load_backend(backend), x, weight, bias)
     return load_backend(backend).linears(rows_dense(x), described, biases)
 
 
@@ -39,6 +43,8 @@ def routed_matmul(
 ) -> Tensor:
     """Row `t` of x [T, in] times expert `experts[t]` of weight [E, out, in]. `idle` rows are zeros, at no cost."""
     kernel, described = load_backend(backend).routed_linear, _weight(weight, scales, form)
+    if x.is_cuda:
+        warm_up.product(load_backend(backend), x, described)
     if idle is None:
         return kernel(rows_dense(x), described, experts.contiguous())
     if backend == "triton":  # Its kernel skips an expert that does not exist. Listing the rows would synchronize.

@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections import Counter
 from contextlib import nullcontext
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -44,7 +45,10 @@ class FakeCuda(FakeTensorMode):
         monkeypatch.setattr(
             transfer, "packed", lambda arrays, _, real=transfer.packed: real(arrays, torch.device("cpu"))
         )
-        # These two look at values, once for each model or call.
+        card = SimpleNamespace(name="H100", major=9, minor=0)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+        # These look at values, once for each model or call.
+        monkeypatch.setattr(warm_up, "_require", lambda *_: None)
         monkeypatch.setattr(runner, "probe", lambda runner: None)
         monkeypatch.setattr("mixpass.runtime.watcher.weights_checksum", lambda *_: [])
         monkeypatch.setattr(
@@ -52,6 +56,7 @@ class FakeCuda(FakeTensorMode):
         )
         warm_up.attention.cache_clear()
         warm_up.indexer.cache_clear()
+        warm_up.checked_weights.clear()
         linear.compiled.clear()
 
     def moved(self, model):
@@ -81,6 +86,9 @@ class FakeCuda(FakeTensorMode):
 
     def dispatch(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if func.overloadpacket is aten.to:  # Inside an op's body it comes whole.
+            with self:
+                return func.decompose(*args, **kwargs)
         tensors = [each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
         fake = [isinstance(tensor, FakeTensor) for tensor in tensors]
         target = torch.device(kwargs.get("device") or ("cuda" if fake[:1] == [True] else "cpu")).type

@@ -29,6 +29,7 @@ def captures(monkeypatch):
     """Grows with each graph that is captured."""
     seen = []
     monkeypatch.setattr(graphs, "LEAST_CONTEXT", 8)
+    monkeypatch.setattr(graphs, "USUAL_CONTEXT", 0)
     if DEVICE == "cpu":
         monkeypatch.setattr(graphs, "Recorder", PythonRecorder)
         monkeypatch.setattr(graphs, "check_device", lambda *_: None)
@@ -59,6 +60,17 @@ def test_padded_replays_give_the_models_logits(captures, name, page_size):
     expected = [oracle.greedy(model, *case) for case in zip(batch, new, strict=True)]
     oracle.assert_same(together(engine, batch, new), expected)
     assert 3 <= len(captures) <= engine.stats.steps / 3
+
+
+@pytest.mark.parametrize("name", ["deepseek_v32", "deepseek_v4"])
+def test_no_request_of_a_usual_size_waits_for_a_capture(captures, monkeypatch, name):
+    monkeypatch.setattr(graphs, "USUAL_CONTEXT", 32)
+    model, batch, new = model_on_device(name), oracle.prompts(2, 9, 14), (20, 4, 9)
+    engine = with_graphs(model, cuda_graphs="auto", max_running_requests=3).engine
+    assert len(captures) == 3 * 3  # of 1, 2 and 3 rows, and of 8, 16 and 32 tokens
+    expected = [oracle.greedy(model, *case) for case in zip(batch, new, strict=True)]
+    oracle.assert_same(together(engine, batch, new), expected)
+    assert len(captures) == 3 * 3
 
 
 def test_packed_weights(captures, tmp_path):
@@ -145,5 +157,9 @@ def test_graphs_are_refused_where_they_cannot_hold():
     with pytest.raises(mixpass.ConfigError, match='needs a model on a GPU and backend="triton"'):
         oracle.exact(oracle.shared_model("deepseek_v3"), cuda_graphs=True)
     rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
+    model = zoo.build("youtu", num_hidden_layers=1, rope_parameters=rope)
     with pytest.raises(mixpass.ConfigError, match="rope, which depends on length"):
-        oracle.exact(zoo.build("youtu", num_hidden_layers=1, rope_parameters=rope), cuda_graphs=True)
+        oracle.exact(model, cuda_graphs=True)
+    with pytest.warns(UserWarning, match="rope, which depends on length.*runs without graphs") as caught:
+        oracle.assert_generates_alike(model, cuda_graphs="auto")
+    assert sum("graphs" in str(each.message) for each in caught) == 1

@@ -38,17 +38,18 @@ def traffic(gpu, engine, *requests):
 
 
 @pytest.mark.parametrize("name", ["deepseek_v32", "deepseek_v4"])
-def test_a_step_has_one_copy_and_one_wait_and_only_the_first_compiles(gpu, name):
-    """The first prompt is within the top-k, and too short for a KV split."""
+def test_a_step_has_one_copy_and_one_wait_and_compiles_nothing(gpu, name):
     layers = {"mlp_layer_types": ["sparse"]}
     if name == "deepseek_v4":
         layers = {"mlp_layer_types": ["moe"], "layer_types": ["compressed_sparse_attention"], "hc_sinkhorn_iters": 1}
     engine = engine_on(gpu, oracle.one_layer(name, **layers, index_topk=12))
+    compiled = set(gpu.kernels)
     with gpu:
         engine.submit([1, 2], max_new_tokens=4)
         engine.step()
-    compiled = set(gpu.kernels)
-    assert traffic(gpu, engine, {"token_ids": oracle.prompts(300)[0]}) == [ONE_EACH] * 4
+    # V4 saves a snapshot near the prompt's end, and sends the numbers of its pages for that.
+    saving = {"copies": 3, "waits": 1} if name == "deepseek_v4" else ONE_EACH
+    assert traffic(gpu, engine, {"token_ids": oracle.prompts(300)[0]}) == [ONE_EACH, saving, ONE_EACH, ONE_EACH]
     assert engine.stats.mixed_steps and gpu.kernels == compiled
 
 

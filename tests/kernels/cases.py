@@ -1,4 +1,4 @@
-"""Inputs for the kernels, as hostile as the interface allows, and the tolerances of their outputs."""
+"""Inputs for the kernels, as hostile as the interface allows, and the checks of their outputs."""
 
 import dataclasses
 from itertools import accumulate
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mixpass.kernels import reference
+from mixpass.kernels import reference, tolerances
 from mixpass.kernels.interface import PagedKeys, Rows, WorkspaceKeys
 from mixpass.kernels.layout import FP8, CacheLayout, CompactLayout
 
@@ -40,17 +40,6 @@ COMPACT_SIZES = {
     "v4-flash": Size(64, 512, 0, 512, 512, tail=64),
     "v4-pro": Size(128, 512, 0, 512, 512, tail=64),
 }
-
-
-class Tolerance(NamedTuple):
-    absolute: float
-    relative: float
-    cosine: float
-
-
-# FlashMLA's, against fp32 on the same quantised cache. Its keys have a deviation of 0.1, as ours do.
-FLASH_MLA = {"decode": Tolerance(1e-3, 2.01 / 128, 5e-6), "prefill": Tolerance(8e-4, 3.01 / 128, 7e-6)}
-TRUE_FP32 = Tolerance(2e-6, 1e-5, 1e-11)  # tf32 is a hundred times worse
 
 
 def moved(value, device):
@@ -108,13 +97,8 @@ class Attention:
         exact, exact_lse = dataclasses.replace(self, query=self.query.float()).run(reference)
         assert (out.dtype, out.shape) == (self.query.dtype, exact.shape)
         stored = self.keys.cache if self.kernel == "decode" else self.keys.keys
-        tolerance = TRUE_FP32 if self.query.dtype == stored.dtype == F32 else FLASH_MLA[self.kernel]
-        out, exact = out.double(), exact.double()
-        allowed = (tolerance.relative * exact.abs()).clamp(min=tolerance.absolute)
-        assert ((out - exact).abs() <= allowed).all(), f"off by up to {(out - exact).abs().max()}"
-        assert (out - exact).square().sum() <= tolerance.cosine * (out.square() + exact.square()).sum()
-        assert not out[exact_lse == -torch.inf].any()
-        torch.testing.assert_close(lse, exact_lse, atol=2e-5, rtol=8.01 / 65536)
+        assert tolerances.attention_error(self.kernel, stored.dtype, (out, lse), (exact, exact_lse)) <= 1
+        assert not out[exact_lse == -torch.inf].any() and (lse.dtype, lse.shape) == (F32, exact_lse.shape)
 
 
 def _read_positions(requests, window):
@@ -213,10 +197,8 @@ class Indexer:
         return backend.index_scores(*vars(moved(self, device)).values()).cpu()
 
     def check(self, backend, device):
-        """Neither the query nor the keys may be rounded, whatever their types: tf32 is thirty times worse."""
-        exact = self.run(reference)
-        largest = exact.nan_to_num(neginf=0).abs().max().item()
-        torch.testing.assert_close(self.run(backend, device), exact, atol=1e-5 * largest, rtol=0)
+        scores, exact = self.run(backend, device), self.run(reference)
+        assert (scores.dtype, scores.shape) == (F32, exact.shape) and tolerances.scores_error(scores, exact) <= 1
 
 
 def indexer_case(heads, rank, rows, dtype=F32, cache_dtype=FP8, page_size=16, spare=0, margin=0):

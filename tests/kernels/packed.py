@@ -2,7 +2,7 @@
 
 import torch
 
-from mixpass.kernels import reference
+from mixpass.kernels import reference, tolerances
 from mixpass.kernels.weights import CODES, Packed, WeightFormat
 
 FORMATS = [
@@ -36,10 +36,6 @@ def moved(item, device):
 def assert_product(out, x, weight, bias=None):
     """In half precision a weight may be rounded, and so may the activations that meet a 4-bit one, to 8 bits."""
     plain = reference.dequantize(weight, torch.float32) if isinstance(weight, Packed) else weight
-    exact = x.double() @ plain.double().T + (0 if bias is None else bias.double())
     assert out.dtype == x.dtype
     in_bytes = isinstance(weight, Packed) and weight.format.per_byte == 2 and x.itemsize == 2
-    # The errors of many terms add up like their squares. This allows six standard deviations.
-    terms = (x.double() ** 2 @ plain.double().T ** 2).sqrt()
-    allowed = terms * (2 * torch.finfo(x.dtype).eps + 0.04 * in_bytes + 2e-6) + torch.finfo(x.dtype).eps * exact.abs()
-    assert ((out.cpu().double() - exact).abs() <= allowed).all()
+    assert tolerances.product_error(out.cpu(), x, plain, bias, slack=0.04 * in_bytes) <= 1

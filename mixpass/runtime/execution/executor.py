@@ -44,6 +44,7 @@ class Executor:
     memory_share = 1.0  # the most of the free memory that a cache of the default size may take
     _most_tokens: int
     _replays_on_cpu: bool
+    _replays_on_gpu: bool
     _subgraphs: list[Any]
     _weights: list[Any]
     _derived: Any
@@ -63,8 +64,8 @@ class Executor:
         )
         self.num_pages, self.cache_bytes_per_token = self.memory.num_pages, self.memory.bytes_per_token
         self.state_bytes = self.memory.state_bytes
-        if self.options.cuda_graphs or self._replays_on_cpu:
-            kind = DecodeGraphs if self.options.cuda_graphs else CpuGraphs
+        if (self.options.cuda_graphs and self._replays_on_gpu) or self._replays_on_cpu:
+            kind = CpuGraphs if self._replays_on_cpu else DecodeGraphs
             self.graphs = kind(self.program, self.options, self.memory, self.device, self._most_tokens)
 
     def unquantized(self, requests: int, length: int) -> Self:

@@ -4,7 +4,10 @@ A graph fixes every address, shape and host value. So a step is padded to a buck
 the shapes and host bounds of that bucket's largest step. Only the contents of one input buffer change.
 """
 
+import functools
+import itertools
 import math
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,7 +20,6 @@ from torch import Tensor
 from mixpass.compiler.pipeline import Program
 from mixpass.config import Options
 from mixpass.errors import ConfigError
-from mixpass.hf.recurrent import RecurrentCall
 from mixpass.ops.addressing import Ints, Requests, StepLayout
 from mixpass.ops.backends import choose_backend
 from mixpass.runtime.execution.batch import Batch, Chunk
@@ -30,6 +32,7 @@ from mixpass.scheduling.job import MOST_DRAFTS
 from mixpass.torch_private import pytree
 
 LEAST_CONTEXT = 512
+USUAL_CONTEXT = 8192  # Graphs for up to this context are captured before the first request.
 PADDING = Chunk(tokens=[0], start=-1, pages=(), state_slot=-1, prompt_length=0, logit_rows=1, shift=1)
 
 Forward = Callable[..., Sequence[Tensor]]  # from a step's inputs to results [1, rows, ...]
@@ -69,6 +72,25 @@ def check_device(options: Options, device: torch.device) -> None:
     backend = choose_backend(options.backend, device)
     if (device.type, backend) != ("cuda", "triton"):
         raise ConfigError(f'cuda_graphs needs a model on a GPU and backend="triton", not {device} and "{backend}"')
+
+
+def takes_cuda_graphs(program: Program, options: Options, device: torch.device, in_one_place: bool) -> bool:
+    """Where graphs are asked for and cannot hold, `True` raises and `"auto"` warns."""
+    if not options.cuda_graphs:
+        return False
+    try:
+        if not in_one_place:
+            raise ConfigError("cuda_graphs needs a model on one device, neither offloaded nor sharded over ranks")
+        if program.calls:
+            part = "recurrent layers" if program.recurrent else "rope, which depends on length,"
+            raise ConfigError(f"cuda_graphs cannot hold for this model: its {part} must run in Python at each step")
+        check_device(options, device)
+    except ConfigError as obstacle:
+        if options.cuda_graphs != "auto":
+            raise
+        warnings.warn(f"{obstacle}. mixpass runs without graphs.", stacklevel=2)
+        return False
+    return True
 
 
 @dataclass(frozen=True)
@@ -130,17 +152,7 @@ class StepGraphs(ABC):
 
 
 class DecodeGraphs(StepGraphs):
-    """A bucket's graph is captured by the first step that falls in it."""
-
-    def __init__(
-        self, program: Program, options: Options, memory: Memory, device: torch.device, most_tokens: int
-    ) -> None:
-        if program.calls:
-            recurrent = any(isinstance(call, RecurrentCall) for call in program.calls)
-            part = "recurrent layers" if recurrent else "rope, which depends on length,"
-            raise ConfigError(f"cuda_graphs cannot hold for this model: its {part} must run in Python at each step")
-        check_device(options, device)
-        super().__init__(program, options, memory, device, most_tokens)
+    """A bucket's graph is captured by `capture_usual`, or else by the first step that falls in it."""
 
     def clear(self) -> None:
         self._graphs: dict[tuple[int, int], _Graph] = {}
@@ -159,6 +171,19 @@ class DecodeGraphs(StepGraphs):
         graph.replay()
         return [result[:, :count].clone() for result in self._results]
 
+    def capture_usual(self, forward: Forward, longest: int) -> None:
+        """The cache must be empty, as one row writes to its first page. `longest` is the most that a request holds."""
+        contexts = {context_bucket(length) for length in range(1, min(longest, USUAL_CONTEXT) + 1)}
+        counts = {min(rows_bucket(count), self._most_rows) for count in range(1, self._most_rows + 1)}
+        one, zero = np.ones(1, np.int64), np.zeros(1, np.int64)
+        first_token = functools.partial(Requests, one, one, one, zero[:, None])
+        recent = dict.fromkeys(self._memory.windows, first_token(windows.PAGE_SIZE))
+        layout = StepLayout(first_token(self._options.page_size), recent, 1, zero, zero)
+        # The largest comes first, so that the others fit in its working memory.
+        for rows, context in sorted(itertools.product(counts, contexts), reverse=True):
+            inputs = host_inputs([PADDING] * rows, layout.padded(rows - 1), self._program.kinds)
+            self._graphs[rows, context] = self._capture(forward, inputs, rows, context)
+
     def _capture(self, forward: Forward, inputs: HostInputs, rows: int, context: int) -> _Graph:
         """The step runs twice in all, which does no harm: it writes the same values to the same slots."""
         largest = self._largest_step(rows, context)
@@ -174,7 +199,11 @@ class DecodeGraphs(StepGraphs):
             for place, result in zip(self._results, results, strict=True):
                 place[:, :rows] = result
 
-        return _Graph(self._recorder.record(step), buffer, shapes)
+        try:
+            return _Graph(self._recorder.record(step), buffer, shapes)
+        except RuntimeError as error:
+            error.add_note(f"mixpass was capturing a CUDA graph of {rows} rows. cuda_graphs=False runs without them.")
+            raise
 
 
 def _padded(inputs: HostInputs, shapes: list[tuple[int, ...]]) -> list[Ints]:

@@ -1,5 +1,6 @@
 """Compiles the model, binds its live weights, and does either again when the model changes."""
 
+import copy
 import operator
 from collections.abc import Hashable
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 from mixpass.compiler.lowering.lower import lower
 from mixpass.compiler.programs import program_for
 from mixpass.config import Options
-from mixpass.errors import ConfigError, UnsupportedModelError
+from mixpass.errors import UnsupportedModelError
 from mixpass.hf.adapters import settle_adapters
 from mixpass.hf.model import Parts
 from mixpass.hf.placement import local_part, placement_of
@@ -18,7 +19,9 @@ from mixpass.hf.recurrent import RecurrentLayer
 from mixpass.hf.rope import regime
 from mixpass.kernels.interface import KERNEL_DTYPES
 from mixpass.ops.backends import choose_backend, load_backend
+from mixpass.runtime.execution.batch import Batch, Chunk
 from mixpass.runtime.execution.executor import Executor
+from mixpass.runtime.execution.graphs import DecodeGraphs, takes_cuda_graphs
 from mixpass.runtime.execution.probe import embeddings_stand_for_ids, probe
 from mixpass.runtime.execution.widened import Widened
 
@@ -54,18 +57,19 @@ class Runner(Executor):
         self._bind(parts)
         if changed:
             probe(self)
+            self._warm_up()
             self._structure = parts.structure()  # A hook that counts its calls has changed meanwhile.
         return changed
 
     def _compile(self, current: Hashable) -> None:
         placement = placement_of(self.model)
         self.device = placement.main
-        if self.options.cuda_graphs and (self.ranks or not placement.in_one_place):
-            raise ConfigError("cuda_graphs needs a model on one device, neither offloaded nor sharded over ranks")
         backend = self.backend = choose_backend(self.options.backend, self.device)
-        native = (backend, self.options.compiler) == ("cpu", "inductor") and placement.in_one_place and not self.ranks
+        in_one_place = placement.in_one_place and not self.ranks
+        native = (backend, self.options.compiler) == ("cpu", "inductor") and in_one_place
         self._replays_on_cpu = native and self.options.cpu_graphs
         self.program = program_for(self.model, current, backend, self.options.custom_passes, self._programs)
+        self._replays_on_gpu = takes_cuda_graphs(self.program, self.options, self.device, in_one_place)
         if strange := {cache.dtype for cache in self.program.caches} - KERNEL_DTYPES:
             raise UnsupportedModelError(f"mixpass computes in float32, bfloat16 or float16, not {strange.pop()}")
         self.vocab_size, self.rewindable = self.program.vocab_size, self.program.rewindable
@@ -76,6 +80,17 @@ class Runner(Executor):
         load_backend(backend)
         self._subgraphs = lower(self.program.partition.subgraphs, self.options.compiler, self._most_tokens)
         self.compilations += len(self._subgraphs)
+
+    def _warm_up(self) -> None:
+        """On a GPU, no request is to wait for Triton or for a capture. The probe saw only an unquantised cache."""
+        page_size = self.options.page_size
+        if (self.backend, self.device.type) == ("triton", "cuda"):
+            small = copy.copy(self)
+            small.resize(max_cache_tokens=page_size, max_running_requests=1, cuda_graphs=False)
+            small.run(Batch([Chunk([0], 0, [0], 0, 1, 1)], decodes=0))
+        if isinstance(self.graphs, DecodeGraphs):
+            with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+                self.graphs.capture_usual(self._forward, self.num_pages * page_size)
 
     def _recurrent_layers(self, parts: Parts) -> list[RecurrentLayer]:
         devices, sites = placement_of(self.model).devices, self.program.recurrent
