@@ -25,7 +25,7 @@ def _untouched(rows: int, width: int, dtype: torch.dtype, device: torch.device |
     if torch.device(device).type != "cpu":
         return torch.empty(rows, width, dtype=dtype, device=device)
     storage = torch.UntypedStorage(rows * width * dtype.itemsize, device="cpu")
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, (rows, width))
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, (rows, width), (width, 1))
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,10 @@ from mixpass.errors import ConfigError, RequestError, UnsupportedModelError
 from mixpass.generation.batch import generate_batch
 from mixpass.generation.forward import forward
 from mixpass.generation.generate import REPLACED_FORWARD, generate_through
+from mixpass.generation.replaced_forward import rehearsable, replaced_forward
 from mixpass.hf import adapters
 from mixpass.hf.model import REGISTRIES, model_device
 from mixpass.hf.packed.other_quantizers import QuantizedElsewhere, naming_the_quantizer
-from mixpass.hf.wrappers import without_casts_and_moves
 from mixpass.ops.backends import BY_DEVICE
 from mixpass.runtime.engine import Engine
 from mixpass.runtime.execution.runner import Runner
@@ -83,21 +83,15 @@ class Compiled:
         return delattr(self._uncompiled, name)
 
 
-def _replaced_forward(fast: Any) -> Any:
-    """What a caller has put in place of `fast.forward`, or None. The engine would not call it."""
-    inner = without_casts_and_moves(fast.forward)
-    return None if getattr(inner, "__func__", inner) is type(fast).forward else fast.forward
-
-
 def _generate_batch(fast: Any, *args: Any, **kwargs: Any) -> Any:
-    if _replaced_forward(fast):
+    if replaced_forward(fast):
         raise RequestError(f"generate_batch cannot serve {REPLACED_FORWARD}")
     return generate_batch(fast.engine, *args, **kwargs)
 
 
 METHODS: dict[str, Callable[..., Any]] = {
     "forward": lambda self, *args, **kwargs: forward(self.engine, *args, **kwargs),
-    "generate": lambda self, *args, **kwargs: generate_through(_replaced_forward(self), self.engine, *args, **kwargs),
+    "generate": lambda self, *args, **kwargs: generate_through(replaced_forward(self), self.engine, *args, **kwargs),
     "generate_batch": _generate_batch,
 }
 
@@ -118,6 +112,7 @@ def _like(theirs: Any, method: Callable[..., Any]) -> Callable[..., Any]:
 def _compiled_class(base: Any, peft: bool) -> type:
     """It passes for `base` by name too, which is what `save_pretrained` records and pipelines look up."""
     methods = {name: _through_peft(name) for name in METHODS} if peft else METHODS
+    methods = methods | {"forward": rehearsable(methods["forward"])}
     namespace: dict[str, Any] = {name: _like(getattr(base, name, None), method) for name, method in methods.items()}
     return type(base.__name__, (Compiled, base), {**namespace, "__module__": base.__module__, "__doc__": base.__doc__})
 

@@ -7,12 +7,14 @@ import threading
 import warnings
 import weakref
 from types import MethodType, SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 import mixpass
+from mixpass.generation.replaced_forward import replaced_forward
 from mixpass.hf.model import borrowed, structure
 from mixpass.runtime.execution import runner
 from tests import oracle
@@ -195,6 +197,33 @@ def test_a_replaced_forward_is_never_ignored(pair):
     assert "forward" not in vars(model) and fast.engine.stats.steps == 3
 
 
+def with_a_mode_of_its_own(inner, model):
+    return lambda *args, fused=False, **kwargs: model.model(*args, **kwargs) if fused else inner(*args, **kwargs)
+
+
+def with_other_positions(inner, _):
+    return lambda position_ids=None, **kwargs: inner(**kwargs)
+
+
+def for_long_inputs(inner, _):
+    return lambda **kwargs: inner(**kwargs, **{"is_causal": False} if kwargs["input_ids"].shape[1] > 99 else {})
+
+
+def with_another_setting(inner, model):
+    def forward(**kwargs):
+        with mock.patch.object(model.model.norm, "variance_epsilon", 1.0):
+            return inner(**kwargs)
+
+    return forward
+
+
+@pytest.mark.parametrize("wrap", [with_a_mode_of_its_own, with_other_positions, for_long_inputs, with_another_setting])
+def test_only_a_wrapper_that_hands_everything_on_stays_on_the_engine(pair, wrap):
+    model, fast = pair
+    fast.forward = wrap(fast.forward, model)
+    assert (replaced_forward(fast) is None) == (wrap is with_a_mode_of_its_own)
+
+
 def test_accelerates_wrappers_come_and_go_in_any_order():
     hooks, utils = pytest.importorskip("accelerate.hooks"), pytest.importorskip("accelerate.utils")
     model = oracle.one_layer()
@@ -208,6 +237,9 @@ def test_accelerates_wrappers_come_and_go_in_any_order():
 
     for change in [
         lambda: hooks.remove_hook_from_module(fast),
+        lambda: setattr(
+            fast, "forward", MethodType(lambda _, *a, f=fast.forward, **k: f(*a, **k), fast)
+        ),  # as TRL does
         autocast,
         lambda: utils.extract_model_from_parallel(fast, keep_fp32_wrapper=False),
         lambda: hooks.add_hook_to_module(fast, hooks.AlignDevicesHook(execution_device="cpu")),
@@ -216,7 +248,7 @@ def test_accelerates_wrappers_come_and_go_in_any_order():
         change()
         with warnings.catch_warnings(action="error"):
             assert_alike(fast, model)
-    assert fast.engine.stats.steps == 15
+    assert fast.engine.stats.steps == 18
 
 
 def test_a_copys_wrappers_and_hooks_call_the_copy():

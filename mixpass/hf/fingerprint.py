@@ -57,7 +57,7 @@ class _Walk:
         self.names: list[tuple[str, ...]] = []  # that the code met so far can read
         self.only_libraries = True  # whether all of that code is theirs
         self._any_tensors = any_tensors
-        self._seen: dict[int, Any] = {id(module): path for path, module in reversed(modules.items())}
+        self._seen: dict[int, Any] = {id(module): path for path, module in reversed([*modules.items()])}
         self._code: set[Any] = set()
 
     def module(self, module: nn.Module, skipped: Iterable[str] = ()) -> None:
