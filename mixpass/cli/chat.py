@@ -46,7 +46,7 @@ def _stream(reader: Any, engine: Any, messages: list[dict[str, str]]) -> str:
     # The answer stops between two steps: an exception inside one would drop the cached conversation.
     stopped, parts = threading.Event(), []
     usual = signal.signal(signal.SIGINT, lambda *_: stopped.set())
-    hits, start = engine.stats.prefix_hit_tokens, time.perf_counter()
+    start = time.perf_counter()
     try:
         (choice,) = reader.start({"messages": messages})
         while not choice.finish_reason:
@@ -62,7 +62,7 @@ def _stream(reader: Any, engine: Any, messages: list[dict[str, str]]) -> str:
     print(flush=True)
     if choice.error:
         raise RequestError(str(choice.error))
-    request, cached = choice.request, engine.stats.prefix_hit_tokens - hits
+    request, cached = choice.request, choice.request.cached_tokens or 0
     end = {"cancelled": "stopped; ", "length": "cut at the limit; "}.get(choice.finish_reason, "")
     figures = f"{request.new_tokens} tokens in {time.perf_counter() - start:.1f} s"
     print(f"[{end}{figures}; {cached} of the prompt's {request.prompt_length} were cached]", file=sys.stderr)

@@ -67,7 +67,8 @@ class Watchdog:
                 cause = f"rank {rank} ended with status {status}"
             except RuntimeError as error:
                 rank, cause = None, f"a rank died, or was silent for {SILENCE.seconds} seconds"
-                print(f"mixpass: rank {dist.get_rank()}: {cause}: {error}", file=sys.stderr)
+                detail = str(error).partition(". ")[0]  # It has the peer's address, and the rest is general advice.
+                print(f"mixpass: rank {dist.get_rank()}: {cause}: {detail}", file=sys.stderr)
             if status:
                 if rank not in (None, dist.get_rank()) and os.environ.get("LOCAL_RANK") == "0":  # once a machine
                     print(f"mixpass: rank {dist.get_rank()}: {cause}", file=sys.stderr)

@@ -1,4 +1,5 @@
 import json
+import logging
 
 import pytest
 import transformers
@@ -128,3 +129,12 @@ def test_unreadable_files_name_the_cause(tmp_path, content, message):
     (path := tmp_path / "prompts.jsonl").write_bytes(content)
     with pytest.raises(RequestError, match=message):
         read_prompts(path)
+
+
+def test_torchs_notice_about_cuda_is_dropped_and_no_other(caplog):
+    main(["generate", "M", "hi", "--resume"])
+    (logger := logging.getLogger("torch.utils.cpp_extension")).addHandler(caplog.handler)
+    for message in "No CUDA runtime is found, using CUDA_HOME='%s'", "%s is too old":
+        logger.warning(message, "it")
+    logger.removeHandler(caplog.handler)
+    assert set(caplog.messages) == {"it is too old"}
