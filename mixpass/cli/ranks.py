@@ -8,7 +8,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from datetime import timedelta
-from typing import NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,7 @@ from mixpass.cli.arguments import compile_options
 from mixpass.cli.loading import start_engine
 from mixpass.cli.tokenizer import load_tokenizer
 from mixpass.errors import ConfigError
+from mixpass.runtime.leader import LedEngine
 
 BEAT_SECONDS = 1
 SILENCE = timedelta(seconds=60)  # A process that dies closes its sockets, and is missed at once.
@@ -29,7 +30,7 @@ class Watchdog:
 
     def __init__(self) -> None:
         self.last_words: Callable[[str], None] = lambda cause: None
-        self._group = dist.new_group(backend="gloo", timeout=SILENCE)
+        self._group: Any = dist.new_group(backend="gloo", timeout=SILENCE)
         self._status, self._hurry = RUNNING, threading.Event()
         self._broken = False
         self._thread = threading.Thread(target=self._watch, name="mixpass-watchdog", daemon=True)
@@ -97,6 +98,6 @@ def follow(arguments: argparse.Namespace) -> NoReturn:
     for number in signal.SIGINT, signal.SIGTERM:  # torchrun signals every rank, and the first decides when to stop.
         signal.signal(number, signal.SIG_IGN)
     try:
-        engine.follow()
+        cast(LedEngine, engine).follow()
     except Exception as error:
-        arguments.watchdog.give_up(error)
+        cast(Watchdog, arguments.watchdog).give_up(error)

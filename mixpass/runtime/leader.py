@@ -26,7 +26,7 @@ class LedEngine(ShardedEngine):
     def __init__(self, runner: Runner, resident: dict[str, Any], give_up: Callable[[Exception], NoReturn]) -> None:
         super().__init__(runner)
         self._resident, self._give_up = resident, give_up
-        self._orders = dist.new_group(list(self.ranks.members), FOREVER, "gloo")
+        self._orders: Any = dist.new_group(list(self.ranks.members), FOREVER, "gloo")
         self._in_order = False  # What an order does in its turn, every rank does by itself.
 
     def make_request(self, *args: Any, **settings: Any) -> Request:

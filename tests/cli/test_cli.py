@@ -52,7 +52,7 @@ def test_a_bad_prompt_in_a_file_costs_the_others_nothing(folder, tmp_path, capsy
     results = sorted(map(json.loads, captured.out.splitlines()), key=lambda result: result["index"])
     assert [result["input"] for result in results] == records
     assert [result.get("text") for result in results] == [expected_text("<one>"), None, expected_text("<two>")]
-    assert "prompts.jsonl, line 2" in captured.err and "limits the context to 128 tokens" in results[1]["error"]
+    assert "prompts.jsonl, line 2" in captured.err and "length is 128 tokens" in results[1]["error"]
 
 
 @pytest.mark.parametrize("words", ["M a b --raw", "M --raw a b", "M a --raw b", "--raw M --seed 1 -- a b"])
