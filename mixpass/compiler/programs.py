@@ -28,6 +28,12 @@ def _warn_of_hooks(model: Any) -> None:
             )
 
 
+def _rewrite(model: Any, *options: Any) -> tuple[Report, Program | None]:
+    result = rewrite(model, *options)
+    gc.collect()  # The tracer leaves cycles that hold the weights, which `del model` would then not free.
+    return result
+
+
 def program_for(
     model: Any,
     structure: Hashable,
@@ -40,8 +46,7 @@ def program_for(
         kept, key = {} if kept is None else kept, (structure, backend, custom_passes)
         program = kept.pop(key, None)
         if program is None:
-            report, program = rewrite(model, backend, custom_passes)
-            gc.collect()  # The tracer leaves cycles that hold the weights, which `del model` would then not free.
+            report, program = _rewrite(model, backend, custom_passes)
             report.raise_if_refused()
             assert program is not None
             _warn_of_hooks(model)
@@ -59,4 +64,4 @@ def explain_model(
     model: Any, backend: str = "reference", custom_passes: tuple[Pass, ...] = (), passes: bool = False
 ) -> Report:
     with _tracing:
-        return rewrite(model, backend, custom_passes, passes)[0]
+        return _rewrite(model, backend, custom_passes, passes)[0]

@@ -1,6 +1,6 @@
 """Everything that decides which Python a module runs, and on which numbers, as one value that can be compared.
 
-What cannot be looked into is equal only to itself. `docs/engine.md` lists the little that is not seen.
+What cannot be looked into is equal only to itself. `docs/compiler.md` lists the little that is not seen.
 """
 
 import argparse
