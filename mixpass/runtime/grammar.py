@@ -17,12 +17,12 @@ import torch.nn.functional as F
 from mixpass.errors import RequestError
 from mixpass.hf.spellings import Spellings
 from mixpass.hf.tokenizer import known_ids
-from mixpass.runtime.lark import json_rule, token_rule
+from mixpass.runtime.lark import MOST_OPTIONAL_KEYS, json_rule, token_rule
 from mixpass.runtime.settings import check_limit
 
 CONSTRAINTS = ("json_schema", "regex", "grammar")  # the keywords of `generate` and `submit`
 THINK, THOUGHT = "<think>", "</think>"
-LONGEST_GRAMMAR = 2**18  # characters
+LONGEST_GRAMMAR = 2**20  # characters
 NEWLINES = r"/\n{1,2}/?"
 KEPT_GRAMMARS = 16
 STAND_IN = "<|end of grammar|>"
@@ -141,7 +141,7 @@ class Vocabulary:
         }
         start = {"lark_grammar": f"start: {opening[reasoning]} @answer\n{rules}"}
         whole = json.dumps({"grammars": [start, {"name": "answer", "lark_grammar": answer}]})
-        limits = llguidance.LLParserLimits(verbose_errors=False)
+        limits = llguidance.LLParserLimits(max_items_in_row=8 * MOST_OPTIONAL_KEYS, verbose_errors=False)
         compiled = llguidance.LLMatcher(self._tokens, whole, log_level=0, limits=limits)
         compiled.compute_bitmask()  # It finds a grammar that nothing matches, and its work is copied with the rest.
         if compiled.is_error():

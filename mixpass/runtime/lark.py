@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mixpass.errors import RequestError
+from mixpass.runtime.settings import check_limit
 
 JSON_WHITESPACE = r"[ \t\r\n]{1,20}"  # bounded, or a weak model could pad for ever
+MOST_KEYS, MOST_OPTIONAL_KEYS = 5000, 1000  # in a schema; in one object, whose compiling takes their square
 ALTERNATIVES = {"$ref", "anyOf"}
 OPEN_ENDED = {"additionalProperties", "patternProperties", "unevaluatedProperties", "minProperties"}
 
@@ -19,16 +21,25 @@ def json_rule(schema: Any, lenient: bool = False) -> str:
         schema = json.loads(schema if isinstance(schema, str) else json.dumps(schema))
         if not isinstance(schema, dict):
             raise TypeError(f"it is a {type(schema).__name__}")
-        _close_objects(schema)
+        _check_keys(parts := list(_subschemas(schema)))
+        _close_objects(parts)
         options = {"whitespace_pattern": JSON_WHITESPACE, "lenient": lenient, "coerce_one_of": lenient}
         return "%json " + json.dumps(schema | {"x-guidance": options}, allow_nan=False, separators=(",", ":"))
+    except RequestError:
+        raise
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"a schema must be a JSON object, its text, or a pydantic model: {error}") from None
 
 
-def _close_objects(schema: dict[str, Any]) -> None:
+def _check_keys(parts: list[dict[str, Any]]) -> None:
+    keys = [(len(part["properties"]), part.get("required")) for part in parts if "properties" in part]
+    check_limit(sum(count for count, _ in keys), MOST_KEYS, "the number of properties in the schema")
+    optional = max((count - len(required or ()) for count, required in keys), default=0)
+    check_limit(optional, MOST_OPTIONAL_KEYS, "the number of optional properties in one object")
+
+
+def _close_objects(parts: list[dict[str, Any]]) -> None:
     """JSON Schema allows keys that it does not list, and a weak model would invent them without end."""
-    parts = list(_subschemas(schema))
     if any(_overlays(part) for part in parts):
         return
     for part in parts:
@@ -50,7 +61,7 @@ def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
     for key, value in schema.items():
         if key in ("properties", "$defs", "definitions") and isinstance(value, dict):
             value = list(value.values())
-        elif key not in ("items", "prefixItems", "anyOf", "additionalProperties"):
+        elif key not in ("items", "prefixItems", "anyOf", "oneOf", "allOf", "additionalProperties"):
             continue
         for each in value if isinstance(value, list) else [value]:
             yield from _subschemas(each)

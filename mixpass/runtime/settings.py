@@ -44,7 +44,7 @@ UNSERVED_FIELDS = (
     "speculation_type",
 )
 
-# These bound what one request can add to a step that others share. docs/engine.md has their table.
+# These bound what one request can add to a step that others share. docs/limits.md has their table.
 MOST_END_TOKENS, MOST_PHRASES, MOST_LISTED_IDS = 4096, 4096, 2**18
 MOST_STOP_STRINGS, STOP_STRING_AREA, LONGEST_NGRAM = 256, 8192, 1024
 SEED_BITS, MOST_LOGPROB_ENTRIES = 1024, 2**24

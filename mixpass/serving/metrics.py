@@ -17,6 +17,8 @@ COUNTERS = {
     "prefill_tokens": "Tokens run as prefill",
     "decode_tokens": "Tokens run as decode",
     "prefix_hit_tokens": "Tokens found in the cache on admission",
+    "draft_tokens": "Guessed tokens that were run",
+    "accepted_draft_tokens": "Guessed tokens that were kept",
 }
 GAUGES = {
     "running_requests": "Sequences that hold cache",

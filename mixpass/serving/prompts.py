@@ -8,7 +8,6 @@ from mixpass.hf.model import context_length
 from mixpass.hf.spellings import Spellings
 from mixpass.hf.tool_formats import ToolFormat, tool_format
 from mixpass.runtime.engine import Engine
-from mixpass.runtime.grammar import LONGEST_GRAMMAR
 from mixpass.runtime.settings import SEED_BITS, check_ids
 from mixpass.serving import sampling
 from mixpass.serving.chats import chat_template, template_arguments
@@ -20,8 +19,8 @@ from mixpass.serving.tools import Answering, blaming, format_grammar
 
 COMPLETION_TOKENS = 16  # OpenAI's default
 TOO_LONG = "context_length_exceeded"
-# Each of these is a sum over a call's sequences. docs/serving.md has the table of limits.
-MOST_PROMPT_TOKENS, MOST_REPORTED_LOGPROBS, MOST_NAMED_IDS, MOST_GRAMMAR = 2**23, 2**21, 2**19, 8 * LONGEST_GRAMMAR
+# Each of these is a sum over a call's sequences.
+MOST_PROMPT_TOKENS, MOST_REPORTED_LOGPROBS, MOST_NAMED_IDS, MOST_GRAMMAR = 2**23, 2**21, 2**19, 2**22
 LONGEST_TOKENIZED = 2**20  # characters, unless the context is so long that it needs more
 
 

@@ -16,10 +16,11 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
-# docs/serving.md has the table of limits.
+# docs/limits.md has the table of these.
 MOST_CHOICES, MOST_LOGPROBS, MOST_STOPS, LONGEST_STOP = 128, 100, 64, 1024
 MOST_VALUES, MOST_STRINGS, MOST_CONTAINERS = 2**21, 2**19, 2**18  # in a body
 MOST_ITEMS, MOST_KEYS, MOST_TOOLS = 2**15, 256, 1024
+SLICE = 2**14  # bytes of a body that are counted at once, between which other threads run
 # Values that ask for nothing, and so count as absent where the field is not served.
 IDLE_VALUES: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
@@ -118,8 +119,8 @@ class Fields(BaseModel):
     def parse(cls, raw: bytes) -> Self:
         _check_size(raw)
         try:
-            # The hook lets other threads run during a long list of ids.
-            return cls.of(json.loads(raw, parse_int=lambda digits: int(digits)))
+            # The hooks let other threads run during a long list of numbers.
+            return cls.of(json.loads(raw, parse_int=lambda text: int(text), parse_float=lambda text: float(text)))
         except (ValueError, RecursionError) as error:
             raise ApiError(f"the body is not JSON: {error}") from None
 
@@ -138,12 +139,19 @@ def check_size(count: int, limit: int, what: str, param: str | None = None) -> N
 
 def _check_size(raw: bytes) -> None:
     """Parsed, a body of many small values takes 30 times its size, and no other thread runs meanwhile."""
-    if len(raw) > MOST_CONTAINERS:
-        pieces = raw.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * MOST_STRINGS + 2)
-        check_size(len(pieces) // 2, MOST_STRINGS, "the number of strings in the body")
-        bare = b"".join(pieces[::2])
-        check_size(bare.count(b"[") + bare.count(b"{"), MOST_CONTAINERS, "the number of lists and objects in the body")
-        check_size(bare.count(b","), MOST_VALUES, "the number of values in the body")
+    quotes = containers = commas = 0
+    escape = b""
+    for start in range(0, len(raw) if len(raw) > MOST_CONTAINERS else 0, SLICE):
+        part = (escape + raw[start : start + SLICE]).replace(b"\\\\", b"")
+        escape = b"\\" if part.endswith(b"\\") else b""
+        pieces = part.replace(b'\\"', b"").split(b'"')
+        bare = b"".join(pieces[quotes % 2 :: 2])  # What is inside strings does not count.
+        quotes += len(pieces) - 1
+        containers += bare.count(b"[") + bare.count(b"{")
+        commas += bare.count(b",")
+        check_size(quotes // 2, MOST_STRINGS, "the number of strings in the body")
+        check_size(containers, MOST_CONTAINERS, "the number of lists and objects in the body")
+        check_size(commas, MOST_VALUES, "the number of values in the body")
 
 
 class StreamOptions(Fields):

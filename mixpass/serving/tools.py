@@ -88,10 +88,12 @@ class Answering:
             with blaming("tools"):
                 rules.append(f"arguments{number}: {json_rule(_arguments_schema(function), not function.strict)}")
         later = "" if self._single else f"later{{0,{MOST_FORCED_CALLS - 1}}}"
-        start = f"start: {NEWLINES} first {later} {text(calling.closing)}"
+        body = f"first {later} {text(calling.closing)}"
         if self._schema is not None:
             with blaming("response_format"):
-                start += f" | answer\nanswer: {json_rule(self._schema)}"
+                rules.append(f"answer: {json_rule(self._schema)}")
+            body = f"({body} | answer)"  # A line break before them must not decide between the two.
+        start = f"start: {NEWLINES} {body}"
         return "\n".join([start, *(f"{rule}: {' | '.join(each)}" for rule, each in options.items()), *rules])
 
 

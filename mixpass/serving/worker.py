@@ -36,7 +36,10 @@ class ApiCall:
             if isinstance(delta, ApiError):
                 raise delta
             if delta.finish_reason == "error":
-                raise ApiError(f"generation failed: {delta.choice.error!r}", status=500)
+                error = delta.choice.error
+                if isinstance(error, RequestError):
+                    raise ApiError(str(error))
+                raise ApiError(f"generation failed: {error!r}", status=500)
             if delta.finish_reason == "cancelled":
                 raise ApiError("the client hung up", status=499)
             unfinished -= delta.finish_reason is not None

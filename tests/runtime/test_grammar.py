@@ -150,6 +150,7 @@ def test_it_starts_after_the_reasoning(tail, template, script, text):
         ({"json_schema": {"$ref": "#"}}, "no text can match"),
         ({"json_schema": "{"}, "JSON object"),
         ({"json_schema": {"const": "a" * LONGEST_GRAMMAR}}, "over the limit"),
+        ({"json_schema": {"properties": {f"k{key}": {} for key in range(1001)}}}, "optional properties in one"),
         ({"regex": "("}, "unclosed group"),
         ({"regex": 3}, "must be a string"),
         ({"regex": "a", "json_schema": {}}, "only one"),

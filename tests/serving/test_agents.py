@@ -156,7 +156,7 @@ def test_a_random_model_is_forced_to_call(served, asked, names):
         ({"parallel_tool_calls": False}, CALLS, None, 1),
         ({"tool_choice": "none"}, CALLS, CALLS, 0),
         ({"response_format": Dry}, CALLS[:-1], None, 2),
-        ({"response_format": Dry}, DRY + "!", DRY, 0),
+        ({"response_format": Dry}, "\n\n" + DRY + "!", DRY, 0),
         ({}, "<tool_call>{oh}</tool_call>", "<tool_call>{oh}</tool_call>", 0),
     ],
 )
