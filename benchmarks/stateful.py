@@ -35,17 +35,24 @@ def answer(engine: Any, prompt: list[int], tokens: int) -> Any:
     return request
 
 
-def prefix_caching(model: Any) -> None:
-    on, off = (mixpass.compile(model, enable_prefix_caching=each).engine for each in (True, False))
-    history = answer(on, random_prompts(1, HISTORY - ANSWER)[0], ANSWER).ids
-    questions = random_prompts(TURNS, QUESTION, seed=1)
-    turns = [[answer(each, history + new, 1).time_to_first_token for each in (on, off)] for new in questions]
+def _on_and_off(model: Any) -> list[Any]:
+    return [mixpass.compile(model, enable_prefix_caching=each).engine for each in (True, False)]
+
+
+def next_turn(model: Any) -> None:
+    """Each chat is new. Its history stops just short of completing a page, so 63 tokens are computed again."""
+    (on, off), turns = _on_and_off(model), []
+    for prompt, question in zip(random_prompts(TURNS, HISTORY - ANSWER), random_prompts(TURNS, QUESTION), strict=True):
+        history = answer(on, prompt, ANSWER).ids
+        turns.append([answer(each, history + question, 1).time_to_first_token for each in (on, off)])
     cached, plain = map(median, zip(*turns, strict=True))
-    stats = on.stats
-    print(f"next turn: first token after {cached:.3f} s on, {plain:.2f} s off; {plain / cached:.1f}x")
-    print(f"a snapshot fills {stats.pages_per_snapshot} pages; {stats.prefix_hit_tokens // TURNS} tokens were found")
-    unshared = bench.synthetic(8, (100, 400), 128)
-    print(bench.table(bench.compare({"caching on": on, "off": off}, unshared, repeats=2 * TURNS)), flush=True)
+    print(f"first token after {cached:.3f} s on, {plain:.2f} s off; {plain / cached:.1f}x")
+    print(f"a snapshot fills {on.stats.pages_per_snapshot} pages; {on.stats.prefix_hit_tokens // TURNS} tokens found")
+
+
+def unshared(model: Any) -> None:
+    engines = dict(zip(["caching on", "off"], _on_and_off(model), strict=True))
+    print(bench.table(bench.compare(engines, bench.synthetic(8, (100, 400), 128), repeats=2 * TURNS)), flush=True)
 
 
 def split(model: Any) -> None:
@@ -58,7 +65,8 @@ def split(model: Any) -> None:
     print(bench.table(bench.compare(engines, workload, steady=True)), flush=True)
 
 
-CASES = {"v4": (prefix_caching, v4), "hybrid": (prefix_caching, hybrid), "v4-split": (split, v4)}
+CASES = {f"{build.__name__}-{case.__name__}": (case, build) for build in (v4, hybrid) for case in (next_turn, unshared)}
+CASES["v4-split"] = split, v4
 
 
 def main() -> None:
