@@ -48,7 +48,7 @@ class Item(Fields):
 
 class TextOptions(Fields):
     labels = ("verbosity",)
-    format: dict[str, Any] = Field({"type": "text"})
+    format: dict[str, Any] = Field(default={"type": "text"})
 
 
 class Reasoning(Fields):

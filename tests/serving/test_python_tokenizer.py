@@ -1,5 +1,6 @@
 """A tokenizer written in Python, as Kimi's is, behind the server."""
 
+import json
 import random
 
 import pytest
@@ -56,3 +57,10 @@ def test_a_chat_streams_up_to_a_stop_string(served):
     assert text == plain.text == "".join(each.token for each in whole.logprobs.content)
     chunks = served.chat(**chat, **settings, **off, stop=text[3:5], stream=True)
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == text[:3] != ""
+
+
+def test_a_schema_holds_with_this_tokenizer_too(served):
+    schema = {"properties": {"a": {"enum": ["12 a日", 34]}}, "required": ["a"], "type": "object"}
+    typed = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+    reply = served.chat(messages=[{"role": "user", "content": "1"}], response_format=typed, temperature=1, seed=0, n=4)
+    assert {json.loads(choice.message.content)["a"] for choice in reply.choices} == {"12 a日", 34}
