@@ -40,7 +40,8 @@ class ModelWatcher:
 
     def follow_model(self) -> None:
         self.unchecked = False
-        if recompiled := self._runner.refresh():
+        recompiled = self._runner.refresh()
+        if self.outline_changed:  # The draft models outlast other changes, such as a switch of adapters.
             self.drafters = Drafters(self._runner)
         writes, self._outline = self._runner.weight_writes(), _outline(self._runner.model)
         if recompiled or writes != self._writes:

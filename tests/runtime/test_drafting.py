@@ -171,6 +171,20 @@ def test_the_prediction_layer_loads_from_fp8_where_the_config_does_not_name_it(n
     torch.testing.assert_close(*runs, atol=1e-4, rtol=0)
 
 
+def test_switching_adapters_does_not_load_the_prediction_layer_again(tmp_path):
+    peft = pytest.importorskip("peft")
+    save_with_mtp_layer(tmp_path)
+    lora = peft.LoraConfig(target_modules=["o_proj", "lm_head"], init_lora_weights=False)
+    model = peft.get_peft_model(hf.AutoModelForCausalLM.from_pretrained(tmp_path), lora).eval()
+    fast, settings = compile_exactly(model), {"input_ids": torch.tensor([[1, 2, 3, 4, 5] * 2]), "max_new_tokens": 6}
+    assert torch.equal(fast.generate(use_mtp=True, **settings), model.generate(**settings))
+    (tmp_path / "model.safetensors").unlink()
+    drafts = fast.engine.stats.draft_tokens
+    with model.disable_adapter():
+        assert torch.equal(fast.generate(use_mtp=True, **settings), model.generate(**settings))
+    assert fast.engine.stats.draft_tokens > drafts
+
+
 def test_an_assistant_that_cannot_be_compiled_drafts_on_transformers():
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     llama = hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=zoo.VOCAB, **sizes)).eval()

@@ -1,6 +1,7 @@
 """Prefix caching and speculation on the families that keep state outside their pages."""
 
 import random
+import sys
 from collections import Counter
 from dataclasses import replace
 
@@ -10,6 +11,8 @@ import torch
 from mixpass.errors import RequestError
 from mixpass.runtime.engine import Engine
 from mixpass.runtime.execution import memory
+from mixpass.runtime.execution.states import RecurrentStates
+from mixpass.scheduling.windows import WindowPages
 from tests import oracle, zoo
 from tests.runtime.support import drain
 
@@ -100,6 +103,41 @@ def test_a_preempted_request_resumes_from_its_snapshot():
     assert engine.stats.preemptions and engine.stats.prefix_hit_tokens >= 40
     for request in requests:
         assert_right(engine.model, request)
+
+
+@pytest.mark.parametrize("name", [name for name in ("deepseek_v4", "kimi_linear") if name in zoo.NAMES])
+def test_ctrl_c_while_states_move_leaves_each_slot_its_own(name):
+    model = oracle.smallest(name)
+    engine = oracle.exact(model, max_cache_tokens=512, max_running_requests=3).engine
+    movers, seen = {WindowPages._drop.__code__, RecurrentStates._bring_to_front.__code__}, set()
+
+    def interrupt_at_a_new_line(frame, event, _):
+        if frame.f_code not in movers:
+            return None
+        if event == "line" and frame.f_locals.get("pages", 1) and (place := (frame.f_code, frame.f_lineno)) not in seen:
+            seen.add(place)
+            raise KeyboardInterrupt
+        return interrupt_at_a_new_line
+
+    interrupts = None
+    while interrupts != 0:
+        engine.reset_prefix_cache()
+        prompts, interrupts = zip(oracle.prompts(40, 30, 35), [2, 3, 3], strict=True), 0
+        requests = [engine.submit(prompt, max_new_tokens=new, **NARROW) for prompt, new in prompts]
+        while engine.busy:
+            try:
+                sys.settrace(interrupt_at_a_new_line)
+                engine.step()
+            except KeyboardInterrupt:
+                interrupts += 1
+            finally:
+                sys.settrace(None)
+        for request in requests:
+            assert_right(model, request)
+        for pool in engine.runner.memory.windows.values():
+            pages = [*pool._free, *(page for held in pool._state_slots.values() for page in held.pages)]
+            assert len(set(pages)) == len(pages)
+    assert len(seen) > 2
 
 
 def test_states_come_out_of_the_default_share_of_memory(monkeypatch):

@@ -120,9 +120,14 @@ class Memory:
     def release(self) -> None:
         self._caches: list[Tensor] = []
         self._store.caches, self._window_caches = [], dict[int, dict[int, Tensor]]()
+        self.states = RecurrentStates(self._recurrent, self.state_slots, self._store)
+        self._empty_state_slots()
+
+    def _empty_state_slots(self) -> None:
         sizes = {spec.space.window for spec in self._specs} - {0}
         self.windows = {size: windows.WindowPages(size, self.state_slots, self._batch_tokens) for size in sizes}
-        self.states = RecurrentStates(self._recurrent, self.state_slots, self._store)
+        self.states.empty_slots()
+        self._half_moved = False
 
     @property
     def caches(self) -> list[Tensor]:
@@ -140,6 +145,7 @@ class Memory:
                     f"no memory for a cache of {self._bytes(self.num_pages) / 1e9:.1f} GB: lower max_cache_tokens"
                     + " or max_running_requests" * bool(self.state_bytes)
                 ) from error
+        self._store.caches = []
         for number, (spec, cache, count) in enumerate(zip(self._specs, caches, pages, strict=True)):
             if spec.space.window:
                 self._window_caches.setdefault(spec.space.window, {})[number] = as_pages(cache, count)
@@ -154,6 +160,9 @@ class Memory:
             return {}
         if not self._caches:
             self._allocate()
+        if self._half_moved:  # Two slots may share a page or a row. After an interrupt, every request starts anew.
+            self._empty_state_slots()
+        self._half_moved = True
         self._store.start_step()
         if self._recurrent:
             self.states.start_step(chunks)
@@ -162,6 +171,7 @@ class Memory:
             for chunk in chunks
         ]
         held = {size: pool.advance(spans) for size, pool in self.windows.items()}
+        self._half_moved = False
         for chunk in chunks:
             for part, cache, index in self._window_before(chunk.state_slot, chunk.start) if chunk.restore else ():
                 rows = self._store.read(part, chunk.restore, cache.new_empty(len(index), cache.shape[1]))

@@ -57,13 +57,17 @@ class RecurrentStates:
     def __init__(self, layers: Sequence[RecurrentLayer], state_slots: int, store: SnapshotStore) -> None:
         self._layers, self._store = {layer.index: layer for layer in layers}, store
         self.pools: dict[int, list[Tensor]] = {}  # by the layer's index
-        self._row_of, self._slot_in = list(range(state_slots)), list(range(state_slots))
+        self._state_slots = state_slots
+        self.empty_slots()
+
+    def empty_slots(self) -> None:
+        self._row_of, self._slot_in = list(range(self._state_slots)), list(range(self._state_slots))
         self._settled: dict[int, int] = {}  # how many tokens each slot's state has taken in
         self._drafted: dict[int, dict[int, Tensor]] = {}  # the inputs of each slot's drafts, by layer
 
     def allocate(self) -> None:
         self.pools = {
-            index: [state.new_empty(len(self._row_of), *state.shape[1:]) for state in layer.templates]
+            index: [state.new_empty(self._state_slots, *state.shape[1:]) for state in layer.templates]
             for index, layer in self._layers.items()
         }
 
