@@ -1,4 +1,10 @@
-"""The errors that mixpass raises on purpose."""
+"""The errors and warnings that mixpass raises on purpose."""
+
+import sys
+import warnings
+from types import FrameType
+
+ON_THE_WAY = ("mixpass", "torch", "transformers", "accelerate", "peft")  # between a caller's line and ours
 
 
 class MixpassError(Exception):
@@ -15,3 +21,12 @@ class ConfigError(MixpassError, ValueError):
 
 class RequestError(MixpassError, ValueError):
     """A prompt or a generation setting is invalid, or the request can never fit the cache."""
+
+
+def warn_caller(message: str) -> None:
+    """The warning names the caller's own line, however many wrappers lie between."""
+    level = 1
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ON_THE_WAY:
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)

@@ -1,6 +1,7 @@
 """`mixpass chat`"""
 
 import argparse
+import io
 import signal
 import sys
 import threading
@@ -21,11 +22,14 @@ def _messages() -> Iterator[str]:
     if typed := sys.stdin.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401  With it, `input` edits lines and recalls earlier ones.
+    elif isinstance(sys.stdin, io.TextIOWrapper):  # A file may have a byte order mark, and Windows' line ends.
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
     while True:
         try:
             text = input("\n> " if typed else "")
-            while text.endswith("\\"):
-                text = text[:-1] + "\n" + input("  " if typed else "")
+            with suppress(EOFError):  # The last line is still a message.
+                while text.endswith("\\"):
+                    text = text[:-1] + "\n" + input("  " if typed else "")
         except EOFError:
             return
         except KeyboardInterrupt:

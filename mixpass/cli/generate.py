@@ -19,7 +19,7 @@ from mixpass.cli.results import Results, open_results, result_line
 from mixpass.cli.tokenizer import load_tokenizer
 from mixpass.errors import RequestError
 
-CUT_SHORT = "the answer reached its limit, so its JSON may be cut short: raise --max-new-tokens"
+CUT_SHORT = "the answer reached its limit, so its JSON may be cut short: raise --max-new-tokens or max_tokens"
 NO_TEMPLATE = (
     "mixpass: there is no chat template, so prompts are continued as raw text. "
     "Give one with --chat-template FILE, or pass --raw if that is what you want."
@@ -99,7 +99,7 @@ def _run_rows(arguments: argparse.Namespace, rows: list[Row], results: Results |
                 _write(arguments, rows, index, result)
             if failed[index]:
                 tqdm.write(f"mixpass: {rows[index].place}: {result['error']}", file=sys.stderr)
-            elif arguments.json_schema and result["finish_reason"] == "length":
+            elif result["finish_reason"] == "length" and reader.asks_for_json(rows[index].record):
                 tqdm.write(f"mixpass: {rows[index].place}: {CUT_SHORT}", file=sys.stderr)
             bar.update()
 

@@ -45,9 +45,10 @@ class Results:
                         self._count(json.loads(line), f"{path}, line {number}")
                 except RequestError:
                     raise
-                except (ValueError, LookupError, TypeError):
+                except (ValueError, LookupError, TypeError) as error:
                     # A kill cuts the last line short, and a power cut may fill it with zeros.
-                    if not line.endswith(b"\n") and OPENING.startswith(line.rstrip(b"\0")[: len(OPENING)]):
+                    cut = isinstance(error, ValueError) and not line.endswith(b"\n")
+                    if cut and OPENING.startswith(line.rstrip(b"\0")[: len(OPENING)]):
                         break
                     raise RequestError(f"cannot resume: {path}, line {number} is not a result of generate") from None
                 end, last = end + len(line), line

@@ -83,8 +83,7 @@ class Rows:
     def start(self, record: dict[str, Any], index: int = 0) -> list[Choice]:
         """Queues the row's sequences, or raises RequestError."""
         prompts = self._prompts
-        record = record | {"response_format": record.get("response_format") or self._response_format}
-        body = read_body(record, prompts.tokenizer, self._raw)
+        body = read_body(record | {"response_format": self._format_of(record)}, prompts.tokenizer, self._raw)
         body = body.model_copy(update=self._defaults(body.model_fields_set, index))
         with _as_request_error():
             choices = prompts.chat(body) if isinstance(body, RowChat) else prompts.completion(body)
@@ -92,6 +91,13 @@ class Rows:
             self._check_roles(body, choices[0].request.prompt)
         prompts.engine.enqueue([choice.request for choice in choices])
         return choices
+
+    def asks_for_json(self, record: dict[str, Any]) -> bool:
+        """For a row that `start` has accepted."""
+        return (self._format_of(record) or {"type": "text"})["type"] != "text"
+
+    def _format_of(self, record: dict[str, Any]) -> Any:
+        return record.get("response_format") or self._response_format
 
     def _defaults(self, given: set[str], index: int) -> dict[str, Any]:
         config, flags = self._prompts.engine.model.generation_config, dict(self._flags)

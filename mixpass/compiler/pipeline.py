@@ -74,8 +74,7 @@ class Program:
     @property
     def counts_places(self) -> bool:
         """Whether a token that is masked out would still change the others, by taking up a place between them."""
-        recurrent = any(isinstance(call, RecurrentCall) for call in self.calls)
-        return recurrent or any(cache.space.window or cache.space.ratio > 1 for cache in self.caches)
+        return not self.rewindable or any(cache.space.ratio > 1 for cache in self.caches)
 
     @property
     def rewindable(self) -> bool:

@@ -2,13 +2,13 @@
 
 import gc
 import threading
-import warnings
 from collections.abc import Hashable
 from typing import Any
 
 from mixpass.compiler.context import Pass
 from mixpass.compiler.pipeline import Program, rewrite
 from mixpass.compiler.report import Report
+from mixpass.errors import warn_caller
 from mixpass.hf.fingerprint import forward_hooks
 from mixpass.hf.wrappers import package_of
 
@@ -21,10 +21,9 @@ _tracing = threading.Lock()  # torch's tracer patches nn.Module for the whole pr
 def _warn_of_hooks(model: Any) -> None:
     for path, module in model.named_modules():
         if any(package_of(hook) not in HOOKING_LIBRARIES for hook in forward_hooks(module)):
-            return warnings.warn(
+            return warn_caller(
                 f"{path or 'The model'} has a forward hook. mixpass keeps what the hook does to tensors, but does not "
-                "call it in each step: it cannot record anything, and Python values that it reads are fixed now.",
-                stacklevel=2,
+                "call it in each step: it cannot record anything, and Python values that it reads are fixed now."
             )
 
 
@@ -51,9 +50,7 @@ def program_for(
             assert program is not None
             _warn_of_hooks(model)
             for path, why in list(report.slow.items())[:1]:
-                warnings.warn(
-                    f"{path} will be slow: {why}. mixpass.explain(model) lists all such layers.", stacklevel=2
-                )
+                warn_caller(f"{path} will be slow: {why}. mixpass.explain(model) lists all such layers.")
         kept[key] = program
         if len(kept) > KEPT_PER_MODEL:
             del kept[next(iter(kept))]

@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 import typing
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from mixpass.errors import RequestError
+from mixpass.errors import RequestError, warn_caller
 from mixpass.hf.fingerprint import forward_hooks
 from mixpass.hf.model import embedding_shape
 from mixpass.runtime.engine import Engine
@@ -112,7 +111,7 @@ def forward(engine: Engine, *args: Any, **kwargs: Any) -> Any:
         rows = _rows(input_ids, given.get("attention_mask"), given.get("position_ids"))
         unserved = None if rows else "a mask or positions other than those of padded sequences"
     if unserved:
-        warnings.warn(f"mixpass cannot serve {unserved}, so this call runs the model's own forward", stacklevel=4)
+        warn_caller(f"mixpass cannot serve {unserved}, so this call runs the model's own forward")
         return engine.in_segments(tokens).forward(*args, **kwargs)
     assert isinstance(input_ids, Tensor) and rows
     vocabulary = embedding_shape(model)[0]

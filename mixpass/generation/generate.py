@@ -1,7 +1,6 @@
 """`generate`. transformers prepares the config, inputs, processors and criteria; only its decoding loop is replaced."""
 
 import functools
-import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 from transformers.generation import GenerateDecoderOnlyOutput, StoppingCriteriaList
 
-from mixpass.errors import MixpassError, RequestError
+from mixpass.errors import MixpassError, RequestError, warn_caller
 from mixpass.generation.batch import generate_batch
 from mixpass.generation.decode import decode
 from mixpass.generation.forward import CACHE_NAMES, DeferredCache, refuse_meta
@@ -53,7 +52,7 @@ class Session:
         announced = _announced.setdefault(self.engine, set())
         if reason not in announced:
             announced.add(reason)
-            warnings.warn(f"mixpass cannot serve {reason}, so such calls run on transformers' own loop", stacklevel=2)
+            warn_caller(f"mixpass cannot serve {reason}, so such calls run on transformers' own loop")
 
     def hand_over(self, fill: Callable[[], Any]) -> DeferredCache:
         """transformers extends a caller's cache in place."""

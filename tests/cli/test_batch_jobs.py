@@ -4,6 +4,7 @@ import fcntl
 import functools
 import io
 import json
+import re
 import time
 from pathlib import Path
 
@@ -122,6 +123,8 @@ def test_ctrl_c_says_how_to_go_on_and_another_input_is_refused(command, shared_e
         assert "another job" in refusal("--resume")
     write([*rows[:-1], {"prompt": "not yet run"}])
     assert "another input" in refusal("--resume")
+    Path("out.jsonl").write_text('{"index": 0, "prompt": "whole, but with no line end"}')
+    assert "line 1 is not a result" in refusal("--resume")
 
 
 TWO = [{"prompt": 'a, "b"\nc', "id": "1"}, {"prompt": "é", "id": "2"}]
@@ -215,6 +218,8 @@ def test_a_schema_comes_from_the_flag_unless_the_row_has_its_own(command, capsys
     assert isinstance(json.loads(flagged), bool) and (json.loads(seven), free) == (7, answer("one"))
     assert command("generate", "one", "--raw", "--json-schema", '{"const": "too long"}') == 0
     assert capsys.readouterr().err.count("prompt 1: the answer reached its limit") == 1
+    assert command("generate", "--file", "in.jsonl", "--max-new-tokens", "1") == 0
+    assert re.findall(r"line (\d): the answer reached its limit", capsys.readouterr().err) == ["2"]
     for schema, cause in ("{", "is not JSON"), ('{"type": "objet"}', "objet"), ("absent.json", "absent.json"):
         assert command("generate", "one", "--json-schema", schema) == 2
         assert cause in (err := capsys.readouterr().err) and "Generating" not in err

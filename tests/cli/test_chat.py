@@ -31,3 +31,12 @@ def test_a_conversation_reuses_its_prefix_and_outlives_ctrl_c(command, shared_en
     assert re.findall(r"(\d+) of the prompt's", err) == ["0", "20", "8"]
     assert err.count("[stopped; 2 tokens") == err.count("That message is left out") == 1
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler and not shared_engine.busy
+
+
+def test_a_piped_file_may_come_from_windows(command, monkeypatch, capsys):
+    raw = b"\xef\xbb\xbftwo\\\r\nlines\r\nnot UTF-8: \xff\r\n/clear\r\nlast\\\r\n"
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(raw), "utf-8", newline="\n"))
+    assert command("chat") == 1
+    out, err = capsys.readouterr()
+    assert out == "".join(answer(turn) + "\n" for turn in ("two\nlines", "last\\"))
+    assert err.count("That message is left out") == 1

@@ -63,8 +63,9 @@ def test_labels_and_gradients_get_the_models_own_forward(model, fast):
 @torch.no_grad()
 def test_what_cannot_be_served_says_so(extra):
     model = oracle.one_layer()
-    with pytest.warns(UserWarning, match="the model's own forward"):
+    with pytest.warns(UserWarning, match="the model's own forward") as caught:
         assert torch.equal(oracle.exact(model)(IDS, **extra).logits, model(IDS, **extra).logits)
+    assert [each.filename for each in caught if "own forward" in str(each.message)] == [__file__]
 
 
 @pytest.mark.parametrize("ids", [IDS[0], IDS[:, :0], IDS.float(), IDS + 256, -IDS])
