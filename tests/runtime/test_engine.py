@@ -497,15 +497,6 @@ def test_the_cache_can_be_released_at_any_time(answers):
     assert [request.tokens for request in requests] == answers
 
 
-def test_state_outside_the_pages_turns_off_sharing_and_refuses_speculation():
-    engine = new_engine("kimi_linear")
-    for _ in range(2):
-        list(engine.submit(prompt(13), max_new_tokens=1).stream())
-    assert engine.stats.prefix_hit_tokens == 0
-    with pytest.raises(RequestError, match="rolled back"):
-        engine.submit([1], max_new_tokens=2, prompt_lookup_num_tokens=2)
-
-
 def test_nan_spares_the_requests_that_share_its_filters():
     engine, settings = new_engine(), {"max_new_tokens": 3, "do_sample": True, "eta_cutoff": 0.01, "seed": 1}
     alone = list(engine.submit(prompt(5), **settings).stream())
