@@ -179,3 +179,12 @@ def test_templates_that_lack_something():
     assert '{"name": "get"}' in listed and "tool_name<｜tool▁sep｜>" in listed and listed.endswith("][Q]")
     with pytest.raises(ApiError, match="leaves out tools' results"):
         rendered("", "{% set messages = messages | rejectattr('role', 'eq', 'tool') %}", messages=HISTORY)
+
+
+@pytest.mark.parametrize("name", ["hermes", "glm45", "deepseek_v3", "deepseek_v32", "deepseek_v4"])
+def test_json_under_a_grammar_may_spell_a_call_in_a_string(name):
+    calling = formats()[name]
+    quoted = json.dumps({"city": calling.spell([("get", "")]).replace("\n", "")}, ensure_ascii=False)
+    calls = [("get.weather", quoted)]
+    assert read(shape_of(calling, tool_choice="required"), calling.spell(calls)) == ("", "", calls)
+    assert read(shape_of(calling, response_format={"type": "json_object"}), quoted) == (quoted, "", [])
