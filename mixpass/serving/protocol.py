@@ -36,6 +36,12 @@ IDLE_VALUES: dict[str, tuple[Any, ...]] = {
     "truncation": ("disabled",),
     "best_of": (1,),
     "suffix": ("",),
+    "echo": (False,),
+    "logprobs": (False,),
+    "top_logprobs": (0,),
+    "use_beam_search": (False,),
+    "length_penalty": (1,),
+    "include_stop_str_in_output": (False,),
 }
 
 

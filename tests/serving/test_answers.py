@@ -168,6 +168,7 @@ def test_only_named_origins_may_call(served, origin):
 def test_values_that_ask_for_nothing(served):
     (choice,) = served.complete(prompt="a", stop="", logprobs=False, best_of=1, suffix="").choices
     assert (choice.text, choice.logprobs) == (text_of(expected("a", 16)), None)
+    assert served.client.responses.create(model="org/tiny", input="a", max_output_tokens=1, top_logprobs=0).output
 
 
 @pytest.mark.parametrize(("form", "new"), [(ids_of, 1), (str, 0)])
