@@ -84,6 +84,7 @@ def _make_parser() -> argparse.ArgumentParser:
     generate.add_argument("--output", type=Path, metavar="FILE", help="write JSON Lines there, each as it finishes")
     generate.add_argument("--resume", action="store_true", help="run only the rows that --output lacks")
     add_answer(generate, max_new_tokens=128)
+    serve_flags.add_parsers(generate)
     add_serving(generate)
     add_options(generate)
     keep_abbreviations(generate, "assume_frozen_weights", "--a", "--as", "--ass", action="store_true")

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from mixpass.cli.arguments import answer_settings, compile_options
-from mixpass.cli.tokenizer import load_tokenizer
+from mixpass.cli.tokenizer import load_tokenizer, thinking_settings
 from mixpass.errors import ConfigError, RequestError
 
 CLEAR, EXIT = "/clear", "/exit"
@@ -73,10 +73,21 @@ def _stream(reader: Any, engine: Any, messages: list[dict[str, str]]) -> str:
     return "".join(parts)
 
 
+def _as_message(answer: str, tokenizer: Any) -> dict[str, str]:
+    """A template that has a key for reasoning would take what is left in the content for part of the answer."""
+    from mixpass.runtime.grammar import THINK, THOUGHT
+
+    reasoning, found, content = answer.partition(THOUGHT)
+    if not (found and "reasoning_content" in str(tokenizer.chat_template)):
+        return {"role": "assistant", "content": answer}
+    return {"role": "assistant", "content": content.lstrip("\n"), "reasoning_content": reasoning.removeprefix(THINK)}
+
+
 def run(arguments: argparse.Namespace) -> int:
     options, flags, tokenizer = compile_options(arguments), answer_settings(arguments), load_tokenizer(arguments)
     if not tokenizer.chat_template:
         raise ConfigError("chat needs a chat template, and the tokenizer has none: give one with --chat-template FILE")
+    flags |= thinking_settings(arguments, tokenizer)
     from mixpass.cli.loading import start_engine  # slow, so after the checks above
     from mixpass.cli.rows import Rows, check_schema
     from mixpass.serving.prompts import Prompts
@@ -93,7 +104,7 @@ def run(arguments: argparse.Namespace) -> int:
             continue
         asked = [*history, {"role": "user", "content": text}]
         try:
-            history = [*asked, {"role": "assistant", "content": _stream(reader, engine, asked)}]
+            history = [*asked, _as_message(_stream(reader, engine, asked), tokenizer)]
         except RequestError as error:
             failed = True
             print(f"mixpass: {error}. That message is left out; {CLEAR} starts again.", file=sys.stderr)

@@ -6,11 +6,11 @@ import time
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
 from mixpass.cli.arguments import compile_options
 from mixpass.cli.loading import compile_model
-from mixpass.cli.progress import waiting
+from mixpass.cli.progress import shows_bars, waiting
 from mixpass.hf.demo_model import SOURCE, demo_model_folder
 
 QUESTIONS = (
@@ -50,6 +50,8 @@ def _answer(name: str, model: Any, tokenizer: Any, inputs: Any) -> tuple[list[st
 
 def run(arguments: argparse.Namespace) -> int:
     options = compile_options(arguments)
+    if not shows_bars():
+        logging.disable_progress_bar()
     print(
         f"The demo model is {SOURCE}, converted to DeepSeek's latent attention. It is not a DeepSeek model.", flush=True
     )

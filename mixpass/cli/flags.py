@@ -50,6 +50,9 @@ def add_answer(parser: argparse.ArgumentParser, max_new_tokens: int | None) -> N
     parser.add_argument("--top-k", type=int)
     parser.add_argument("--seed", type=int, help="prompt number i, from 0, is sampled with this seed plus i")
     parser.add_argument("--json-schema", metavar="FILE|JSON", help="every answer is JSON that fits this schema")
+    parser.add_argument(
+        "--thinking", action=argparse.BooleanOptionalAction, help="reason before answering; default: the template's"
+    )
 
 
 def add_serving(parser: argparse.ArgumentParser) -> None:

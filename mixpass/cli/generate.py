@@ -16,7 +16,7 @@ from mixpass.cli.arguments import answer_settings, compile_options
 from mixpass.cli.progress import waiting
 from mixpass.cli.prompts import STANDARD_INPUT, Row, name_of, read_rows
 from mixpass.cli.results import Results, open_results, result_line
-from mixpass.cli.tokenizer import load_tokenizer
+from mixpass.cli.tokenizer import load_tokenizer, thinking_settings
 from mixpass.errors import RequestError
 
 CUT_SHORT = "the answer reached its limit, so its JSON may be cut short: raise --max-new-tokens or max_tokens"
@@ -80,15 +80,19 @@ def _run_rows(arguments: argparse.Namespace, rows: list[Row], results: Results |
     tokenizer = load_tokenizer(arguments)
     if not (arguments.raw or tokenizer.chat_template):
         print(NO_TEMPLATE, file=sys.stderr)
+    flags |= thinking_settings(arguments, tokenizer)
     from mixpass.cli.loading import start_engine  # slow, so after the checks above
     from mixpass.cli.rows import Rows, check_schema, misspelled_settings
+    from mixpass.hf.tool_formats import read_override
     from mixpass.serving.prompts import Prompts
 
     for key, name in misspelled_settings(row.record for row in rows if not row.fault).items():
         print(f'mixpass: "{key}" is only copied to the results. The setting is named "{name}"', file=sys.stderr)
     check_schema(flags, tokenizer)
+    parsers: dict[str, Any] = {"splits_reasoning": arguments.reasoning_parser is not None}
+    parsers["tool_call_parser"] = read_override(arguments.tool_call_parser) if arguments.tool_call_parser else None
     engine, settings = start_engine(arguments, options, tokenizer)
-    reader = Rows(Prompts(engine, tokenizer, settings, past_context=True), flags, arguments.raw)
+    reader = Rows(Prompts(engine, tokenizer, settings, past_context=True, **parsers), flags, arguments.raw)
     todo = deque(index for index in range(len(rows)) if index not in failed)
     with waiting("Generating", len(rows), len(failed)) as bar:
         for index, result in _answers(reader, engine, rows, todo):
@@ -116,6 +120,8 @@ def run(arguments: argparse.Namespace) -> int:
     """A row that fails is reported, and costs the others nothing; the exit status is then 1."""
     if arguments.resume and not arguments.output:
         raise RequestError("--resume needs --output FILE, where the finished rows are")
+    if arguments.raw and (arguments.tool_call_parser or arguments.reasoning_parser):
+        raise RequestError("--tool-call-parser and --reasoning-parser read chats, which --raw turns off")
     rows = _read(arguments)
     with open_results(arguments.output, rows, arguments.resume) if arguments.output else nullcontext() as results:
         failed = results.failed if results else {}

@@ -121,12 +121,12 @@ def _table_rows(text: str, name: str, delimiter: str) -> Iterator[Row]:
 
 
 def read_rows(path: Path) -> list[Row]:
-    """A file's name says what it holds. Standard input has none, so its opening does."""
-    text, name, suffix, nameless = read_text(path), name_of(path), path.suffix.lower(), path == STANDARD_INPUT
+    """A file's suffix says what it holds. Standard input and pipes have none, so their opening does."""
+    text, name, suffix = read_text(path), name_of(path), path.suffix.lower()
     first = text.lstrip().partition("\n")[0]
-    if suffix in JSON_LINES or (nameless and JSON_OPENING.match(text)):
+    if suffix in JSON_LINES or (not suffix and JSON_OPENING.match(text)):
         return list(_json_rows(text, name))
-    if (suffix in TABLES or nameless) and (delimiter := _delimiter(first)):
+    if (suffix in TABLES or not suffix) and (delimiter := _delimiter(first)):
         return list(_table_rows(text, name, delimiter))
     if suffix in TABLES and first:
         lines = [line for line, _ in _lines(text, name)]

@@ -20,6 +20,16 @@ from mixpass.serving.replies import ChatReply, CompletionReply
 LABELS = {"model", "user", "metadata", "safety_identifier", "prompt_cache_key", "stream", "stream_options"}
 SETTINGS = {*ChatBody.model_fields, *CompletionBody.model_fields} - LABELS
 ROLES = ("system", "developer", "user", "assistant", "tool")
+# Keys that people expect to set something, by the setting that does it.
+OTHER_NAMES = {
+    "max_tokens": ("max_new_tokens", "max_output_tokens", "max_length"),
+    "messages": ("system", "system_prompt", "instructions"),
+    "response_format": ("json_schema", "guided_json"),
+    "stop": ("stop_strings", "stop_sequences"),
+    "n": ("num_return_sequences",),
+    "temperature": ("do_sample",),
+    "chat_template_kwargs": ("thinking", "enable_thinking"),
+}
 TOP_K = 50  # transformers' own, for a generation config that has none
 
 
@@ -59,8 +69,8 @@ def read_body(record: dict[str, Any], tokenizer: Any, raw: bool) -> RowChat | Co
 def misspelled_settings(records: Iterable[dict[str, Any]]) -> dict[str, str]:
     """Keys that set nothing, each with the setting that it looks like."""
     keys = sorted({key for record in records for key in record} - SETTINGS)
-    meant = {key: re.sub("[ -]", "_", key.lower()).replace("max_new_", "max_") for key in keys}
-    return {key: name for key, name in meant.items() if name in SETTINGS}
+    names = {name: name for name in SETTINGS} | {other: name for name in OTHER_NAMES for other in OTHER_NAMES[name]}
+    return {key: name for key in keys if (name := names.get(re.sub("[ -]", "_", key.lower())))}
 
 
 def check_schema(flags: dict[str, Any], tokenizer: Any) -> None:

@@ -43,6 +43,20 @@ def add(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--log-level", choices=["info", "warning", "error"], default="info", help="info, the default, logs every call"
     )
+    add_parsers(parser)
+    parser.add_argument(
+        "--allowed-origins",
+        type=_origins,
+        action="extend",
+        default=[],
+        metavar="URL,...",
+        help="web pages that may call the server (CORS), or '*' for all; default: none",
+    )
+    add_options(parser)
+
+
+def add_parsers(parser: argparse.ArgumentParser) -> None:
+    """`generate` has these too, since its rows are read as calls."""
     parser.add_argument(
         "--tool-call-parser",
         metavar="NAME|FILE",
@@ -57,12 +71,3 @@ def add(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="give every chat's reasoning a field of its own; vLLM's names for <think> are accepted, and mean the same",
     )
-    parser.add_argument(
-        "--allowed-origins",
-        type=_origins,
-        action="extend",
-        default=[],
-        metavar="URL,...",
-        help="web pages that may call the server (CORS), or '*' for all; default: none",
-    )
-    add_options(parser)

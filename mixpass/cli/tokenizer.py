@@ -9,6 +9,7 @@ from mixpass.errors import ConfigError
 
 # Why a command has no use for a chat template.
 PLAIN = {"check": "check scores plain text", "bench": "bench sends prompts as they are"}
+THINKING = {"thinking", "enable_thinking"}
 
 
 def read_template(arguments: argparse.Namespace) -> str | None:
@@ -30,6 +31,20 @@ def load_tokenizer(arguments: argparse.Namespace, template: str | None = None) -
         _pass_over_template(template, why)
         return hf.read_tokenizer(name, trust)
     return hf.load_tokenizer(name, template, trust, model=arguments.model)
+
+
+def thinking_settings(arguments: argparse.Namespace, tokenizer: Any) -> dict[str, Any]:
+    """--thinking, by the names that the chat template has for it."""
+    from mixpass.hf.tokenizer import template_variables, using_template
+
+    if arguments.thinking is None:
+        return {}
+    with using_template():
+        chats = tokenizer.chat_template and not vars(arguments).get("raw")
+        names = THINKING & template_variables(tokenizer.get_chat_template()) if chats else None
+    if not names:
+        raise ConfigError("--thinking and --no-thinking need a chat template that reads thinking or enable_thinking")
+    return {"chat_template_kwargs": dict.fromkeys(names, arguments.thinking)}
 
 
 def pass_over_tokenizer(arguments: argparse.Namespace, why: str) -> None:

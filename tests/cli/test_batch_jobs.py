@@ -42,7 +42,7 @@ def test_a_row_has_its_own_settings_and_fails_alone(command, capsys):
     parts = [{"role": "User", "content": [{"type": "text", "text": "two"}], "weight": 0}]
     write(
         rows := [
-            {"prompt": "one", "max_tokens": 2, "id": 7, "metadata": "mine", "user": 3},
+            {"prompt": "one", "max_tokens": 2, "System": "S", "id": 7, "metadata": "mine", "user": 3},
             {"messages": parts, "prompt": None, "max_new_tokens": 1},
             {"prompt": "one", "logit_bias": letters, "min_tokens": 2, "stop": "x"},
             {"prompt": "one", "n": 2, "temperature": 2, "seed": 1, "max_completion_tokens": 9},
@@ -64,7 +64,10 @@ def test_a_row_has_its_own_settings_and_fails_alone(command, capsys):
         assert cause in result["error"] and "text" not in result
     out, err = capsys.readouterr()
     assert not out and "in.jsonl, line 6: the row is not JSON" in err and "4 of 8 rows failed" in err
-    assert err.count("only copied") == err.count('The setting is named "max_tokens"') == 1
+    assert re.findall(r'"(\w+)" is only copied .* "(\w+)"', err) == [
+        ("System", "messages"),
+        ("max_new_tokens", "max_tokens"),
+    ]
 
 
 def test_no_end_token_or_stop_string_is_lost(command, shared_engine, monkeypatch):
@@ -145,7 +148,8 @@ TWO = [{"prompt": 'a, "b"\nc', "id": "1"}, {"prompt": "é", "id": "2"}]
 def test_files_as_people_have_them(tmp_path, monkeypatch, name, text):
     (tmp_path / name).write_bytes(text.encode())
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
-    for path in tmp_path / name, Path("-"):
+    (tmp_path / "63").write_bytes(text.encode())  # as a shell names a pipe
+    for path in tmp_path / name, Path("-"), tmp_path / "63":
         assert [(row.record, row.fault) for row in read_rows(path)] == [(record, None) for record in TWO]
 
 
@@ -223,3 +227,12 @@ def test_a_schema_comes_from_the_flag_unless_the_row_has_its_own(command, capsys
     for schema, cause in ("{", "is not JSON"), ('{"type": "objet"}', "objet"), ("absent.json", "absent.json"):
         assert command("generate", "one", "--json-schema", schema) == 2
         assert cause in (err := capsys.readouterr().err) and "Generating" not in err
+
+
+def test_rows_are_read_by_the_parsers_that_the_flags_name(command, capsys):
+    Path("thinks.jinja").write_text("{% for m in messages %}<{{ m.content }}>{% endfor %}<think>")
+    write([{"prompt": "one", "tools": [{"function": {"name": "f"}}]}, {"prompt": "two"}])
+    flags = "--chat-template", "thinks.jinja", "--tool-call-parser", "hermes", "--reasoning-parser"
+    assert command(*JOB, *flags) == 0
+    assert [(result["text"], bool(result["reasoning_content"])) for result in stored()] == [("", True)] * 2
+    assert command("generate", "one", "--raw", *flags) == 2 and "--raw turns off" in capsys.readouterr().err

@@ -1,9 +1,11 @@
 import io
 import re
 import signal
+from pathlib import Path
 
 from tests import oracle
 from tests.cli.test_cli import byte_tokenizer
+from tests.serving import support
 
 
 def answer(*turns, new=6):
@@ -40,3 +42,14 @@ def test_a_piped_file_may_come_from_windows(command, monkeypatch, capsys):
     out, err = capsys.readouterr()
     assert out == "".join(answer(turn) + "\n" for turn in ("two\nlines", "last\\"))
     assert err.count("That message is left out") == 1
+
+
+def test_thinking_is_turned_on_and_goes_back_to_the_template_as_reasoning(command, monkeypatch, capsys):
+    turns = "{% for m in messages %}[{{ m.reasoning_content }}|{{ m.content }}]{% endfor %}"
+    Path("thinks.jinja").write_text(turns + "{{ '<think>' if enable_thinking }}")
+    prompts = support.script(monkeypatch, "R</think>A")
+    monkeypatch.setattr("sys.stdin", io.StringIO("one\ntwo"))
+    assert command("chat", "--thinking", "--chat-template", "thinks.jinja", "--max-new-tokens", "10") == 0
+    assert prompts == ["[|one]<think>", "[|one][R|A][|two]<think>"] and capsys.readouterr().out == "R</think>A\n" * 2
+    for name, *prompt in ("chat",), ("generate", "one"):
+        assert command(name, *prompt, "--no-thinking") == 2 and "enable_thinking" in capsys.readouterr().err
