@@ -1,6 +1,7 @@
 """`mixpass.load` on released formats, and on checkpoints that are damaged or unknown."""
 
 import json
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -92,7 +93,7 @@ def test_keywords_go_to_from_pretrained_to_the_config_and_to_compile(plain):
     fast = mixpass.load(str(plain), dtype="bfloat16", num_hidden_layers=1, attn_implementation="eager", **EXACT)
     assert (fast.dtype, len(fast.model.layers), fast.config._attn_implementation) == (torch.bfloat16, 1, "eager")
     assert fast.engine.options.page_size == 4
-    for keywords in {"page_sizes": 4}, {"page_size": 0}, {"weights": "int3"}:
+    for keywords in {"page_sizes": 4}, {"page_size": 0}, {"weights": "int3"}, {"dtype": "int4"}, {"dtype": torch.int8}:
         with pytest.raises(mixpass.ConfigError, match=next(iter(keywords))):
             mixpass.load(plain, **keywords)
 
@@ -146,6 +147,10 @@ FAULTS = {
     r"model.safetensors \(.* bytes\) is cut short": cut_short,
     "lists two.safetensors, which is missing": without_a_shard,
     "no config.json": lambda folder: (folder / "config.json").unlink(),
+    "generation_config.json is cut short": lambda folder: (folder / "generation_config.json").write_text('{"eos'),
+    "hidden_size": lambda folder: edit_config(folder, hidden_size="64"),
+    "is not a folder": shutil.rmtree,
+    "it is an adapter": lambda folder: (folder / "config.json").rename(folder / "adapter_config.json"),
     "unknown format, 'awq'": described_as({"quant_method": "awq"}),
     "asymmetric 4-bit": described_as(released.compressed_tensors(symmetric=False)),
     "stored as 3-bit": described_as(released.compressed_tensors(3)),

@@ -1,12 +1,14 @@
 """Loads a checkpoint as it was released, into the class that transformers has for it."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
-from safetensors import SafetensorError
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from mixpass.config import WEIGHTS
@@ -21,9 +23,24 @@ LEFT_TO_TRANSFORMERS = ("torchao",)
 SHOWN_KEYS = 3
 
 
+def _check_folder(name: str | os.PathLike[str], subfolder: str) -> None:
+    """transformers takes a mistyped path for a name on the Hub, and passes over a damaged generation config."""
+    folder = Path(name, subfolder)
+    if not folder.is_dir() and (Path(name).exists() or not isinstance(name, str) or name.startswith((".", "/", "~"))):
+        raise ConfigError(f"{folder} is not a folder")
+    if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
+        raise ConfigError("it is an adapter: load its base model, and give that to PeftModel.from_pretrained")
+    for file in folder / "generation_config.json", *folder.glob("*.index.json"):
+        try:
+            json.loads(file.read_bytes() if file.exists() else "{}")
+        except ValueError as error:
+            raise ConfigError(f"{file.name} is cut short or damaged: download it again. {error}") from error
+
+
 def _class_and_config(name: str | os.PathLike[str], keywords: dict[str, Any]) -> tuple[Any, Any]:
     """It takes the config's own fields out of `keywords`."""
     hub = {key: keywords[key] for key in HUB_KEYWORDS if key in keywords}
+    _check_folder(name, hub.get("subfolder") or "")
     config: Any = keywords.pop("config", None) or name
     given = isinstance(config, PreTrainedConfig)
     fields = config.to_dict() if given else PreTrainedConfig.get_config_dict(config, **hub)[0]
@@ -69,8 +86,9 @@ def _loading(name: str | os.PathLike[str]) -> Iterator[None]:
         yield
     except TooLarge:
         raise
-    except (OSError, ValueError, TypeError, RuntimeError, ImportError, SafetensorError) as error:
-        raise ConfigError(f"cannot load {name}: {error}") from error
+    except Exception as error:  # A damaged file can fail anywhere in transformers.
+        cause = repr(error) if isinstance(error, KeyError | EOFError) else error
+        raise ConfigError(f"cannot load {name}: {cause}") from error
 
 
 def load_config(name: str | os.PathLike[str], trust_remote_code: bool = False) -> Any:
@@ -82,6 +100,11 @@ def load_model(name: str | os.PathLike[str], weights: str | None = None, backend
     """The transformers model, not yet compiled. `keywords` are those of `from_pretrained`, and `model_class`."""
     if weights not in (None, *WEIGHTS):
         raise ConfigError(f"weights must be one of {', '.join(map(repr, WEIGHTS))} or None, not {weights!r}")
+    dtype = keywords.get("dtype") or keywords.get("torch_dtype")
+    if getattr(getattr(torch, str(dtype).removeprefix("torch."), None), "itemsize", None) == 1:
+        raise ConfigError(
+            f'dtype is that of the activations, and cannot be {dtype}: pack with weights="int8" or "int4"'
+        )
     if keywords.pop("output_loading_info", False):
         raise ConfigError("output_loading_info is not taken: a weight that is missing is an error")
     keywords.setdefault("trust_remote_code", False)
