@@ -83,6 +83,17 @@ def test_fp8_is_packed_again_into_fewer_bits_and_fp4_is_not(tmp_path):
         load_model(write(tmp_path / "v4", "fp4")[0], "int4")
 
 
+def test_no_write_is_lost_and_nothing_unreadable_is_saved(tmp_path):
+    folder, plain = saved(tmp_path, num_hidden_layers=1)
+    fast, new = mixpass.load(folder, weights="int4", **EXACT), plain.lm_head.weight
+    with pytest.raises(mixpass.MixpassError, match="frozen"):
+        fast.lm_head.weight = new.data
+    with pytest.raises(mixpass.MixpassError, match="frozen"):
+        torch.neg(new.data, out=fast.lm_head.weight)
+    with pytest.raises(mixpass.ConfigError, match="save_original_format"):
+        fast.save_pretrained(tmp_path / "packed", save_original_format=False)
+
+
 def test_bf16_with_inductor(tmp_path):
     folder, plain = saved(tmp_path, num_hidden_layers=1, first_k_dense_replace=0)
     fast = mixpass.load(folder, weights="int4", dtype=torch.bfloat16, kv_cache_dtype="auto")
@@ -157,3 +168,18 @@ def test_lora_on_a_packed_base(tmp_path, kind):
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
     with pytest.raises(mixpass.MixpassError, match="frozen"):
         fast.merge_and_unload()
+
+
+def test_an_adapter_brings_whole_modules_in_place_of_packed_ones(tmp_path):
+    peft = pytest.importorskip("peft")
+    folder, plain = saved(tmp_path)
+    config = peft.LoraConfig(target_modules=["o_proj"], modules_to_save=["lm_head", "mlp"])
+    twin = peft.get_peft_model(twin_of(load_model(folder, "int4"), plain), config).eval()
+    fresh = peft.get_peft_model(load_model(folder, "int4"), config)
+    assert fresh.get_nb_trainable_parameters()[0] == twin.get_nb_trainable_parameters()[0]
+    torch.testing.assert_close(fresh(PROMPTS).logits, twin(PROMPTS).logits, atol=1e-4, rtol=0)
+    for weight in filter(lambda weight: weight.requires_grad, twin.parameters()):
+        weight.data.mul_(0.9)
+    twin.save_pretrained(tmp_path / "adapter")
+    model = peft.PeftModel.from_pretrained(load_model(folder, "int4"), tmp_path / "adapter")
+    assert_agrees(mixpass.compile(model, **EXACT), twin)

@@ -2,18 +2,26 @@
 
 import functools
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from mixpass.errors import MixpassError
 from mixpass.hf import transformers_private
-from mixpass.hf.packed.tensor import PackedTensor, Routed
+from mixpass.hf.packed.tensor import FROZEN, PackedTensor, Routed
 from mixpass.kernels.weights import Packed, WeightFormat
 
 CODES, SCALES = "_packed", "_scale"  # the suffixes of a packed weight's two parameters, as in compressed-tensors
 RAW_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # `model.to(dtype)` leaves integers alone
+
+
+def _caller() -> str:
+    """The name of the Python module that called into this one, directly or through `copy`."""
+    names = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((name for name in names if name not in (__name__, "copy")), "")
 
 
 class PackedModule(nn.Module):
@@ -31,8 +39,23 @@ class PackedModule(nn.Module):
         packed = Packed(getattr(self, name + CODES), getattr(self, name + SCALES), form)
         return PackedTensor(packed, self.weight_dtype, self.weight_backend)
 
+    def __setattr__(self, name: str, item: Any) -> None:
+        if name in vars(self).get("weight_formats", ()) and name in self._buffers:
+            raise MixpassError(FROZEN)
+        super().__setattr__(name, item)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
+        if _caller() == "peft.utils.other":  # It copies each of `modules_to_save` in order to train all of it.
+            return self._widened().__reduce_ex__(protocol)
         return _blank, (type(self).__bases__[1],), vars(self)
+
+    def _widened(self) -> nn.Module:
+        plain: nn.Module = object.__new__(type(self).__bases__[1])
+        vars(plain).update(vars(self), _parameters=dict(self._parameters), _buffers=dict(self._buffers))
+        for name in vars(plain).pop("weight_formats"):
+            del plain._buffers[name], plain._parameters[name + CODES], plain._parameters[name + SCALES]
+            plain._parameters[name] = nn.Parameter(getattr(self, name).widened())
+        return plain
 
     def _apply(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         self.weight_dtype = function(torch.empty(0, dtype=self.weight_dtype)).dtype
@@ -64,7 +87,7 @@ class PackedExperts(PackedModule):
     def named_parameters(self, prefix: str = "", recurse: bool = True, *args: Any, **kwargs: Any) -> Iterator[Any]:
         yield from super().named_parameters(prefix, recurse, *args, **kwargs)
         # accelerate asks in the same way, but for tensors that it can move.
-        if not recurse and sys._getframe(1).f_globals["__name__"].startswith("peft."):
+        if not recurse and _caller().startswith("peft."):
             yield from ((f"{prefix}.{name}".lstrip("."), getattr(self, name)) for name in self.weight_formats)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:

@@ -15,6 +15,10 @@ from mixpass.ops.backends import choose_backend
 from mixpass.torch_private import pytree
 
 TRACED = "traced"  # In place of a backend: products are spelled with plain weights, for the compiler to match.
+FROZEN = (
+    "a packed weight is frozen, so nothing can be written or merged into it. Leave an adapter unmerged, or merge it "
+    "into the plain model and load that with `weights`"
+)
 
 METADATA = {"shape", "size", "ndim", "dim", "numel", "stride", "dtype", "device", "layout", "element_size", "__len__"}
 METADATA |= {"requires_grad", "grad", "grad_fn", "is_leaf", "is_floating_point", "is_complex", "is_meta", "is_cuda"}
@@ -66,10 +70,9 @@ class PackedTensor(Tensor):
             if name == "__getitem__" and first.ndim == 3 and isinstance(args[1], int) and not first.low_rank:
                 return cls(first.packed.expert(args[1]), first.dtype, first.backend)
             if name in ("__set__", "__setitem__") or name.startswith("__i") or (name[-1] == "_" != name[-2]):
-                raise MixpassError(
-                    "a packed weight is frozen, so nothing can be written or merged into it. Leave an adapter "
-                    "unmerged, or merge it into the plain model and load that with `weights`"
-                )
+                raise MixpassError(FROZEN)
+        if isinstance(kwargs.get("out"), cls):
+            raise MixpassError(FROZEN)
         args, kwargs = pytree.tree_map_only(cls, cls.widened, (args, kwargs))
         return function(*args, **kwargs)
 
