@@ -22,6 +22,7 @@ from mixpass.generation.generate import REPLACED_FORWARD, generate_through
 from mixpass.generation.replaced_forward import rehearsable, replaced_forward
 from mixpass.hf import adapters
 from mixpass.hf.model import REGISTRIES, model_device
+from mixpass.hf.packed.modules import frozen_paths
 from mixpass.hf.packed.other_quantizers import QuantizedElsewhere, naming_the_quantizer
 from mixpass.ops.backends import BY_DEVICE
 from mixpass.runtime.engine import Engine
@@ -108,11 +109,20 @@ def _like(theirs: Any, method: Callable[..., Any]) -> Callable[..., Any]:
     return like
 
 
+def _saving(base: Any) -> Callable[..., Any]:
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("save_original_format", True) and frozen_paths(dict(self.named_modules())):
+            raise ConfigError("nothing could read packed weights that were saved with save_original_format=False")
+        return base.save_pretrained(self, *args, **kwargs)
+
+    return save_pretrained
+
+
 @functools.cache
 def _compiled_class(base: Any, peft: bool) -> type:
     """It passes for `base` by name too, which is what `save_pretrained` records and pipelines look up."""
     methods = {name: _through_peft(name) for name in METHODS} if peft else METHODS
-    methods = methods | {"forward": rehearsable(methods["forward"])}
+    methods = methods | {"forward": rehearsable(methods["forward"]), "save_pretrained": _saving(base)}
     namespace: dict[str, Any] = {name: _like(getattr(base, name, None), method) for name, method in methods.items()}
     return type(base.__name__, (Compiled, base), {**namespace, "__module__": base.__module__, "__doc__": base.__doc__})
 
@@ -189,6 +199,8 @@ def explain(model: Any, passes: bool = False, dump: str | os.PathLike[str] | Non
     """
     if unknown := sorted(options.keys() - {"backend", "custom_passes"}):
         raise ConfigError(f"explain takes the options backend and custom_passes, not {', '.join(unknown)}")
+    if isinstance(passes, list | tuple):
+        raise ConfigError("passes is True or False; passes of your own go in custom_passes")
     chosen = dataclasses.replace(model.engine.options if isinstance(model, Compiled) else Options(), **options)
     model = _language_model(model)
     backend = BY_DEVICE.get(model_device(model).type, "reference") if chosen.backend == "auto" else chosen.backend
@@ -201,6 +213,9 @@ def explain(model: Any, passes: bool = False, dump: str | os.PathLike[str] | Non
     except QuantizedElsewhere as refused:
         return Report([Finding(refused.path, reason=refused.reason)])
     if dump is not None:
+        for earlier in Path(dump).glob("[0-9][0-9]_*.txt"):  # With a pass more or less, their numbers differ.
+            if b" = placeholder(" in earlier.read_bytes():
+                earlier.unlink()
         for number, each in enumerate(report.passes):
             Path(dump, f"{number:02}_{each.name}.txt").write_text(f"{each.graph}\n")
     return report

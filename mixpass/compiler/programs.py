@@ -9,7 +9,7 @@ from mixpass.compiler.context import Pass
 from mixpass.compiler.pipeline import Program, rewrite
 from mixpass.compiler.report import Report
 from mixpass.errors import warn_caller
-from mixpass.hf.fingerprint import forward_hooks
+from mixpass.hf.fingerprint import Fingerprint, forward_hooks
 from mixpass.hf.wrappers import package_of
 
 KEPT_PER_MODEL = 8
@@ -42,7 +42,8 @@ def program_for(
 ) -> Program:
     """`kept` holds the programs of this model's earlier structures, the least recently used first."""
     with _tracing:
-        kept, key = {} if kept is None else kept, (structure, backend, custom_passes)
+        passes = Fingerprint(tuple(map(id, custom_passes)), list(custom_passes))  # A callable need not be hashable.
+        kept, key = {} if kept is None else kept, (structure, backend, passes)
         program = kept.pop(key, None)
         if program is None:
             report, program = _rewrite(model, backend, custom_passes)

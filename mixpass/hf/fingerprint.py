@@ -19,7 +19,6 @@ from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from mixpass.hf.rope import is_cached_by_rope
 from mixpass.hf.wrappers import LIBRARIES, PLAIN_TYPES, closed_over, code_of, names_in, package_of
 
-HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 # transformers adds these for optional outputs, and whenever checkpointing is turned on, as TRL does after each rollout.
 IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
 # Attributes that do not change the traced forward, or that are described in a way of their own.

@@ -1,6 +1,7 @@
 """Looking at the passes, and adding one."""
 
 import runpy
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,8 @@ def silus(graph):
 
 
 def test_each_pass_reports_its_matches_its_time_and_its_graph(tmp_path):
+    (tmp_path / "graphs").mkdir()
+    (tmp_path / "graphs/04_of_an_earlier_dump.txt").write_text("input_ids = placeholder()")
     report = mixpass.explain(oracle.shared_model(MODEL), dump=tmp_path / "graphs")
     by_name = {each.name: each for each in report.passes}
     counted = "fuse_latent_attention", "page_attention", "page_groups", "fuse_linears"
@@ -37,6 +40,8 @@ def test_each_pass_reports_its_matches_its_time_and_its_graph(tmp_path):
         (0, 2),
     ]
     assert not mixpass.explain(oracle.shared_model(MODEL)).passes
+    with pytest.raises(mixpass.ConfigError, match="custom_passes"):
+        mixpass.explain(oracle.shared_model(MODEL), passes=[Refusing("")])
 
 
 def test_the_command(tmp_path, capsys):
@@ -63,16 +68,22 @@ def rewriting_silu(target, *arguments):
     return rewrite
 
 
-def refusing(graph, context):
-    raise Refusal(silus(graph)[0], "it is not to my taste")
+@dataclass
+class Refusing:
+    """Like any dataclass that is not frozen, it has no hash."""
+
+    reason: str
+
+    def __call__(self, graph, context):
+        raise Refusal(silus(graph)[0], self.reason)
 
 
 @pytest.mark.parametrize(
     ("custom", "error", "message"),
     [
         (rewriting_silu(aten.cumsum.default, 1), mixpass.UnsupportedModelError, "cumsum mixes tokens"),
-        (rewriting_silu(aten.cos.default), mixpass.UnsupportedModelError, "on a probe"),
-        (refusing, mixpass.UnsupportedModelError, r"layers\.0\.mlp.*not to my taste"),
+        (rewriting_silu(aten.cos.default), mixpass.UnsupportedModelError, "on a probe.*custom_passes"),
+        (Refusing("it is not to my taste"), mixpass.UnsupportedModelError, r"layers\.0\.mlp.*not to my taste"),
         (lambda graph, context: None, mixpass.ConfigError, "must return its number of matches"),
         ("fuse_swiglu", mixpass.ConfigError, "list of functions"),
     ],

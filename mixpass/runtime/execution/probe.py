@@ -75,13 +75,14 @@ def embeddings_stand_for_ids(runner: Executor) -> bool:
     return not runner.ranks.any("the probe of embeddings", not _error(*logits) <= TOLERANCE[4])
 
 
-def _check(error: float, tolerance: float, offloaded: bool) -> None:
+def _check(error: float, tolerance: float, offloaded: bool, custom: bool) -> None:
     if not error <= tolerance:
-        other_cause = " Or it reads an offloaded weight without calling its module: keep that module in memory."
+        others = " Or it reads an offloaded weight without calling its module: keep that module in memory." * offloaded
+        others += " Or one of custom_passes changes what the model computes." * custom
         raise UnsupportedModelError(
             f"mixpass cannot rewrite this model: on a probe, the rewritten graph's logits differ from the model's "
             f"by {error:.1%}. Its forward does something that a trace does not show, such as keeping state between "
-            "calls, or treating a single token or a cache in a way of its own." + other_cause * offloaded
+            "calls, or treating a single token or a cache in a way of its own." + others
         )
 
 
@@ -106,5 +107,5 @@ def probe(runner: Executor) -> None:
     tolerance = TOLERANCE[min(4, *(cache.dtype.itemsize for cache in runner.program.caches))]
     with runner.ranks.together("the probe"):
         for error in map(_error, actual, expected):
-            _check(error, tolerance, bool(runner.program.partition.most_loaded))
+            _check(error, tolerance, bool(runner.program.partition.most_loaded), bool(runner.options.custom_passes))
     _check_replay(runner, prompts[1][0].tolist())
