@@ -9,6 +9,8 @@ import transformers as hf
 
 import mixpass
 from mixpass.errors import RequestError
+from mixpass.hf.loading.prediction_layer import load_prediction_layer
+from mixpass.hf.loading.pretrained import load_model
 from mixpass.runtime.drafting.draft_model import DraftModel
 from mixpass.runtime.engine import Engine
 from tests import zoo
@@ -169,6 +171,14 @@ def test_the_prediction_layer_loads_from_fp8_where_the_config_does_not_name_it(n
         "eh_proj.weight_packed" in path for path, _ in fast.engine._watcher.drafters.mtp.runner.model.named_parameters()
     )
     torch.testing.assert_close(*runs, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["bailing_hybrid"])
+def test_the_prediction_layer_is_read_from_where_the_model_was(name, tmp_path):
+    save_with_mtp_layer(tmp_path / "inner", name)
+    (tmp_path / "inner/model.safetensors").rename(tmp_path / "inner/model.other.safetensors")
+    layer = load_prediction_layer(load_model(tmp_path, subfolder="inner", variant="other"))
+    assert layer(torch.tensor([[1, 2, 3]])).logits.shape == (1, 3, 6)
 
 
 def test_switching_adapters_does_not_load_the_prediction_layer_again(tmp_path):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from mixpass.errors import ConfigError
-from mixpass.hf.loading.pretrained import load_model
+from mixpass.hf.loading.pretrained import FOUND_BY, load_model
 from mixpass.hf.placement import placement_of
 
 STAND_INS = 64  # rows of the table that the trace and the probe look up. A step is always given its embeddings.
@@ -32,7 +32,7 @@ class Projection(nn.Module):
 def _one_layer_config(model: Any, hub: dict[str, Any]) -> Any:
     config = copy.deepcopy(model.config)
     for name, item in list(vars(config).items()):
-        if name.endswith("_types") and isinstance(item, list) and len(item) == config.num_hidden_layers:
+        if isinstance(item, list) and len(item) == config.num_hidden_layers:  # a setting for each layer
             own = ["full"] if name == "indexer_types" else getattr(config, f"mtp_{name}", None)
             setattr(config, name, own[:1] if own else item[-1:])
     config.num_hidden_layers, config.tie_word_embeddings = 1, False
@@ -88,7 +88,7 @@ def load_prediction_layer(model: Any, backend: str = "auto") -> Any:
         raise ConfigError("the model was not loaded from one")
     if model.config.get_text_config() is not model.config:
         raise ConfigError("those of an image-text model are not supported")
-    hub = {"revision": getattr(model.config, "_commit_hash", None)}
+    hub = {"revision": getattr(model.config, "_commit_hash", None)} | FOUND_BY.get(model, {})
     head, placement = model.get_output_embeddings(), placement_of(model)
     device = placement.devices.get("lm_head", placement.main)
     sharding = getattr(model.config, "distributed_config", None)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +22,8 @@ HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "proxies", "r
 # Their checkpoints hold tensor subclasses, which transformers loads and the compiler can trace.
 LEFT_TO_TRANSFORMERS = ("torchao",)
 SHOWN_KEYS = 3
+# The keywords that found each model's files, for its prediction layer. A token must not be pickled with the model.
+FOUND_BY: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
 def _check_folder(name: str | os.PathLike[str], subfolder: str) -> None:
@@ -117,4 +120,5 @@ def load_model(name: str | os.PathLike[str], weights: str | None = None, backend
     if missing := sorted(loaded["missing_keys"]):
         more = f" and {len(missing) - SHOWN_KEYS} more" if len(missing) > SHOWN_KEYS else ""
         raise ConfigError(f"cannot load {name}: its files lack {', '.join(missing[:SHOWN_KEYS])}{more}")
+    FOUND_BY[model] = {key: keywords[key] for key in keywords.keys() & {*HUB_KEYWORDS, "variant"} - {"force_download"}}
     return model
