@@ -33,6 +33,7 @@ class ReplyFormat:
     name_call: Callable[[str, int], str]
     most_calls: int | None  # With 0, whatever looks like a call is content.
     tools: list[dict[str, Any]] = field(default_factory=list)  # They give types to arguments that are written bare.
+    withheld: frozenset[str] = frozenset()  # Tools that the client has, and would run, but has not allowed.
 
     @cached_property
     def markup(self) -> str:
@@ -52,16 +53,17 @@ class ReplyFormat:
         return load_response_template(self.template | {"fields": fields})
 
     def calls_in(self, text: str) -> list[tuple[str, str]]:
-        """Their names and arguments; none if any of them cannot be read."""
+        """Their names and arguments; none if any of them cannot be read, or is withheld."""
         template = self.template | {"defaults": {}, "fields": {CALLS: self.template["fields"][CALLS]}}
         try:
             found = parse_response(text, template, prefix="", tools=self.tools)[CALLS]
             while isinstance(found, list) and isinstance(found[0], list):
                 (found,) = found
             functions = [each.get("function", each) for each in (found if isinstance(found, list) else [found])]
-            return [_name_and_arguments(**each) for each in functions]
+            calls = [_name_and_arguments(**each) for each in functions]
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             return []
+        return calls if self.withheld.isdisjoint(name for name, _ in calls) else []
 
 
 def _name_and_arguments(name: Any, arguments: Any = None, **rest: Any) -> tuple[str, str]:

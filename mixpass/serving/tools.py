@@ -73,7 +73,10 @@ class Answering:
             prefix = prefix if answer == tail else answer
         typed = [] if self._forces_calls else list(map(_with_plain_types, self._functions))
         first = self._earlier_calls
-        return ReplyFormat(template, prefix, lambda name, at: calling.id_of(name, first + at), most_calls, typed)
+        withheld = frozenset(tool.function.name for tool in self._body.tools) - {each.name for each in self._functions}
+        return ReplyFormat(
+            template, prefix, lambda name, at: calling.id_of(name, first + at), most_calls, typed, withheld
+        )
 
     def _calls_grammar(self) -> str:
         """Calls in the model's own markup, or else the answer that the response format describes."""

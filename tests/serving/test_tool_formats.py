@@ -188,3 +188,10 @@ def test_json_under_a_grammar_may_spell_a_call_in_a_string(name):
     calls = [("get.weather", quoted)]
     assert read(shape_of(calling, tool_choice="required"), calling.spell(calls)) == ("", "", calls)
     assert read(shape_of(calling, response_format={"type": "json_object"}), quoted) == (quoted, "", [])
+
+
+@each_sample
+def test_a_call_of_a_tool_that_is_not_allowed_is_content(name, sample):
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
+    content, _, calls = read(shape_of(formats()[name], tool_choice=choice), sample)
+    assert calls == CALLS[1:] and "get.weather" in content
