@@ -76,6 +76,11 @@ def test_speculative_sampling_draws_the_tokens_of_plain_sampling():
     assert engine.stats.accepted_draft_tokens
 
 
+def test_a_second_source_of_drafts_is_not_passed_over_in_silence():
+    with pytest.warns(UserWarning, match="uses prompt_lookup_num_tokens, and not use_mtp or assistant_model"):
+        new_engine().make_request([1], prompt_lookup_num_tokens=2, use_mtp=True, assistant_model=oracle(), max_length=4)
+
+
 def test_multi_token_prediction_needs_its_weights(monkeypatch, tmp_path):
     engine = new_engine()
     monkeypatch.setattr(engine.runner.model.config, "_name_or_path", str(tmp_path))

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from mixpass.errors import RequestError
+from mixpass.runtime.drafting.draft_model import DraftModel
 from mixpass.runtime.engine import Engine
 from mixpass.runtime.execution import memory
 from mixpass.runtime.execution.states import RecurrentStates
@@ -148,6 +149,7 @@ def test_states_come_out_of_the_default_share_of_memory(monkeypatch):
     caches = sum(cache.nbytes for cache in held.caches)
     assert stats.state_bytes == sum(pool.nbytes for pools in held.states.pools.values() for pool in pools)
     assert 0.49 * 2**20 < caches + stats.state_bytes <= 0.5 * 2**20 and 32 < stats.state_slots < 200
+    assert DraftModel(engine.model, engine.runner).runner.state_bytes == stats.state_bytes
 
 
 def test_snapshots_leave_the_whole_cache_to_a_request_that_needs_it():

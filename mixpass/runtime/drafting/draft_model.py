@@ -46,8 +46,8 @@ class DraftModel:
         self._embed, self._shift, self._vocab_size = embed, int(embed is not None), target.vocab_size
         page_size, sized = target.options.page_size, target.options.max_cache_tokens is not None
         tokens = target.num_pages * page_size
-        options = dataclasses.replace(target.options, max_cache_tokens=tokens, cuda_graphs=False, custom_passes=())
-        self.runner = Runner(model, options)
+        sizes: dict[str, Any] = {"max_cache_tokens": tokens, "max_running_requests": target.memory.state_slots}
+        self.runner = Runner(model, dataclasses.replace(target.options, **sizes, cuda_graphs=False, custom_passes=()))
         share = CACHE_SHARE * target.cache_bytes_per_token / self.runner.cache_bytes_per_token
         if not sized and share < 1:
             self.runner.resize(max_cache_tokens=max(page_size, int(share * tokens)))

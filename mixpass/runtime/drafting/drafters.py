@@ -1,13 +1,13 @@
 """Each request's source of drafts."""
 
 import copy
-import warnings
+from itertools import compress
 from typing import Any
 
 import torch
 from transformers.generation import AssistedCandidateGenerator
 
-from mixpass.errors import ConfigError, RequestError, UnsupportedModelError
+from mixpass.errors import ConfigError, RequestError, UnsupportedModelError, warn_caller
 from mixpass.hf import adapters, transformers_private
 from mixpass.hf.model import model_device
 from mixpass.runtime.drafting.draft_model import DraftModel, Order, Shadow
@@ -106,8 +106,12 @@ class Drafters:
     def make(self, config: Any, prompt: list[int], max_length: int, **assistant: Any) -> Drafter | None:
         """`assistant` is `assistant_model`, `target_tokenizer` and `assistant_tokenizer`."""
         lookup, use_mtp = config.prompt_lookup_num_tokens, getattr(config, "use_mtp", None)
-        if lookup is None and not use_mtp and assistant["assistant_model"] is None:
+        given = lookup is not None, use_mtp, assistant["assistant_model"] is not None
+        asked = list(compress(("prompt_lookup_num_tokens", "use_mtp", "assistant_model"), given))
+        if not asked:
             return None
+        if asked[1:]:
+            warn_caller(f"A request has one source of drafts. It uses {asked[0]}, and not {' or '.join(asked[1:])}.")
         config = copy.deepcopy(config)
         # The likeliest guess is the best one, and the request's own processors and criteria judge it.
         vars(config).update(GREEDY, num_return_sequences=1, stop_strings=None, max_length=max_length)
@@ -172,7 +176,7 @@ class Drafters:
         try:
             model = kept.pop(assistant) if assistant in kept else DraftModel(assistant, self._runner)
         except (UnsupportedModelError, ConfigError) as refusal:
-            warnings.warn(f"The assistant drafts uncompiled, for one request at a time: {refusal}", stacklevel=2)
+            warn_caller(f"The assistant drafts uncompiled, for one request at a time: {refusal}")
             model = None
         self._assistants = dict([*kept.items(), (assistant, model)][-KEPT_ASSISTANTS:])
         return model
