@@ -11,6 +11,7 @@ from mixpass.serving.protocol import ApiError
 from mixpass.serving.reader import ToolCall
 from mixpass.serving.replies import dumps
 from mixpass.serving.responses import ResponsesBody
+from mixpass.serving.tools import blaming
 
 ECHOED = {"instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p"}
 ECHOED |= {"tools", "tool_choice", "parallel_tool_calls"}
@@ -35,7 +36,11 @@ class ResponseReply:
         self._output: list[dict[str, Any]] = []
         self._response = {"id": _new_id("resp"), "object": "response", "created_at": int(time.time()), "model": model}
         self._response |= {"status": "in_progress", "error": None, "incomplete_details": None, "store": False}
-        self._response |= body.model_dump(include=ECHOED) | {"output": self._output, "usage": None}
+        echoed = body.model_dump(include=ECHOED)
+        for name, value in echoed.items():
+            with blaming(name, ValueError):  # Python reads NaN, which a reply cannot hold.
+                dumps(value)
+        self._response |= echoed | {"output": self._output, "usage": None}
         self._texts: list[str] = []  # of the last item, while it is open
         self._numbers = itertools.count()
 

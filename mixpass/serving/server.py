@@ -237,6 +237,7 @@ class Server:
         elif isinstance(error, ClientDisconnect):
             error = ApiError("the client hung up", status=499)
         elif not isinstance(error, ApiError):
+            headers = {"Connection": "close"}  # uvicorn closes it, and would reset a next call that the client sent.
             error = ApiError("the server failed, and its log has the cause", status=500)
         self._metrics.refusals.labels(error.status).inc()
         headers = headers or ERROR_HEADERS.get(error.status)

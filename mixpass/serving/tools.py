@@ -110,9 +110,11 @@ def _forced_template(calling: ToolFormat) -> dict[str, Any]:
 
 
 def _arguments_schema(function: Function) -> dict[str, Any]:
+    if "object" not in str(function.parameters.get("type", "object")):
+        raise RequestError(f"the parameters of {function.name} must describe an object")
     takes_none = function.parameters.keys() <= {"type", "title", "description", "properties", "required"}
     takes_none &= not (function.parameters.get("properties") or function.parameters.get("required"))
-    return {"type": "object"} | function.parameters | ({"additionalProperties": False} if takes_none else {})
+    return function.parameters | {"type": "object"} | ({"additionalProperties": False} if takes_none else {})
 
 
 def _with_plain_types(function: Function) -> dict[str, Any]:

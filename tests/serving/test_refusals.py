@@ -69,6 +69,11 @@ CHATS = [
     ({"tools": [TOOL]}, "tools", "support"),
     ({"tool_choice": "required"}, "tool_choice", "needs tools"),
     ({"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "tool_choice", "not among"),
+    (
+        {"tools": [{"function": {"name": "f", "parameters": {"type": "array"}}}], "tool_choice": "required"},
+        "tools",
+        "must describe an object",
+    ),
     ({"tools": [{"type": "web_search"}]}, "tools[0].type", "'function'"),
     ({"tools": [TOOL] * 1025}, "tools", "at most 1024"),
     ({"messages": [{}] * 20_000}, "messages[0].role", "required"),
@@ -82,6 +87,7 @@ CHATS = [
 ]
 RESPONSES = [
     ({"previous_response_id": "resp_1"}, "previous_response_id", "stores nothing"),
+    ({"metadata": {"a": float("nan")}}, "metadata", "not JSON"),
     ({"background": True}, "background", "support"),
     ({"input": "a" * CONTEXT}, "input", "This model's maximum context length is 512"),
     ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content", "images"),
@@ -110,6 +116,12 @@ def test_a_body_that_is_no_object(served, raw):
 
 def test_a_body_from_a_file_with_a_bom(served):
     assert served.http.post("/v1/completions", content='{\r\n"prompt": "é"}\r\n'.encode("utf-8-sig")).is_success
+
+
+def test_an_unforeseen_fault_costs_the_clients_next_call_nothing(served, monkeypatch):
+    monkeypatch.setattr("mixpass.serving.prompts.Prompts.detokenize", None)
+    response = served.http.post("/detokenize", json={"tokens": []})
+    assert (response.status_code, response.headers.get("Connection")) == (500, "close")
 
 
 def test_unknown_names(served):
