@@ -1,6 +1,5 @@
 import gc
 import os
-import weakref
 from importlib.metadata import version
 from importlib.util import find_spec
 
@@ -31,12 +30,19 @@ collect_ignore = [path for path, packages in NEED_PACKAGES.items() if not all(ma
 
 @pytest.fixture(scope="session", autouse=True)
 def one_trace_for_each_model():
-    """`compile` always traces, and many tests compile one model with several options. Gives the real function."""
+    """`compile` always traces, and many tests compile models that differ only in weights. Gives the real function."""
     from mixpass.runtime.execution import runner
 
-    real, kept = runner.program_for, weakref.WeakKeyDictionary()
+    real, kept = runner.program_for, {}
+
+    def program_for(model, structure, backend, custom_passes, _):
+        if (key := (structure, backend, custom_passes)) not in kept:
+            kept[key] = real(model, *key)
+            gc.freeze()  # or every later collection would walk its graph
+        return kept[key]
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runner, "program_for", lambda model, *key: real(model, *key[:3], kept.setdefault(model, {})))
+        patch.setattr(runner, "program_for", program_for)
         yield real
 
 

@@ -7,14 +7,11 @@ import torch
 import mixpass
 from tests import zoo
 
-# Each round of Sinkhorn is traced, and two prove as much as twenty.
-QUICKER = {name: {"hc_sinkhorn_iters": 2} for name in ("deepseek_v4", "glm5_next")}
-
 
 @functools.cache
 def shared_model(name):
-    """One object for each family, so that its trace is reused. Do not change it."""
-    return zoo.build(name, **QUICKER.get(name, {}))
+    """One object for each family. Do not change it."""
+    return zoo.build(name)
 
 
 def one_layer(name="deepseek_v3", **overrides):
@@ -29,7 +26,7 @@ def smallest(name):
         "deepseek_v4": {"layer_types": ["compressed_sparse_attention"], "mlp_layer_types": ["moe"]},
         "kimi_linear": {"num_hidden_layers": 2, "mlp_layer_types": ["dense"] * 2},
     }
-    return one_layer(name, **layers[name], **QUICKER.get(name, {}))
+    return one_layer(name, **layers[name])
 
 
 def exact(model, **options):

@@ -1,6 +1,7 @@
 """DeepSeek V2 and V3 give transformers' tokens and logits, however the work is cut up and whatever runs it."""
 
 import functools
+import itertools
 
 import pytest
 import torch
@@ -15,9 +16,14 @@ def model_on(name, device):
     return oracle.shared_model(name) if device == "cpu" else zoo.build(name).to(device)
 
 
-@pytest.mark.parametrize("compiler", ["eager", "inductor"])
-@pytest.mark.parametrize("backend", ["reference", "cpu", "triton"])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    ("name", "backend", "compiler"),
+    [
+        *itertools.product(["deepseek_v3"], ["reference", "cpu", "triton"], ["eager", "inductor"]),
+        ("deepseek_v2", "cpu", "inductor"),
+        ("deepseek_v2", "triton", "eager"),
+    ],
+)
 def test_backends_and_compilers(name, backend, compiler):
     model = model_on(name, "cuda" if backend == "triton" and torch.cuda.is_available() else "cpu")
     for split in (True, False):

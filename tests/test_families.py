@@ -75,7 +75,7 @@ def test_the_default_compiler(name):
 @pytest.mark.parametrize("name", ["deepseek_v4"])
 def test_a_window_layer_attends_in_the_models_dtype(name):
     """V4 normalises and turns its keys in fp32, and only then rounds them."""
-    layers = {"layer_types": ["sliding_attention"], "mlp_layer_types": ["moe"], "hc_sinkhorn_iters": 1}
+    layers = {"layer_types": ["sliding_attention"], "mlp_layer_types": ["moe"]}
     config = oracle.one_layer(name, **layers).config
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     assert [cache.dtype for cache in oracle.exact(model).engine.runner.program.caches] == [torch.bfloat16]

@@ -36,7 +36,7 @@ def test_other_families(name):
 
 def test_a_window_with_sinks_on_the_compact_cache():
     """V4's uncompressed layer, which every supported transformers spells alike."""
-    layer = {"layer_types": ["sliding_attention"], "mlp_layer_types": ["moe"], "hc_sinkhorn_iters": 2}
+    layer = {"layer_types": ["sliding_attention"], "mlp_layer_types": ["moe"]}
     model, (prompt,) = oracle.one_layer("deepseek_v4", **layer).to(DEVICE), oracle.prompts(30)
     oracle.assert_generates_alike(model, backend="triton")
     tokens, logits = oracle.greedy(oracle.exact(model, backend="triton", kv_cache_dtype="fp8"), prompt, 3)

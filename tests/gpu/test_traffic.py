@@ -41,7 +41,7 @@ def traffic(gpu, engine, *requests):
 def test_a_step_has_one_copy_and_one_wait_and_compiles_nothing(gpu, name):
     layers = {"mlp_layer_types": ["sparse"]}
     if name == "deepseek_v4":
-        layers = {"mlp_layer_types": ["moe"], "layer_types": ["compressed_sparse_attention"], "hc_sinkhorn_iters": 1}
+        layers = {"mlp_layer_types": ["moe"], "layer_types": ["compressed_sparse_attention"]}
     engine = engine_on(gpu, oracle.one_layer(name, **layers, index_topk=12))
     compiled = set(gpu.kernels)
     with gpu:
