@@ -74,6 +74,15 @@ def test_transformers_reads_what_is_saved(tmp_path, weights, tied):
     torch.testing.assert_close(load_model(tmp_path / "packed").state_dict(), fast.state_dict(), atol=0, rtol=0)
 
 
+def test_transformers_reads_a_head_that_was_resized(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    model = load_model(saved(tmp_path, num_hidden_layers=1)[0], "int4")
+    model.resize_token_embeddings(300, mean_resizing=False)
+    model.save_pretrained(tmp_path / "packed")
+    theirs = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "packed")
+    torch.testing.assert_close(theirs(PROMPTS).logits, model(PROMPTS).logits, atol=1e-4, rtol=0)
+
+
 def test_fp8_is_packed_again_into_fewer_bits_and_fp4_is_not(tmp_path):
     folder, twin = write(tmp_path / "v3", "fp8")
     twin.save_pretrained(tmp_path / "plain")

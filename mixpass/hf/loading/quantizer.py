@@ -123,6 +123,14 @@ class PackingQuantizer(HfQuantizer):
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return True
 
+    def get_state_dict_and_metadata(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        """`save_pretrained` calls this first. A module may have become plain since it loaded, as a resized head has."""
+        if self.quantization_config.weights and not getattr(model, "peft_config", None):
+            held = dict(model.named_parameters())
+            formats = {path: form for path, form in self._formats.items() if path + CODES in held}
+            model.config.quantization_config = _compressed_tensors_config(model, formats)
+        return super().get_state_dict_and_metadata(model, *args, **kwargs)
+
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.bfloat16 if dtype.itemsize == 1 else dtype
 
