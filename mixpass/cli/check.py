@@ -5,7 +5,6 @@ import gc
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
 from mixpass.cli.arguments import MAX_KL, compile_options
 from mixpass.cli.loading import compile_model, load_model, load_tokenizer
@@ -50,8 +49,12 @@ def run(arguments: argparse.Namespace) -> int:
     runner = compile_model(model, options).engine.runner
     logits[own] = _own_logits(model, token_ids, f"Running the {own} model")
     for path in ("prefill", "decode"):
-        steps = cached_logits(runner, token_ids, decode=path == "decode")
-        logits[path] = torch.cat(list(tqdm(steps, path, len(token_ids) if path == "decode" else None, unit="step")))
+        parts = []
+        with waiting(f"Running the {path} path", len(token_ids)) as bar:
+            for part in cached_logits(runner, token_ids, decode=path == "decode"):
+                parts.append(part)
+                bar.update(len(part))
+        logits[path] = torch.cat(parts)
     results = {name: agreement(logits["unmodified"], each, token_ids) for name, each in logits.items()}
     weights = arguments.weights or model.dtype
     print(f"{len(token_ids)} tokens, {weights} weights, kv_cache_dtype={runner.options.kv_cache_dtype}")

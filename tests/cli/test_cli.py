@@ -76,8 +76,10 @@ def test_explain(folder, tmp_path, capsys):
 @pytest.mark.parametrize(("cache", "status"), [("auto", 0), ("fp8", 1)])
 def test_check_exits_by_the_threshold(folder, capsys, cache, status):
     assert main(["check", folder, "--tokens", "40", "--max-kl", "1e-6", "--kv-cache-dtype", cache, *QUICK]) == status
-    rows = {line.split()[0]: line.split()[1:] for line in capsys.readouterr().out.splitlines()}
+    out, err = capsys.readouterr()
+    rows = {line.split()[0]: line.split()[1:] for line in out.splitlines()}
     assert (rows["prefill"] == rows["decode"] == rows["unmodified"]) is (cache == "auto")
+    assert "decode path: 40/40" in err and "\r" not in err
 
 
 def test_check_shows_what_the_weights_cost(folder, capsys):
