@@ -88,6 +88,7 @@ class Refusing:
         ("fuse_swiglu", mixpass.ConfigError, "list of functions"),
     ],
 )
-def test_a_faulty_pass_gives_no_wrong_answer(custom, error, message):
+def test_a_faulty_pass_gives_no_wrong_answer(custom, error, message, one_trace_for_each_model, monkeypatch):
+    monkeypatch.setattr("mixpass.runtime.execution.runner.program_for", one_trace_for_each_model)
     with pytest.raises(error, match=message):
         oracle.exact(oracle.one_layer(), custom_passes=[custom])
