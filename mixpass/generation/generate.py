@@ -212,7 +212,7 @@ def _unserved_input(call: GenerateCall, inputs: dict[str, Any], session: Session
     if call.options["synced_gpus"]:
         return "synced_gpus"
     # A window, a group of tokens and a recurrent state count a masked token's place, and the engine gives it none.
-    if _has_gaps(mask) and call.engine.runner.program.counts_places:
+    if _has_gaps(mask) and call.engine.counts_places:
         return "an attention_mask with a gap between tokens, on a model with windows, groups or recurrent layers"
     if given.get("position_ids") is not None:
         positions = inputs["position_ids"].cpu()

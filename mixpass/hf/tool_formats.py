@@ -44,6 +44,9 @@ class ToolFormat:
     def forced_template(self) -> dict[str, Any]:
         fields = self.response_template["fields"]
         calls = fields["tool_calls"] | {"content": "json", "content_args": {}}
+        # A string in the JSON may spell the mark that closes a call, but never with the line break before it.
+        if self.call.endswith(close := "\n" + calls["close"]):
+            calls["close"] = close
         return self.response_template | {"fields": fields | {"tool_calls": calls}}
 
 

@@ -34,7 +34,7 @@ class Engine:
 
     model, device, ranks, vocab_size = map(_of_runner, ["model", "device", "ranks", "vocab_size"])
     batch_max_tokens, takes_embeddings = map(_of_runner, ["batch_max_tokens", "takes_embeddings"])
-    recurrent = _of_runner("program.recurrent")
+    recurrent, counts_places = map(_of_runner, ["program.recurrent", "program.counts_places"])
 
     def __init__(self, runner: Runner, options: Options | None = None) -> None:
         self.runner, self.options = runner, options or runner.options

@@ -12,7 +12,7 @@ from mixpass.hf.tool_formats import ToolFormat
 from mixpass.runtime.grammar import NEWLINES, THINK, reasoning_after
 from mixpass.runtime.lark import json_rule, text_rule
 from mixpass.serving.protocol import ApiError, Body, ChatBody, Function, Tool
-from mixpass.serving.reader import CALLS, ReplyFormat
+from mixpass.serving.reader import ReplyFormat
 
 MOST_FORCED_CALLS = 32  # so that a weak model still ends
 PREFIX_TOKENS = 256  # of the prompt's end, in which a checkpoint's response template looks for the answer's start
@@ -65,7 +65,7 @@ class Answering:
 
     def reply_format(self, prompt: list[int]) -> ReplyFormat:
         calling, most_calls = self._calling, 0 if not self._functions else 1 if self._single else None
-        template = _forced_template(calling) if self._forces_calls else calling.response_template
+        template = calling.forced_template if self._forces_calls else calling.response_template
         prefix = THINK if reasoning_after(self._tokenizer, prompt) == "begun" else ""
         if calling.own_template and not self.grammar:
             template, tail = calling.own_template, self._tokenizer.decode(prompt[-PREFIX_TOKENS:])
@@ -98,15 +98,6 @@ class Answering:
             body = f"({body} | answer)"  # A line break before them must not decide between the two.
         start = f"start: {NEWLINES} {body}"
         return "\n".join([start, *(f"{rule}: {' | '.join(each)}" for rule, each in options.items()), *rules])
-
-
-def _forced_template(calling: ToolFormat) -> dict[str, Any]:
-    """A string in the JSON may spell the mark that closes a call, but never with the line break before it."""
-    template = calling.forced_template
-    calls = template["fields"][CALLS]
-    if not calling.call.endswith(close := "\n" + calls["close"]):
-        return template
-    return template | {"fields": template["fields"] | {CALLS: calls | {"close": close}}}
 
 
 def _arguments_schema(function: Function) -> dict[str, Any]:
