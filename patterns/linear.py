@@ -1,4 +1,4 @@
-"""Recognises linear layers, and experts: a linear layer whose weight each row picks for itself."""
+"""Recognises linear layers, grouped ones, and experts: a linear layer whose weight each row picks for itself."""
 
 from dataclasses import dataclass
 
@@ -14,6 +14,12 @@ class LinearMatch:
     x: Node  # [rows, in]
     weight: Node  # [out, in]
     bias: Node | None  # [out]
+
+
+@dataclass(frozen=True)
+class GroupedMatch:
+    x: Node  # [groups, rows, in]
+    weight: Node  # [groups * out, in]
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,21 @@ def match_linear(node: Node) -> LinearMatch | None:
     if list(operand(transposed, 1)) != [1, 0] or value(weight).stride(1) != 1:
         return None
     return LinearMatch(x, weight, bias) if bias is None or shape(bias) == shape(weight)[:1] else None
+
+
+def match_grouped(node: Node) -> GroupedMatch | None:
+    """A batched matmul in which each group of inputs has its own rows of one weight."""
+    if op(node) is not aten.bmm:
+        return None
+    x, transposed = operand(node), operand(node, 1)
+    if not varies(x) or varies(transposed) or dynamic_dims(transposed) or op(transposed) is not aten.permute:
+        return None
+    stack = operand(transposed)
+    if list(operand(transposed, 1)) != [0, 2, 1] or op(stack) is not aten.reshape:
+        return None
+    weight, (groups, outputs, inputs) = operand(stack), shape(stack)
+    fits = shape(weight) == (groups * outputs, inputs) and value(weight).stride(1) == 1
+    return GroupedMatch(x, weight) if fits else None
 
 
 def match_experts(node: Node) -> ExpertsMatch | None:

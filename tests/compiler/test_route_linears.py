@@ -5,6 +5,8 @@ import torch
 
 import mixpass
 from tests import oracle
+from tests.agreement import EXACT, assert_agrees
+from tests.hf import released
 
 
 class Experts(torch.nn.Module):
@@ -37,3 +39,13 @@ def test_experts_that_do_not_match_are_shown_and_still_right():
     assert report.supported and "layers.0.mlp.experts: slow: its experts do not match the routed op" in str(report)
     with pytest.warns(UserWarning, match=r"layers\.0\.mlp\.experts will be slow.*_to_copy.*0\.0164 MB"):
         oracle.assert_generates_alike(model)
+
+
+@pytest.mark.parametrize(("name", "rank", "widened"), [("deepseek_v4", 32, 0), ("deepseek_v4", 24, 1)])
+def test_a_grouped_projection_stays_packed_unless_its_groups_cut_a_block(tmp_path, name, rank, widened):
+    model = oracle.one_layer(name, layer_types=["sliding_attention"], mlp_layer_types=["moe"], o_lora_rank=rank)
+    twin = released.release(model, tmp_path / "packed", *released.RELEASES["fp4"][1:])
+    fast = mixpass.load(tmp_path / "packed", **EXACT | {"backend": "cpu"})
+    assert_agrees(fast, twin)
+    derive = fast.engine.runner.program.partition.derive
+    assert derive.code.count("e4m3") == widened

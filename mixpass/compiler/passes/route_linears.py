@@ -10,9 +10,17 @@ from mixpass import ops
 from mixpass.compiler.builder import Builder, prune, replace
 from mixpass.compiler.context import Context
 from mixpass.kernels.interface import KERNEL_DTYPES
-from mixpass.kernels.weights import PLAIN
+from mixpass.kernels.weights import PLAIN, WeightFormat
 from mixpass.patterns.graph import aten, operand, scope, shape, value
-from mixpass.patterns.linear import ExpertsMatch, LinearMatch, gathers_experts, match_experts, match_linear
+from mixpass.patterns.linear import (
+    ExpertsMatch,
+    GroupedMatch,
+    LinearMatch,
+    gathers_experts,
+    match_experts,
+    match_grouped,
+    match_linear,
+)
 
 
 def _stored(weight: Node) -> tuple[Any, ...]:
@@ -29,7 +37,7 @@ def _routed(build: Builder, match: ExpertsMatch, backend: str) -> Node:
     return build(ops.routed_matmul, x, *_stored(weight), experts, None, backend)
 
 
-def _has_kernel(match: LinearMatch, backend: str) -> bool:
+def _has_kernel(match: LinearMatch | GroupedMatch, backend: str) -> bool:
     return value(match.x).dtype in KERNEL_DTYPES and (backend == "cpu" or match.weight.target is ops.dequantize)
 
 
@@ -37,6 +45,26 @@ def _dense(build: Builder, match: LinearMatch, backend: str, result: Any) -> Nod
     weight, scales, form = _stored(match.weight)
     results = build(ops.dense_matmul, match.x, [weight], [scales], form, [match.bias], backend, example=[result])
     return build(operator.getitem, results, 0, example=result)
+
+
+def _equal_parts(build: Builder, weight: Node, count: int) -> list[Node]:
+    """Views of its rows. A packed weight stays packed, unless a block of its scales would be cut."""
+    rows = len(value(weight)) // count
+    if weight.target is ops.dequantize:
+        codes, scales, text = _stored(weight)
+        if (form := WeightFormat.parse(text)).parts == 1 and rows % form.block[0] == 0:
+            parts = zip(_equal_parts(build, codes, count), _equal_parts(build, scales, count), strict=True)
+            return [build(ops.dequantize, *part, *weight.args[2:]) for part in parts]
+    return [build.take(weight, 0, range(part * rows, (part + 1) * rows)) for part in range(count)]
+
+
+def _grouped(build: Builder, match: GroupedMatch, backend: str, product: Node) -> Node:
+    (groups, rows, outputs), results = shape(product), []
+    like = value(product)[0].contiguous()
+    for group, weight in enumerate(_equal_parts(build, match.weight, int(groups))):
+        x = build(aten.select.int, match.x, 0, group)
+        results.append(_dense(build, LinearMatch(x, weight, None), backend, like))
+    return build.permute(build.reshape(build.cat(results, 1), rows, groups, outputs), 1, 0, 2)
 
 
 def route_linears(graph: Graph, context: Context) -> int:
@@ -51,6 +79,8 @@ def route_linears(graph: Graph, context: Context) -> int:
                 replace(node, build.reshape(_routed(build, experts, backend), *shape(node)))
             elif (linear := match_linear(node)) and _has_kernel(linear, backend):
                 replace(node, _dense(build, linear, backend, value(node)))
+            elif (grouped := match_grouped(node)) and _has_kernel(grouped, backend):
+                replace(node, _grouped(build, grouped, backend, node))
     prune(graph)
     for node in graph.find_nodes(op="call_function", target=ops.dequantize):
         if value(node).ndim > 2:
