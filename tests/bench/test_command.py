@@ -106,4 +106,4 @@ def test_the_documented_comparisons_are_those_of_the_script():
     assert commands == re.findall(r"```sh\n(.*?)\n```", manual, re.DOTALL)
     benches = [words for each in commands if (words := each.replace("\\", "").split())[0] == "mixpass"]
     parsed = [parse(words[1:]) for words in benches]
-    assert len(parsed) == 4 and all(read_trace(root / each.trace, list) for each in parsed if each.trace)
+    assert len(parsed) == 5 and all(read_trace(root / each.trace, list) for each in parsed if each.trace)
