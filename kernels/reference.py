@@ -24,6 +24,7 @@ from mixpass.kernels.weights import CODES, GROUP, PEAK_OFFSETS, Packed, Weight, 
 
 ROWS_AT_ONCE = 128  # bounds the score matrix
 WORDS_AT_ONCE = 1 << 18  # of a checksum: they stay in the cache while they are hashed
+AMX_TILE_WIDTH = 32  # in bf16 values
 
 
 def _parts(rows: Tensor, layout: CacheLayout) -> tuple[Tensor, Tensor, Tensor]:
@@ -226,8 +227,16 @@ def quantize(weight: Tensor, form: WeightFormat) -> Packed:
     return Packed(codes[:, ::2] | codes[:, 1::2] << 4 if form.per_byte == 2 else codes, scales[..., 0], form)
 
 
+def ends_inside_a_tile(x: Tensor) -> bool:
+    """With AMX, torch's matmul can read such rows past their end, and a NaN in one then reaches its neighbour."""
+    return x.is_cpu and x.dtype == torch.bfloat16 and x.shape[-1] % AMX_TILE_WIDTH != 0
+
+
 def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-    return F.linear(x, dequantize(weight, x.dtype) if isinstance(weight, Packed) else weight, bias)
+    weight = dequantize(weight, x.dtype) if isinstance(weight, Packed) else weight
+    if ends_inside_a_tile(x):
+        return F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
+    return F.linear(x, weight, bias)
 
 
 def linears(x: Tensor, weights: Sequence[Weight], biases: Sequence[Tensor | None]) -> list[Tensor]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from mixpass.kernels.cpu.build import load
 from mixpass.kernels.interface import PagedKeys, Rows, WorkspaceKeys
 from mixpass.kernels.layout import CompactLayout, Layout
+from mixpass.kernels.reference import ends_inside_a_tile
 from mixpass.kernels.weights import CODES, PLAIN, SCALE_DTYPES, Packed, Weight, WeightFormat
 
 # With AMX, torch's matmul has a higher peak than any vector code.
@@ -52,7 +53,8 @@ def index_scores(
 
 
 def _suits_amx(x: Tensor) -> bool:
-    return FAST_BF16_MATMUL and x.dtype == torch.bfloat16 and x.ndim == 2 and x.shape[0] >= LARGE_LINEAR_ROWS
+    large = FAST_BF16_MATMUL and x.dtype == torch.bfloat16 and x.ndim == 2 and x.shape[0] >= LARGE_LINEAR_ROWS
+    return large and not ends_inside_a_tile(x)
 
 
 @functools.cache

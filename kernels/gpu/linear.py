@@ -4,11 +4,11 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from mixpass.kernels import reference
 from mixpass.kernels.gpu import settings
 from mixpass.kernels.gpu.dequantize import load_weights, stored
 from mixpass.kernels.gpu.launch import Strided, card_of, launch, strided
@@ -137,7 +137,7 @@ def matmul(x: Tensor, weight: Weight, bias: Tensor | None, routes: Routes | None
 
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-    return matmul(x, weight, bias, None) if isinstance(weight, Packed) else F.linear(x, weight, bias)
+    return matmul(x, weight, bias, None) if isinstance(weight, Packed) else reference.linear(x, weight, bias)
 
 
 def linears(x: Tensor, weights: Sequence[Weight], biases: Sequence[Tensor | None]) -> list[Tensor]:

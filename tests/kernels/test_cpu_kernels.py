@@ -137,9 +137,9 @@ def test_quantize(codes, dtype):
 @pytest.mark.parametrize("amx", [False, True])
 def test_several_linears_on_one_input(monkeypatch, amx):
     monkeypatch.setattr(backend, "FAST_BF16_MATMUL", amx)
-    for rows, dtype in (1, BF16), (20, F32), (135, BF16):
-        x = whole_numbers(rows, 66, dtype=dtype)
-        weights = [whole_numbers(outputs, 66, dtype=dtype) for outputs in (107, 0, 5, 200)]
+    for rows, inputs, dtype in (1, 66, BF16), (20, 66, F32), (135, 66, BF16), (135, 64, BF16):
+        x = whole_numbers(rows, inputs, dtype=dtype)
+        weights = [whole_numbers(outputs, inputs, dtype=dtype) for outputs in (107, 0, 5, 200)]
         biases = [None, None, whole_numbers(5, dtype=dtype), whole_numbers(200, dtype=dtype)]
         for result, weight, bias in zip(backend.linears(x, weights, biases), weights, biases, strict=True):
             assert torch.equal(result, (x.float() @ weight.float().T + (0 if bias is None else bias)).to(dtype))

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 
 from tests.kernels.cases import BF16, F16, F32, embedded, moved
 
@@ -27,6 +28,22 @@ def test_linear(backend, device, dtype, biased, rows, inputs, outputs):
     bias = torch.randn(outputs).to(dtype) if biased else None
     exact = x.double() @ weight.double().T + (bias.double() if biased else 0)
     check(backend.linear, device, (x, weight, bias), exact)
+
+
+@pytest.mark.parametrize("inputs", [200, 224])
+def test_a_nan_stays_in_its_row_on_amx(backend, device, monkeypatch, inputs):
+    def reading_whole_tiles(x, weight, bias):
+        """What torch does on such a CPU: each row runs on into the next, against zero weights."""
+        beyond = -inputs % 32 if x.is_cpu and x.dtype == BF16 else 0
+        return plain(torch.cat([x, x.roll(-1, 0)[:, :beyond]], 1), F.pad(weight, (0, beyond)), bias)
+
+    plain = F.linear
+    monkeypatch.setattr(F, "linear", reading_whole_tiles)
+    monkeypatch.setattr("mixpass.kernels.cpu.backend.FAST_BF16_MATMUL", True)
+    x, weight = (torch.randn(rows, inputs, dtype=BF16, device=device) for rows in (70, 131))
+    x[5] = torch.nan
+    for out in backend.linear(x, weight, None), *backend.linears(x, [weight], [None]):
+        assert out.isnan().any(1).nonzero().tolist() == [[5]]
 
 
 @DTYPES
