@@ -62,7 +62,7 @@ def split(model: Any) -> None:
         name: mixpass.compile(model, split_decode_attn=on, batch_max_tokens=144).engine for name, on in sides.items()
     }
     workload = bench.synthetic(32, 2048, 256, concurrency=16)
-    print(bench.table(bench.compare(engines, workload, steady=True)), flush=True)
+    print(bench.table(bench.compare(engines, workload, repeats=TURNS, steady=True)), flush=True)
 
 
 CASES = {f"{build.__name__}-{case.__name__}": (case, build) for build in (v4, hybrid) for case in (next_turn, unshared)}
