@@ -261,9 +261,9 @@ def test_large_bf16_linears_go_to_torch_where_it_is_fast(monkeypatch):
     spy = ops._replace(linear=lambda x, *rest: seen.append((len(x), x.dtype)) or ops.linear(x, *rest))
     monkeypatch.setattr(backend, "load", lambda: spy)
     monkeypatch.setattr(backend, "FAST_BF16_MATMUL", True)
-    for rows, dtype in (31, BF16), (32, BF16), (32, F32):
-        check_product("linear", whole_numbers(rows, 3, dtype=dtype), whole_numbers(5, 3, dtype=dtype), None)
-    assert seen == [(31, BF16), (32, F32)]
+    for rows, inputs, dtype in (31, 32, BF16), (32, 32, BF16), (32, 32, F32), (40, 3, BF16):
+        check_product("linear", whole_numbers(rows, inputs, dtype=dtype), whole_numbers(5, inputs, dtype=dtype), None)
+    assert seen == [(31, BF16), (32, F32), (40, BF16)]
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
