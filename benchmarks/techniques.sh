@@ -9,7 +9,7 @@ python benchmarks/released.py build/experts 5
 python benchmarks/workloads.py lite build/lite
 
 mixpass bench build/experts --weights int4 --compare split_decode_attn=on,off --batch-max-tokens 144 --steady \
-  --requests 32 --concurrency 16 --prompt-tokens 2048 --new-tokens 256
+  --requests 32 --concurrency 16 --prompt-tokens 2048 --new-tokens 256 --repeats 3
 
 mixpass bench build/lite --compare split_decode_attn=on,off --batch-max-tokens 144 --steady \
   --requests 32 --concurrency 16 --prompt-tokens 2048 --new-tokens 256 --plot docs/plots/split.png
