@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 
 import pytest
 import torch
@@ -47,6 +48,27 @@ def test_each_weight_gets_its_bits(tmp_path, weights, most_error):
         original = plain.get_parameter(path)
         assert 0 < (weight - original).norm() / original.norm() < most_error, path
     assert_agrees(fast, twin_of(fast, plain))
+
+
+@pytest.mark.parametrize("name", ["deepseek_v32", "deepseek_v4", "longcat_flash"])
+@pytest.mark.parametrize("hidden_size", [32, 160])
+def test_bits_follow_the_role_and_not_the_width(tmp_path, name, hidden_size):
+    sizes = {"o_lora_rank": 32} if name == "deepseek_v4" else {"v_head_dim": 16}
+    zoo.build(name, hidden_size=hidden_size, q_lora_rank=64, **sizes).save_pretrained(tmp_path)
+    bits = {8: set(), 4: set()}
+    for path, weight in packed_weights(load_model(tmp_path, "int4")).items():
+        if "self_attn" in path:
+            bits[8 // weight.packed.format.per_byte].add(re.sub(r".*self_attn\.(\d\.)?|\.weight", "", path))
+    compressors = {f"compressor.{owner}{part}_proj" for owner in ("", "indexer.") for part in ("kv", "gate")}
+    assert bits[4] == {"q_b_proj", "o_b_proj" if name == "deepseek_v4" else "o_proj"}
+    assert (
+        bits[8] - {"q_a_proj"}
+        == {
+            "deepseek_v32": {"kv_a_proj_with_mqa", "indexer.wk", "indexer.wq_b"},
+            "deepseek_v4": {"kv_proj", "compressor.indexer.q_b_proj", *compressors},
+            "longcat_flash": {"kv_a_proj_with_mqa"},
+        }[name]
+    )
 
 
 @pytest.mark.parametrize("name", zoo.CONFIGS)
