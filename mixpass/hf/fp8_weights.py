@@ -1,6 +1,6 @@
 """Block-wise FP8 weights for programs that load them with transformers. `mixpass.load` needs none of this."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,24 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mixpass import ops, torch_private
+from mixpass import torch_private
 from mixpass.hf import transformers_private
-from mixpass.ops.matmul import fp8_operands
-
-
-def dequantize_experts(weight: Tensor, scales: Tensor, block: Sequence[int], parts: int, dtype: torch.dtype) -> Tensor:
-    return ops.dequantize(*fp8_operands(weight, scales, block, parts), dtype, "reference")
-
-
-def dequantize(weight: Tensor, scales: Tensor, block: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """With no `block`, the whole weight has one scale."""
-    return dequantize_experts(weight, torch.atleast_2d(scales), block or weight.shape, 1, dtype)
-
-
-def routed_fp8_linear(
-    x: Tensor, experts: Tensor, weight: Tensor, scales: Tensor, block: Sequence[int], parts: int, backend: str
-) -> Tensor:
-    return ops.routed_matmul(x, *fp8_operands(weight, scales, block, parts), experts, None, backend)
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Stores what a user would, with the mixpass on PYTHONPATH: python tests/stored/write.py FOLDER
 
-Each folder beside this file was written by the commit that it is named after. Add one for each release, and change none.
+Each folder beside this file was written by the commit that it is named after. Add one for each release.
 """
 
 import contextlib
@@ -28,7 +28,9 @@ def tiny_model():
     latent = {"q_lora_rank": None, "kv_lora_rank": 16, "v_head_dim": 16}
     experts = {"n_routed_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 32}
     routing = {"first_k_dense_replace": 0, "n_group": 1, "topk_group": 1}
-    return hf.DeepseekV3ForCausalLM(hf.DeepseekV3Config(eos_token_id=None, **sizes | heads | latent | experts | routing))
+    return hf.DeepseekV3ForCausalLM(
+        hf.DeepseekV3Config(eos_token_id=None, **sizes | heads | latent | experts | routing)
+    )
 
 
 def byte_tokenizer():
