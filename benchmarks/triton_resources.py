@@ -26,7 +26,7 @@ from mixpass.kernels.gpu import backend, linear, settings
 from mixpass.kernels.gpu.launch import card_of
 from mixpass.kernels.interface import PagedKeys, Rows, WorkspaceKeys
 from mixpass.kernels.layout import FP8, CacheLayout, CompactLayout, Layout
-from mixpass.kernels.weights import Packed, WeightFormat
+from mixpass.kernels.weights import Packed, Weight, WeightFormat
 
 CARDS = {card.capability: card for card in (settings.A100, settings.RTX_4090, settings.H100, settings.B200)}
 SIZES = {  # heads, rank, rope, nope, value
@@ -49,6 +49,7 @@ SIZES = {  # heads, rank, rope, nope, value
 TAILS = {"v4-flash": 64, "v4-pro": 64, "tiny-v4": 8}  # of the sizes whose fp8 cache is compact
 ATTENTION = ["decode", "decode-top-k", "prefill", "prefill-top-k", "prefill-expanded"]
 WEIGHTS = {"v2-lite": (64, 2048, 1408), "v3": (256, 4096, 7168), "tiny": (3, 280, 200)}  # experts, outputs, inputs
+TOP_K = 6
 FORMATS = {
     "fp8": WeightFormat("e4m3", (128, 128), torch.float32, parts=2),
     "fp8-e8m0": WeightFormat("e4m3", (128, 128), torch.float8_e8m0fnu),
@@ -59,8 +60,8 @@ FORMATS = {
     "int8": WeightFormat("uint8b128", (1, 32), torch.bfloat16),
     "int8-row": WeightFormat("int8", (1, 2**20), torch.float32),
 }
-ON_WEIGHTS = [f"{kernel}-{name}" for kernel, name in product(("dense", "experts", "dequantize"), FORMATS)]
-ON_WEIGHTS += ["experts", "checksum"]
+ON_WEIGHTS = [f"{kernel}-{name}" for kernel, name in product(("dense", "experts", "moe", "dequantize"), FORMATS)]
+ON_WEIGHTS += ["experts", "moe", "checksum"]
 OPERATIONS = ["write", "read", *ATTENTION, "index", *ON_WEIGHTS]
 TYPES = {  # of the activations and of the cache
     "bf16/fp8": (torch.bfloat16, FP8),
@@ -161,22 +162,29 @@ def call_on_weights(
     def empty(*shape: int, dtype: torch.dtype = dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device="meta")
 
-    x, experts = empty(skipped + rows, inputs)[skipped:], empty(skipped + rows, dtype=torch.long)[skipped:]
-    if kernel == "checksum":
-        backend.checksum(empty(outputs * inputs, dtype=torch.int32))
-    elif not name:
-        for matrix in empty(count, outputs, inputs), empty(count, inputs, outputs).mT:
-            backend.routed_linear(x, matrix, experts)
-    else:
+    def stack(outputs: int, inputs: int) -> Weight:
+        if not name:
+            return empty(count, outputs, inputs)
         form = FORMATS[name]
         codes = empty(count, outputs, inputs // form.per_byte, dtype=torch.uint8)
-        weight = Packed(codes, empty(count, *form.scale_shape(outputs, inputs), dtype=form.scale_dtype), form)
-        if kernel == "dense":
-            backend.linear(x, weight.expert(0), empty(outputs))
-        elif kernel == "experts":
-            backend.routed_linear(x, weight, experts)
-        else:
-            backend.dequantize(weight, dtype)
+        return Packed(codes, empty(count, *form.scale_shape(outputs, inputs), dtype=form.scale_dtype), form)
+
+    x, experts = empty(skipped + rows, inputs)[skipped:], empty(skipped + rows, dtype=torch.long)[skipped:]
+    weight = stack(outputs, inputs)
+    if kernel == "checksum":
+        backend.checksum(empty(outputs * inputs, dtype=torch.int32))
+    elif kernel == "moe":
+        ids, routing = (empty(skipped + rows, TOP_K, dtype=each)[skipped:] for each in (torch.long, torch.float32))
+        backend.fused_experts(x, ids, routing, weight, stack(inputs, outputs // 2), "silu", 10.0)
+    elif not name:
+        for matrix in weight, stack(inputs, outputs).mT:
+            backend.routed_linear(x, matrix, experts)
+    elif kernel == "dense":
+        backend.linear(x, weight.expert(0), empty(outputs))
+    elif kernel == "experts":
+        backend.routed_linear(x, weight, experts)
+    else:
+        backend.dequantize(weight, dtype)
 
 
 @dataclass(frozen=True)

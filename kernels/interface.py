@@ -4,11 +4,13 @@ Shapes: T query rows, H heads, R requests, N workspace rows. Activations are fp3
 strides as long as the last is 1. `rope` may be 0. Index tensors are contiguous int32, on the kernel's device.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mixpass.kernels.layout import Layout
@@ -16,6 +18,13 @@ from mixpass.kernels.weights import Packed, Weight
 
 KERNEL_DTYPES = {torch.float32, torch.bfloat16, torch.float16}
 HASH_FACTORS = 0x1E3779B1, 0x7FEB352D, 0x2C1B3C6D  # odd, so that multiplying by them loses no bit
+# Of an expert's gate. The C++ kernels number them in this order.
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "gelu": F.gelu,
+    "relu": F.relu,
+}
 
 
 @dataclass(frozen=True)
@@ -105,6 +114,17 @@ class Backend(Protocol):
         """Row `t` of x [T, in] times `weight[experts[t]]`, of weight [E, out, in]. `experts` is int64.
 
         Either of a plain weight's last two strides is 1.
+        """
+
+    def fused_experts(
+        self, x: Tensor, ids: Tensor, routing: Tensor, gate_up: Weight, down: Weight, activation: str, limit: float
+    ) -> Tensor:
+        """Each token of x [T, hidden] through its experts ids [T, K], summed with the weights routing [T, K].
+
+        An expert computes `down @ (activation(min(gate, limit)) * clamp(up, -limit, limit))`, where gate and up are
+        the two halves of `gate_up @ x`. The weights are [E, 2 * intermediate, hidden] and [E, hidden, intermediate],
+        with a last stride of 1. `ids` is int64 and `routing` fp32, both contiguous. An id outside [0, E) is another
+        rank's expert: it costs nothing and adds nothing, whatever its weight.
         """
 
     def dequantize(self, weight: Packed, dtype: torch.dtype) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mixpass.kernels.interface import HASH_FACTORS, PagedKeys, Rows, WorkspaceKeys
+from mixpass.kernels.interface import ACTIVATIONS, HASH_FACTORS, PagedKeys, Rows, WorkspaceKeys
 from mixpass.kernels.layout import (
     COMPACT_SCALE_GROUP,
     ERROR_STEPS,
@@ -253,6 +253,17 @@ def routed_linear(x: Tensor, weight: Weight, experts: Tensor) -> Tensor:
         routed = experts == expert
         out[routed] = linear(x[routed], weight.expert(expert) if isinstance(weight, Packed) else weight[expert], None)
     return out
+
+
+def fused_experts(
+    x: Tensor, ids: Tensor, routing: Tensor, gate_up: Weight, down: Weight, activation: str, limit: float
+) -> Tensor:
+    tokens, choices = ((ids >= 0) & (ids < down.shape[0])).nonzero(as_tuple=True)
+    experts, terms = ids[tokens, choices], routing.new_zeros(*ids.shape, x.shape[1])
+    gate, up = routed_linear(x[tokens], gate_up, experts).float().chunk(2, dim=1)
+    gated = ACTIVATIONS[activation](gate.clamp(max=limit)) * up.clamp(-limit, limit)
+    terms[tokens, choices] = routed_linear(gated.to(x.dtype), down, experts) * routing[tokens, choices, None]
+    return terms.sum(dim=1).to(x.dtype)
 
 
 def checksum(words: Tensor) -> Tensor:

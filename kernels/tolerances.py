@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mixpass.kernels.interface import ACTIVATIONS
+
 
 class Tolerance(NamedTuple):
     absolute: float
@@ -52,3 +54,30 @@ def product_error(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = 
     # The errors of many terms add up like their squares. This allows six standard deviations.
     terms = (x.square() @ weight.T.square()).sqrt()
     return _worst(out.double(), exact, terms * (2 * eps + slack + 2e-6) + eps * exact.abs()).item()
+
+
+def experts_error(
+    out: Tensor,
+    x: Tensor,
+    ids: Tensor,
+    routing: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    activation: str,
+    limit: float,
+    slack: float = 0,
+) -> float:
+    """As `product_error`, for `fused_experts`. The first matmul's errors are carried through the second."""
+    x, eps = x.double(), torch.finfo(out.dtype).eps
+    exact, squares, rounded = (x.new_zeros(out.shape) for _ in range(3))
+    for expert, (first, second) in enumerate(zip(gate_up, down, strict=True)):
+        first, second, own = first.double(), second.double(), routing.double().where(ids == expert, 0)
+        (gate, up), (gate_squares, up_squares) = (x @ first.T).chunk(2, 1), (x.square() @ first.T.square()).chunk(2, 1)
+        active, up = ACTIVATIONS[activation](gate.clamp(max=limit)), up.clamp(-limit, limit)
+        output, size = (active * up) @ second.T, own.abs().sum(1, keepdim=True)
+        # No activation's slope is much above 1.
+        carried = up.square() * gate_squares + active.square() * up_squares + (active * up).square()
+        exact += own.sum(1, keepdim=True) * output
+        squares += size.square() * (carried @ second.T.square())
+        rounded += size * output.abs()
+    return _worst(out.double(), exact, squares.sqrt() * (2 * eps + slack + 2e-6) + 2 * eps * rounded).item()

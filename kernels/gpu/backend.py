@@ -3,6 +3,7 @@
 from mixpass.kernels.gpu.checksum import checksum
 from mixpass.kernels.gpu.decode import decode
 from mixpass.kernels.gpu.dequantize import dequantize
+from mixpass.kernels.gpu.fused_experts import fused_experts
 from mixpass.kernels.gpu.index_scores import index_scores
 from mixpass.kernels.gpu.linear import linear, linears
 from mixpass.kernels.gpu.prefill import prefill
@@ -15,6 +16,7 @@ __all__ = [
     "checksum",
     "decode",
     "dequantize",
+    "fused_experts",
     "head_linear",
     "index_scores",
     "linear",

@@ -1,7 +1,6 @@
 """The matmul kernel, for packed dense weights and for all experts. Weights are widened in registers."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -11,6 +10,8 @@ from torch import Tensor
 from mixpass.kernels import reference
 from mixpass.kernels.gpu import settings
 from mixpass.kernels.gpu.dequantize import load_weights, stored
+from mixpass.kernels.gpu.gating import Gating, gated
+from mixpass.kernels.gpu.group_rows import Routes
 from mixpass.kernels.gpu.launch import Strided, card_of, launch, strided
 from mixpass.kernels.gpu.numerics import cast, dot, widen
 from mixpass.kernels.gpu.tiles import padded, row_starts, within
@@ -19,13 +20,6 @@ from mixpass.kernels.weights import Packed, Weight
 BAND = tl.constexpr(8)  # So many tiles of rows run side by side, and share the weights in the L2 cache.
 
 compiled: set[Hashable] = set()  # the kinds of launch whose kernels are all compiled
-
-
-class Routes(NamedTuple):
-    """Expert `e` has rows `order[bounds[e]:bounds[e + 1]]`."""
-
-    order: Any
-    bounds: Any
 
 
 @triton.jit
@@ -54,14 +48,23 @@ def linear_kernel(
     scales: tl.tensor,
     bias: tl.tensor,
     routes: Routes,
+    gating: tl.constexpr,
     shape: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """The grid is (tiles of the output, splits of the inputs). Several splits write parts [T, splits, out] in fp32."""
+    """The grid is (tiles of the output, splits of the inputs). Several splits write parts [T, splits, out] in fp32.
+
+    With `gating`, a tile holds the gate and the up projection of half as many outputs, and row `r` reads its token.
+    """
     across: tl.constexpr = (shape.outputs + tile.columns - 1) // tile.columns
     first, place = tl.program_id(0) // (BAND * across) * BAND, tl.program_id(0) % (BAND * across)
     band = tl.minimum(BAND, tl.num_programs(0) // across - first)
-    number, columns = first + place % band, place // band * tile.columns + tl.arange(0, tile.columns)
+    number, lanes = first + place % band, tl.arange(0, tile.columns)
+    halves: tl.constexpr = 1 if gating is None else 2
+    span: tl.constexpr = tile.columns // halves
+    width: tl.constexpr = shape.outputs // halves
+    left = place // band * span
+    columns = left + (lanes if gating is None else lanes // span * width + lanes % span)
     split, splits = tl.program_id(1), tl.num_programs(1)
     if routes is None:
         expert, top, end = tl.cast(0, tl.int64), number * tile.rows, count
@@ -71,8 +74,8 @@ def linear_kernel(
         return
     rows = top + tl.arange(0, tile.rows)
     valid = rows < end
-    rows = rows.to(tl.int64) if routes is None else tl.load(routes.order + rows, valid, other=0)
-    x_starts = row_starts(x, rows, 0)[:, None]
+    rows = rows.to(tl.int64) if routes is None else tl.load(routes.order + rows, valid, other=0).to(tl.int64)
+    x_starts = row_starts(x, rows if gating is None else rows // gating.top_k, 0)[:, None]
     # The weights are the left operand, since wgmma takes only that one from registers.
     total = tl.full((tile.columns, tile.rows), 0, tl.float32)
     for turn in range(split, tl.cdiv(shape.inputs, tile.step), splits):
@@ -80,10 +83,12 @@ def linear_kernel(
         inputs = tl.load(x_starts + inner[None, :], valid[:, None] & within(inner, shape.inputs)[None, :], other=0.0)
         weights = load_weights(weight, scales, expert, columns, turn, inputs.dtype, shape, tile.step)
         total = dot(weights, inputs.T, total)
-    in_width = within(columns, shape.outputs)
+    if gating is not None:
+        total, columns = gated(total, gating), left + tl.arange(0, span)
+    in_width = within(columns, width)
     if bias is not None:
         total += widen(tl.load(bias + columns, in_width & (split == 0), other=0.0))[:, None]
-    places = (rows * splits + split)[None, :] * shape.outputs + columns[:, None]
+    places = (rows * splits + split)[None, :] * width + columns[:, None]
     wanted = in_width[:, None] & valid[None, :]
     if splits == 1:
         tl.store(out + places, cast(total, out.dtype.element_ty), wanted)
@@ -101,39 +106,51 @@ def sum_parts_kernel(
     tl.store(out + row * outputs + columns, cast(tl.sum(some, axis=0), out.dtype.element_ty), columns < outputs)
 
 
-def matmul(x: Tensor, weight: Weight, bias: Tensor | None, routes: Routes | None) -> Tensor:
-    """`linear`, or with `routes` `routed_linear`. A row that no expert has gives NaN."""
+def matmul(
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None,
+    routes: Routes | None,
+    fused: bool = False,
+    gating: Gating | None = None,
+) -> Tensor:
+    """`linear`, or with `routes` `routed_linear`. A row that no expert has gives NaN.
+
+    In a `fused` MoE block such a row is not written, and the inputs are never split, so the call is one launch.
+    """
     (data, scales, shape), card = stored(weight), card_of(x.device)
     if len(weight.shape) != (3 if routes else 2):
         raise ValueError(f"a weight {list(weight.shape)} has the wrong rank for this kernel")
     if bias is not None and bias.shape != (shape.outputs,):
         raise ValueError(f"a bias {list(bias.shape)} does not fit a weight {list(weight.shape)}")
-    x_rows = strided(x, len(routes.order if routes else x), shape.inputs)
+    rows, (top_k, halves) = len(routes.order if routes else x), (gating.top_k, 2) if gating else (1, 1)
+    x_rows = strided(x, rows // top_k, shape.inputs)
     bias = None if bias is None else bias.contiguous()
 
     def run(count: int, tile: settings.LaunchSettings) -> Tensor:
         # Each expert in use may end in a partial tile.
         tiles = count // tile.rows + min(shape.experts, count) if routes else triton.cdiv(count, tile.rows)
         programs = tiles * triton.cdiv(shape.outputs, tile.columns)
-        splits = settings.input_splits(card, tile, programs, shape.inputs)
-        summed = splits > 1 or not count  # A call on no rows is for compiling.
-        out = x.new_empty(count, shape.outputs)
+        splits = 1 if fused else settings.input_splits(card, tile, programs, shape.inputs)
+        summed = splits > 1 or not (count or fused)  # A call on no rows is for compiling.
+        out = x.new_empty(count, shape.outputs // halves)
         parts = x.new_empty((count, splits, shape.outputs) if summed else 1, dtype=torch.float32)
-        if routes:
+        if routes and not fused:
             (parts if summed else out).fill_(torch.nan)
-        launch(linear_kernel, (programs, splits), tile, out, parts, x_rows, count, data, scales, bias, routes, shape)
+        operands = x_rows, count, data, scales, bias, routes, gating, shape
+        launch(linear_kernel, (programs, splits), tile, out, parts, *operands)
         if summed:
             grid = count, triton.cdiv(shape.outputs, settings.SUM_PARTS.columns)
             launch(sum_parts_kernel, grid, settings.SUM_PARTS, out, parts, splits, shape.outputs)
         return out
 
-    few, many = settings.for_linear(card, shape, x.dtype)
+    few, many = settings.for_linear(card, shape, x.dtype, gating is not None)
     # Triton compiles a kernel at its first launch, and no later batch may have to wait for that.
-    if (kind := (card, x.device, x.dtype, shape, bias is None, routes is None)) not in compiled:
+    if (kind := (card, x.device, x.dtype, shape, bias is None, routes is None, fused, gating)) not in compiled:
         run(0, few)
         run(0, many)
         compiled.add(kind)
-    return run(len(x), few if len(x) <= settings.FEW_ROWS * shape.experts else many)
+    return run(rows, few if rows <= settings.FEW_ROWS * shape.experts else many)
 
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:

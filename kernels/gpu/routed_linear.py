@@ -1,19 +1,18 @@
-"""The experts' matmuls as one launch, over rows sorted by expert. The weights are read where they lie."""
+"""The experts' matmuls as one launch, over rows grouped by expert. The weights are read where they lie."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from mixpass.kernels.gpu.linear import Routes, matmul
+from mixpass.kernels.gpu.group_rows import group_rows
+from mixpass.kernels.gpu.linear import matmul
 from mixpass.kernels.weights import Packed, Weight, WeightFormat
 
 
 def routed_linear(x: Tensor, weight: Weight, experts: Tensor) -> Tensor:
     """A row whose expert does not exist gives NaN: raising would synchronize with the device."""
-    ascending, order = experts.sort()
-    bounds = torch.searchsorted(ascending, torch.arange(weight.shape[0] + 1, device=x.device), out_int32=True)
-    return matmul(x, weight, None, Routes(order, bounds))
+    return matmul(x, weight, None, group_rows(experts, weight.shape[0]))
 
 
 def routed_fp8_linear(

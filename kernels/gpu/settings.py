@@ -209,7 +209,9 @@ class WeightShape:
 
 
 @cache
-def for_linear(card: Card, shape: WeightShape, dtype: torch.dtype) -> tuple[LaunchSettings, LaunchSettings]:
+def for_linear(
+    card: Card, shape: WeightShape, dtype: torch.dtype, gated: bool = False
+) -> tuple[LaunchSettings, LaunchSettings]:
     """The tiles for few rows and for many."""
     packed = shape.format.codes is not None
     # No tensor core computes in fp32, and a scale for every few weights would fill a larger tile's registers.
@@ -219,6 +221,8 @@ def for_linear(card: Card, shape: WeightShape, dtype: torch.dtype) -> tuple[Laun
     # Two warps keep to mma, whose threads read whole words of codes. For wgmma they read a byte or two at a time.
     resident = min(4, card.shared_bytes // (40 * 1024))
     few = LaunchSettings(rows=16, columns=64, step=128 if packed else 64, warps=2, stages=4, resident=resident)
+    if gated and _warpgroups(card, 128) and card.capability >= 100:  # With 4 warps, pairing gate and up spills.
+        return few, LaunchSettings(rows=128, columns=128, step=64, warps=8, stages=3)
     # Two programs share an SM, so that one widens while the other multiplies.
     step, stages = (64, 3) if _warpgroups(card, 128) else (32, 4)
     return few, LaunchSettings(rows=128, columns=128, step=step, warps=4, stages=stages, resident=2)
@@ -231,5 +235,7 @@ def input_splits(card: Card, tile: LaunchSettings, programs: int, inputs: int) -
 
 
 SUM_PARTS = LaunchSettings(rows=1, columns=256, step=MAX_INPUT_SPLITS)
+GROUP_ROWS = LaunchSettings(rows=1, columns=1, step=1024)
+SUM_EXPERTS = LaunchSettings(rows=1, columns=1024)
 DEQUANTIZE = LaunchSettings(rows=1, columns=16, step=256)
 CHECKSUM = LaunchSettings(rows=1, columns=8192, warps=8)

@@ -5,6 +5,7 @@ from mixpass.ops.library import FAKES, define, rows_dense
 from mixpass.ops.matmul import (
     dense_matmul,
     dequantize,
+    fused_experts,
     linear,
     linears,
     routed_linear,
@@ -17,6 +18,7 @@ __all__ = [
     "define",
     "dense_matmul",
     "dequantize",
+    "fused_experts",
     "latent_attention",
     "linear",
     "linears",

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mixpass.kernels.interface import dense_shapes, routed_shape
+from mixpass.kernels.interface import ACTIVATIONS, dense_shapes, routed_shape
 from mixpass.kernels.weights import PLAIN, Packed, Weight, WeightFormat
 from mixpass.ops import warm_up
 from mixpass.ops.backends import load_backend
@@ -51,6 +51,36 @@ def routed_matmul(
         return kernel(rows_dense(x), described, experts.masked_fill(idle, len(weight))).masked_fill_(idle[:, None], 0)
     out, rows = x.new_zeros(len(x), weight.shape[1]), idle.logical_not().nonzero()[:, 0]
     return out.index_copy_(0, rows, kernel(rows_dense(x[rows]), described, experts[rows])) if len(rows) else out
+
+
+@define(lambda x, *_: x.new_empty(x.shape))
+def fused_experts(
+    x: Tensor,
+    ids: Tensor,
+    routing: Tensor,
+    gate_up: Tensor,
+    gate_up_scales: Tensor | None,
+    gate_up_format: str,
+    down: Tensor,
+    down_scales: Tensor | None,
+    down_format: str,
+    activation: str,
+    limit: float,
+    backend: str,
+) -> Tensor:
+    """An MoE block, as `Backend.fused_experts` defines it. `routing` may have any float dtype."""
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"the activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
+    weights = (
+        _weight(rows_dense(gate_up), gate_up_scales, gate_up_format),
+        _weight(rows_dense(down), down_scales, down_format),
+    )
+    kernels = load_backend(backend)
+    if x.is_cuda:
+        warm_up.experts(kernels, x, ids.shape[1], *weights, (activation, limit))
+    return kernels.fused_experts(
+        rows_dense(x), ids.contiguous(), routing.float().contiguous(), *weights, activation, limit
+    )
 
 
 @define(_dequantize_fake)

@@ -6,6 +6,7 @@ The inputs are small, but have the model's own sizes, so these are the very kern
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import torch
@@ -134,32 +135,77 @@ def indexer(
         _require("index_scores", error, f"{heads} heads in {dtype} and {layout}")
 
 
-def _first_outputs(weight: Weight) -> Tensor:
-    """On the host, and exact. Widening a whole weight could take gigabytes."""
+def _on_host(weight: Weight, outputs: int | None = None) -> Tensor:
+    """The exact values of a matrix, or of the last expert's. `outputs` keeps it small: a whole head takes gigabytes."""
+    if len(weight.shape) == 3:
+        weight = weight.expert(-1) if isinstance(weight, Packed) else weight[-1]
     if not isinstance(weight, Packed):
-        return weight[:CHECKED_OUTPUTS].cpu()
-    count = min(CHECKED_OUTPUTS, weight.shape[0] // weight.format.parts)
-    codes, scales = weight.codes[:count].cpu(), weight.scales[: -(-count // weight.format.block[0])].cpu()
-    return reference.dequantize(Packed(codes, scales, dataclasses.replace(weight.format, parts=1)), torch.float32)
+        return weight[:outputs].cpu()
+    codes, scales, form = weight
+    if outputs:
+        outputs = min(outputs, len(codes) // form.parts)
+        codes, scales, form = (
+            codes[:outputs],
+            scales[: -(-outputs // form.block[0])],
+            dataclasses.replace(form, parts=1),
+        )
+    return reference.dequantize(Packed(codes.cpu(), scales.cpu(), form), torch.float32)
+
+
+def _kind(weight: Weight) -> tuple[Any, ...]:
+    """Weights of one kind share their compiled kernels."""
+    return (weight.shape, weight.format) if isinstance(weight, Packed) else (weight.shape, weight.stride())
+
+
+def _describe(weight: Weight) -> str:
+    return f"a weight {list(weight.shape)} in {weight.format if isinstance(weight, Packed) else weight.dtype}"
+
+
+def _activations(x: Tensor) -> Tensor:
+    """One row more than the tile for few rows takes."""
+    return torch.randn(FEW_ROWS + 1, x.shape[1], generator=torch.Generator().manual_seed(0), device="cpu").to(x.dtype)
+
+
+def _slack(x: Tensor) -> float:
+    """The rounding of a sum in fp32 grows with its length, and a model's are longer than the tests'."""
+    return 4e-7 * math.sqrt(x.shape[1])
 
 
 def product(kernels: Backend, x: Tensor, weight: Weight, bias: Tensor | None = None) -> None:
     """Checks the tiles for few rows and for many on the first weight of each kind. Of experts, it takes the last."""
-    form, stored = (weight.format, weight.codes) if isinstance(weight, Packed) else (None, weight)
-    routed, kind = stored.ndim == 3, (x.device, x.dtype, stored.shape, stored.stride(), form, bias is None)
-    if kernels is reference or not (form or routed) or kind in checked_weights:
+    routed, kind = len(weight.shape) == 3, (x.device, x.dtype, _kind(weight), bias is None)
+    if kernels is reference or not (routed or isinstance(weight, Packed)) or kind in checked_weights:
         return
-    experts = len(stored) if routed else 1
-    plain = _first_outputs(weight if not routed else weight.expert(-1) if isinstance(weight, Packed) else weight[-1])
+    experts, plain, sample = weight.shape[0] if routed else 1, _on_host(weight, CHECKED_OUTPUTS), _activations(x)
     added = None if bias is None else bias[: len(plain)].cpu()
-    sample = torch.randn(FEW_ROWS + 1, x.shape[1], generator=torch.Generator().manual_seed(0), device="cpu").to(x.dtype)
     for rows in sample[:1].to(x.device), sample.to(x.device).repeat(experts, 1):
         chosen = torch.full([len(rows)], experts - 1, device=x.device)
         out = kernels.routed_linear(rows, weight, chosen) if routed else kernels.linear(rows, weight, bias)
         out = out[-len(sample) :, : len(plain)].cpu()
         if plain.isfinite().all():  # A weight that holds NaN is no fault of the kernel.
-            sizes = f"{len(rows)} rows and a weight {list(weight.shape)} in {form or stored.dtype}"
-            # The rounding of a sum in fp32 grows with its length, and a model's are longer than the tests'.
-            error = tolerances.product_error(out, sample[: len(out)], plain, added, slack=4e-7 * x.shape[1] ** 0.5)
-            _require("routed_linear" if routed else "linear", error, sizes)
+            error = tolerances.product_error(out, sample[: len(out)], plain, added, _slack(x))
+            _require("routed_linear" if routed else "linear", error, f"{len(rows)} rows and {_describe(weight)}")
+    checked_weights.add(kind)
+
+
+def experts(kernels: Backend, x: Tensor, top_k: int, gate_up: Weight, down: Weight, gating: tuple[str, float]) -> None:
+    """The same for `fused_experts`, whose `gating` is the activation and its limit."""
+    kind = x.device, x.dtype, top_k, _kind(gate_up), _kind(down), gating
+    if kernels is reference or kind in checked_weights:
+        return
+    count, sample, plain = (
+        down.shape[0],
+        _activations(x),
+        (_on_host(gate_up)[None], _on_host(down, CHECKED_OUTPUTS)[None]),
+    )
+    ids = torch.full((len(sample), top_k), count - 1, device="cpu")
+    ids[1::2, 0] = -1  # another rank's expert
+    routing = torch.rand(ids.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+    for tokens, repeats in (1, 1), (len(sample), -(-count // top_k)):
+        rows, chosen, shares = (each[:tokens].to(x.device).repeat(repeats, 1) for each in (sample, ids, routing))
+        out = kernels.fused_experts(rows, chosen, shares, gate_up, down, *gating)[-tokens:, : plain[1].shape[1]].cpu()
+        if all(each.isfinite().all() for each in plain):
+            inputs = sample[:tokens], ids[:tokens] - (count - 1), routing[:tokens]  # `plain` holds one expert
+            error = tolerances.experts_error(out, *inputs, *plain, *gating, _slack(x))
+            _require("fused_experts", error, f"{len(rows)} tokens and {_describe(gate_up)}")
     checked_weights.add(kind)

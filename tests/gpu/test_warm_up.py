@@ -38,6 +38,8 @@ def check_a_layer(kernels, device):
     x = torch.empty(0, 64, dtype=BF16, device=device)
     warm_up.product(kernels, x, moved(random_packed(FORMATS[0], 24, 64), device), x.new_ones(24))
     warm_up.product(kernels, x, torch.randn(2, 24, 64).to(x))
+    weights = (moved(random_packed(FORMATS[5], 3, *shape), device) for shape in ((64, 64), (64, 32)))
+    warm_up.experts(kernels, x, 2, *weights, ("silu", 7.0))
 
 
 def test_the_triton_kernels_pass_and_draw_no_random_number_of_the_callers():
@@ -65,7 +67,8 @@ class OneWrong:
 
 
 @pytest.mark.parametrize(
-    "name", ["write_cache", "read_cache", "decode", "prefill", "index_scores", "linear", "routed_linear"]
+    "name",
+    ["write_cache", "read_cache", "decode", "prefill", "index_scores", "linear", "routed_linear", "fused_experts"],
 )
 def test_a_wrong_kernel_is_named(name):
     with pytest.raises(mixpass.ConfigError, match=f"kernel {name} differs from its torch twin"):
