@@ -66,10 +66,9 @@ class Matcher:
         while taken[:common] != tokens[:common]:
             common -= 1
         self._taken = []  # An interrupt leaves this empty, and the next call starts afresh.
-        if common:
-            self._parser.rollback(len(taken) - common)
-        else:
-            self._parser.reset()
+        # llguidance cannot roll back a grammar that has max_tokens= or stop=, or a parser that a draft made fail.
+        if not (common and self._parser.rollback(len(taken) - common)):
+            self._parser, common = self._compiled.deep_copy(), 0
         self._taken = tokens[: common + self._parser.try_consume_tokens(tokens[common:])]
         self._raise_any_error()
         return len(self._taken) == len(tokens)
