@@ -64,3 +64,13 @@ def pytest_runtest_setup(item):
                 pytest.skip(f"this transformers has no {name}")
             if name in NEED_NEWER_TRANSFORMERS and Version(version("transformers")) < Version("5.27"):
                 pytest.skip(f"{name} needs transformers 5.27: {NEED_NEWER_TRANSFORMERS[name]}")
+
+
+@pytest.fixture
+def free_drafts(monkeypatch):
+    """Every draft that is offered is sent, however unlikely it is."""
+
+    def all_of_them(offers, *_):
+        return [len(list(offer.rates)) for offer in offers]
+
+    monkeypatch.setattr("mixpass.runtime.speculation.draft_lengths", all_of_them)

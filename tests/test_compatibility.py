@@ -22,7 +22,7 @@ def test_a_missing_private_name_disables_its_own_feature_only(monkeypatch):
     torch_private.resolve.cache_clear()
     engine = oracle.assert_generates_alike(oracle.shared_model("deepseek_v3")).engine
     with pytest.raises(mixpass.ConfigError, match=r"speculative decoding needs .*_get_candidate_generator.* lacks"):
-        engine.submit([1, 2], max_new_tokens=2, prompt_lookup_num_tokens=2)
+        engine.submit([1, 2], max_new_tokens=2, assistant_model=engine.model, assistant_tokenizer=object())
 
 
 def test_a_newer_release_warns_once(monkeypatch):

@@ -102,7 +102,7 @@ def save_with_mtp_layer(folder, name="deepseek_v3", **overrides):
 
 
 @pytest.fixture
-def drafted(monkeypatch):
+def drafted(monkeypatch, free_drafts):
     """The logits of each run of a draft model that drafts."""
     runs, choose = [], DraftModel._choose
 
@@ -186,6 +186,7 @@ def test_the_prediction_layer_is_read_from_where_the_model_was(name, tmp_path):
     assert layer(torch.tensor([[1, 2, 3]])).logits.shape == (1, 3, 6)
 
 
+@pytest.mark.usefixtures("free_drafts")
 def test_switching_adapters_does_not_load_the_prediction_layer_again(tmp_path):
     peft = pytest.importorskip("peft")
     save_with_mtp_layer(tmp_path)
@@ -209,3 +210,17 @@ def test_an_assistant_that_cannot_be_compiled_drafts_on_transformers():
         request = engine.submit(prompt(5), max_new_tokens=5, assistant_model=llama)
     drain(engine)
     assert request.tokens == expected(prompt(5), max_new_tokens=5) and engine.stats.draft_tokens
+
+
+def test_a_prediction_layer_that_is_rejected_all_but_stops_and_still_keeps_up(tmp_path, monkeypatch):
+    save_with_mtp_layer(tmp_path, num_mtp_layers=1)
+    model = hf.AutoModelForCausalLM.from_pretrained(tmp_path)
+    engine, runs, run = compile_exactly(model).engine, [], DraftModel._run
+    monkeypatch.setattr(DraftModel, "_run", lambda self, chunks: runs.append(1) or run(self, chunks))
+    settings = {"max_new_tokens": 240, "do_sample": True, "temperature": 100.0, "seed": 0, "eos_token_id": None}
+    plain = list(engine.submit([1, 2, 3], **settings).stream())
+    request = engine.submit([1, 2, 3], use_mtp=True, **settings)
+    engine.run_until(lambda: request.new_tokens >= 20)
+    early = engine.stats.draft_tokens
+    assert list(request.stream()) == plain
+    assert 0 < early < engine.stats.draft_tokens < 24 and len(runs) < 32

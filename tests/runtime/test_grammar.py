@@ -62,6 +62,17 @@ def cases():
     return [(ids, under_the_pattern(ids)) for ids in (prompt(9) * 2, prompt(5), [*range(64, 70), 16] * 3)]
 
 
+@pytest.mark.usefixtures("free_drafts")
+@pytest.mark.parametrize("word", ["word[max_tokens=12]: /[a-z]+/", 'word[stop="q"]: /[a-z]*/'])
+def test_drafts_under_a_grammar_that_llguidance_cannot_roll_back(word):
+    engine, ids = new_engine(), tokenizer().encode("name: abcdefghijklmnopqrstuvwxyz. name: ")
+    asked = settings(grammar=f'start: "name: " word "."\n{word}', max_new_tokens=24)
+    plain, drafting = (engine.submit(ids, prompt_lookup_num_tokens=drafts, **asked) for drafts in (None, 8))
+    drain(engine)
+    assert (drafting.tokens, drafting.error, plain.error) == (plain.tokens, None, None)
+    assert 0 < engine.stats.accepted_draft_tokens < engine.stats.draft_tokens
+
+
 @pytest.mark.parametrize("drafts", [None, 3])
 def test_mixed_steps_with_drafts_and_preemption(cases, drafts):
     engine = new_engine(max_cache_tokens=72, batch_max_tokens=8)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from mixpass.runtime.drafting.cost import StepCost
 from mixpass.runtime.execution.batch import Chunk
 from mixpass.runtime.execution.runner import Runner
 from mixpass.runtime.execution.workspace import IN_PLACE_TOKENS, batch_of
@@ -16,6 +17,7 @@ from mixpass.scheduling.job import MOST_DRAFTS, Job
 from mixpass.scheduling.pages import PagePool
 
 CACHE_SHARE = 1 / 7  # of the size of the model's own cache, if that took the default share of memory
+MOST_LAG = 32  # tokens that gather before the draft model reads those of a request that wants no drafts
 
 
 @dataclass(eq=False, repr=False, kw_only=True, slots=True)
@@ -51,6 +53,7 @@ class DraftModel:
         share = CACHE_SHARE * target.cache_bytes_per_token / self.runner.cache_bytes_per_token
         if not sized and share < 1:
             self.runner.resize(max_cache_tokens=max(page_size, int(share * tokens)))
+        self.cost = StepCost.of(self.runner)
         self._followed: PagePool | None = None
         self._writes, self._shadows = self.runner.weight_writes(), dict[Shadow, None]()
         self.forget()
@@ -121,10 +124,12 @@ class DraftModel:
 
     def _catch_up(self, orders: Sequence[Order], budget: int) -> dict[Shadow, Chunk]:
         """The shortest chunks go first. A request that is left behind decodes without drafts until it catches up."""
-        chunks = {}
+        chunks, lag = {}, min(MOST_LAG, budget // 2)
         for order in sorted(orders, key=lambda order: order.computed - order.shadow.computed):
             shadow, start = order.shadow, order.shadow.computed
             known = len(shadow.ids) if order.drafts else min(order.computed, len(shadow.ids) - 1)
+            if not order.drafts and order.computed > shadow.prompt_length and known - start < lag:
+                continue
             end = min(known, start + budget)
             hidden_states = shadow.hidden_states[start - shadow.hidden_start : end - shadow.hidden_start]
             readable = not self._shift or (start >= shadow.hidden_start and len(hidden_states) == end - start)
