@@ -7,6 +7,8 @@ from typing import Any
 
 from mixpass.config import CHOICES, OPTIONAL_SIZES, SIZES, SWITCHES, WEIGHTS
 
+LOOKUP_TOKENS = 16
+
 
 def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
@@ -60,8 +62,12 @@ def add_serving(parser: argparse.ArgumentParser) -> None:
     speculation = parser.add_argument_group("speculative decoding (see docs/engine.md)")
     drafts = speculation.add_mutually_exclusive_group()
     drafts.add_argument(
-        "--prompt-lookup-num-tokens", type=count, metavar="N", help="guess N tokens that followed the same words before"
+        "--prompt-lookup-num-tokens",
+        type=count,
+        metavar="N",
+        help=f"guess up to N tokens that followed the same words before; default: {LOOKUP_TOKENS}",
     )
+    drafts.add_argument("--no-prompt-lookup", action="store_true", help="guess nothing")
     drafts.add_argument(
         "--use-mtp", action="store_true", help="guess with the checkpoint's multi-token prediction layer"
     )

@@ -9,6 +9,7 @@ import transformers
 
 import mixpass
 from mixpass.cli.arguments import draft_settings
+from mixpass.cli.flags import LOOKUP_TOKENS
 from mixpass.cli.progress import shows_bars, waiting
 from mixpass.cli.tokenizer import load_tokenizer as load_tokenizer
 from mixpass.hf.loading import pretrained
@@ -81,6 +82,13 @@ def compile_model(model: Any, options: dict[str, Any]) -> Any:
         return mixpass.compile(model, **options)
 
 
+def _default_drafts(engine: Any) -> dict[str, Any]:
+    """Prompt lookup, unless the model's generation config names a drafter, or a setting that rules drafts out."""
+    config, most = engine.model.generation_config, min(LOOKUP_TOKENS, engine.batch_max_tokens - 1)
+    own = any(getattr(config, name, None) for name in ("prompt_lookup_num_tokens", "use_mtp", "watermarking_config"))
+    return {} if own or config.guidance_scale not in (None, 1) or not most else {"prompt_lookup_num_tokens": most}
+
+
 def start_engine(arguments: argparse.Namespace, options: dict[str, Any], tokenizer: Any) -> tuple[Any, dict[str, Any]]:
     """The engine of a command that answers prompts, and the settings that each of its requests gets."""
     if arguments.replicate_experts and "watchdog" not in arguments:
@@ -96,4 +104,6 @@ def start_engine(arguments: argparse.Namespace, options: dict[str, Any], tokeniz
         engine = LedEngine(engine.runner, resident, arguments.watchdog.give_up)
     if settings:  # A drafter that cannot work is refused now, and one that needs loading is loaded on every rank.
         engine.make_request([0], max_new_tokens=2, max_length=None, stop_strings=None, **settings)
+    elif not arguments.no_prompt_lookup:
+        settings = _default_drafts(engine)
     return engine, settings

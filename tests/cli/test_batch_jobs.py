@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from mixpass.cli import progress
+from mixpass.cli import loading, progress
 from mixpass.cli.prompts import read_rows
 from mixpass.errors import RequestError
 from tests import oracle
@@ -27,6 +27,10 @@ def tokens(prompt):
 
 def answer(prompt, new=6):
     return byte_tokenizer().decode(tokens(prompt)[:new])
+
+
+def decoded_tokens(stats):
+    return stats.decode_tokens - stats.draft_tokens + stats.accepted_draft_tokens
 
 
 def write(rows):
@@ -96,10 +100,10 @@ def test_a_job_resumes_from_wherever_it_was_cut(command, shared_engine):
     cuts = [(whole[:3], 6), (whole[: line_end + 30] + bytes(9), 5), (whole[:line_end], 5), (whole[:-9], 1), (whole, 0)]
     for left, missing in [*cuts, (f"{earlier}\r\n".encode(), 5)]:
         Path("out.jsonl").write_bytes(left)
-        decoded = shared_engine.stats.decode_tokens
+        decoded = decoded_tokens(shared_engine.stats)
         assert command(*JOB, "--resume") == 0
         assert [each["text"] for each in stored()] == list(map(answer, PROMPTS))
-        assert shared_engine.stats.decode_tokens - decoded == 5 * missing
+        assert decoded_tokens(shared_engine.stats) - decoded == 5 * missing
 
 
 def test_ctrl_c_says_how_to_go_on_and_another_input_is_refused(command, shared_engine, monkeypatch, capsys):
@@ -195,13 +199,30 @@ def test_a_log_gets_lines_at_growing_gaps(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    "flags", [["--prompt-lookup-num-tokens", "2"], ["--assistant-model", "small", "--num-draft-tokens", "2"]]
+    "flags",
+    [
+        [],
+        ["--no-prompt-lookup"],
+        ["--prompt-lookup-num-tokens", "2"],
+        ["--assistant-model", "small", "--num-draft-tokens", "2"],
+    ],
 )
+@pytest.mark.usefixtures("free_drafts")
 def test_drafts_change_no_answer(command, shared_engine, capsys, flags):
     oracle.one_layer().save_pretrained("small")
     drafts, prompt = shared_engine.stats.draft_tokens, "".join(map(chr, range(32, 256)))
-    assert command("generate", prompt, *flags) == 0
-    assert capsys.readouterr().out == answer(prompt) + "\n" and shared_engine.stats.draft_tokens > drafts
+    assert command("generate", prompt, *flags) == 0 and capsys.readouterr().out == answer(prompt) + "\n"
+    assert (shared_engine.stats.draft_tokens > drafts) != ("--no-prompt-lookup" in flags)
+
+
+@pytest.mark.parametrize(("budget", "config"), [(1, {}), (3, {}), (None, {"guidance_scale": 1.5})])
+def test_the_default_drafts_refuse_nothing(command, monkeypatch, capsys, budget, config):
+    model = oracle.one_layer()
+    vars(model.generation_config).update(config)
+    compiled = oracle.exact(model, batch_max_tokens=budget)
+    monkeypatch.setattr(loading, "compile_model", lambda *_: compiled)
+    assert [command("generate", "ababab", "--json", *flags) for flags in ([], ["--no-prompt-lookup"])] == [0, 0]
+    assert len({json.loads(line)["text"] for line in capsys.readouterr().out.splitlines()}) == 1
 
 
 def test_a_drafter_that_cannot_work_is_refused_at_the_start(command, capsys):
