@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mixpass.errors import UnsupportedModelError
+from mixpass.hf.transformers_private import HOOK, UNHOOKED_FORWARD
 from mixpass.hf.wrappers import home_of
 
 
@@ -27,13 +28,17 @@ class Offloaded:
 
 def _hooks(module: nn.Module) -> tuple[list[Any], list[Any]]:
     """Those of accelerate's hooks on the module that only move tensors, and the others."""
-    if (hook := vars(module).get("_hf_hook")) is None:
+    if (hook := vars(module).get(HOOK)) is None:
         return [], []
     library, hooks = sys.modules["accelerate.hooks"], [hook]
     while any(type(each) is library.SequentialHook for each in hooks):
         hooks = [part for each in hooks for part in (each.hooks if type(each) is library.SequentialHook else [each])]
     moving = [each for each in hooks if type(each) is library.AlignDevicesHook]
     return moving, [each for each in hooks if each not in moving]
+
+
+def moving_hooks(module: nn.Module) -> list[Any]:
+    return _hooks(module)[0]
 
 
 def _offloaded_by(hook: Any, module: nn.Module, path: str) -> dict[str, Offloaded]:
@@ -60,7 +65,7 @@ def offloaded_weights(modules: Mapping[str, nn.Module]) -> dict[str, Offloaded]:
     """The hooks say which they are: a weight leaves the meta device while the model's own forward uses it."""
     offloaded: dict[str, Offloaded] = {}
     for path, module in modules.items():
-        for hook in _hooks(module)[0]:
+        for hook in moving_hooks(module):
             offloaded |= _offloaded_by(hook, module, path) if hook.offload else {}
     return offloaded
 
@@ -69,7 +74,7 @@ def execution_devices(modules: Mapping[str, nn.Module]) -> dict[str, torch.devic
     """A module with no hook of its own computes where its parent does."""
     devices: dict[str, torch.device] = {}
     for path, module in modules.items():
-        named = [hook.execution_device for hook in _hooks(module)[0] if hook.execution_device is not None]
+        named = [hook.execution_device for hook in moving_hooks(module) if hook.execution_device is not None]
         if named:
             devices[path] = torch.empty(0, device=named[-1]).device  # resolves "cuda" and 0 alike
         elif (parent := path.rpartition(".")[0]) in devices:
@@ -118,9 +123,9 @@ def drop_moving_hooks(model: nn.Module) -> None:
         if not moving:
             continue
         state = vars(module)
-        state["_hf_hook"] = sys.modules["accelerate.hooks"].SequentialHook(*others)
+        state[HOOK] = sys.modules["accelerate.hooks"].SequentialHook(*others)
         if not others and home_of(state["forward"]) == "accelerate.hooks":
             # The layer must be like one that never had a hook.
-            state["forward"], _ = state.pop("_old_forward"), state.pop("_hf_hook")
+            state["forward"], _ = state.pop(UNHOOKED_FORWARD), state.pop(HOOK)
             if state["forward"] == type(module).forward.__get__(module):
                 del state["forward"]

@@ -29,6 +29,9 @@ NEEDED_FOR = {
 }
 __getattr__ = on_demand(NEEDED_FOR, globals())
 
+# accelerate keeps its hook on a module, and the forward that the hook wraps, under these names.
+HOOK, UNHOOKED_FORWARD = "_hf_hook", "_old_forward"
+
 
 def _method_of(owner: Any, name: str, feature: str) -> Any:
     resolve(f"transformers:GenerationMixin.{name}", feature)

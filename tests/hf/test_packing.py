@@ -4,6 +4,7 @@ import copy
 import pickle
 import re
 
+import accelerate
 import pytest
 import torch
 import transformers as hf
@@ -214,3 +215,25 @@ def test_an_adapter_brings_whole_modules_in_place_of_packed_ones(tmp_path):
     twin.save_pretrained(tmp_path / "adapter")
     model = peft.PeftModel.from_pretrained(load_model(folder, "int4"), tmp_path / "adapter")
     assert_agrees(mixpass.compile(model, **EXACT), twin)
+
+
+def test_a_copy_of_a_model_stays_packed_and_a_copy_of_a_layer_can_be_trained(tmp_path):
+    model = load_model(saved(tmp_path)[0], "int4")
+    assert packed_weights(copy.deepcopy(model)).keys() == packed_weights(model).keys()
+    mlp, x = model.model.layers[1].mlp, torch.randn(1, 3, 64)
+    plain = copy.deepcopy(mlp).requires_grad_()
+    assert packed_weights(mlp) and not packed_weights(plain)
+    torch.testing.assert_close(plain(x), mlp(x), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("place", ["cpu", "disk"])
+def test_hooked_experts_list_their_weights_and_hold_only_codes(tmp_path, place):
+    model = load_model(saved(tmp_path)[0], "int4")
+    expected, keys = model(PROMPTS).logits, model.state_dict().keys()
+    places = {"model.layers.1": place, "lm_head": "cpu"}
+    places |= {f"model.{name}": "cpu" for name in ("layers.0", "embed_tokens", "norm", "rotary_emb")}
+    accelerate.dispatch_model(model, places, offload_dir=tmp_path / "offload", force_hooks=True)
+    experts = model.model.layers[1].mlp.experts
+    assert hasattr(experts, "_hf_hook") and "down_proj" in dict(experts.named_parameters(recurse=False))
+    torch.testing.assert_close(model(PROMPTS).logits, expected)
+    assert model.state_dict().keys() == keys

@@ -1,27 +1,23 @@
 """Modules that hold packed weights. Each keeps its class's code, and reads `self.weight` as a `PackedTensor`."""
 
+import copy
 import functools
-import sys
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from mixpass.errors import MixpassError
 from mixpass.hf import transformers_private
 from mixpass.hf.packed.tensor import FROZEN, PackedTensor, Routed
+from mixpass.hf.placement import moving_hooks
+from mixpass.hf.transformers_private import HOOK, UNHOOKED_FORWARD
 from mixpass.kernels.weights import Packed, WeightFormat
 
 CODES, SCALES = "_packed", "_scale"  # the suffixes of a packed weight's two parameters, as in compressed-tensors
 RAW_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # `model.to(dtype)` leaves integers alone
-
-
-def _caller() -> str:
-    """The name of the Python module that called into this one, directly or through `copy`."""
-    names = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
-    return next((name for name in names if name not in (__name__, "copy")), "")
 
 
 class PackedModule(nn.Module):
@@ -45,17 +41,19 @@ class PackedModule(nn.Module):
         super().__setattr__(name, item)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if _caller() == "peft.utils.other":  # It copies each of `modules_to_save` in order to train all of it.
-            return self._widened().__reduce_ex__(protocol)
         return _blank, (type(self).__bases__[1],), vars(self)
 
-    def _widened(self) -> nn.Module:
-        plain: nn.Module = object.__new__(type(self).__bases__[1])
-        vars(plain).update(vars(self), _parameters=dict(self._parameters), _buffers=dict(self._buffers))
-        for name in vars(plain).pop("weight_formats"):
-            del plain._buffers[name], plain._parameters[name + CODES], plain._parameters[name + SCALES]
-            plain._parameters[name] = nn.Parameter(getattr(self, name).widened())
-        return plain
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
+        """A copy of a model stays packed. A copy of a layer alone is plain, so that it can be trained."""
+        in_a_model = any(isinstance(each, PreTrainedModel) for each in memo.values())
+        clone: nn.Module = object.__new__(type(self) if in_a_model else type(self).__bases__[1])
+        memo[id(self)] = clone
+        vars(clone).update(copy.deepcopy(vars(self), memo))
+        for name in () if in_a_model else vars(clone).pop("weight_formats"):
+            for each in name, name + CODES, name + SCALES:
+                delattr(clone, each)
+            clone.register_parameter(name, nn.Parameter(getattr(self, name).widened()))
+        return clone
 
     def _apply(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         self.weight_dtype = function(torch.empty(0, dtype=self.weight_dtype)).dtype
@@ -85,10 +83,18 @@ class PackedExperts(PackedModule):
     forward = experts_forward
 
     def named_parameters(self, prefix: str = "", recurse: bool = True, *args: Any, **kwargs: Any) -> Iterator[Any]:
-        yield from super().named_parameters(prefix, recurse, *args, **kwargs)
-        # accelerate asks in the same way, but for tensors that it can move.
-        if not recurse and _caller().startswith("peft."):
+        """Without `recurse`, the packed weights are listed too, after their codes and scales."""
+        stored = list(super().named_parameters(prefix, recurse, *args, **kwargs))
+        yield from stored
+        # They cannot be sharded or moved themselves, so they are left out while the module is being loaded or hooked.
+        placed = HOOK in vars(self) or not (UNHOOKED_FORWARD in vars(self) or any(each.is_meta for _, each in stored))
+        if placed and not recurse:
             yield from ((f"{prefix}.{name}".lstrip("."), getattr(self, name)) for name in self.weight_formats)
+
+    def __setattr__(self, name: str, item: Any) -> None:
+        super().__setattr__(name, item)
+        for hook in moving_hooks(self) if name == HOOK else ():
+            hook.place_submodules = True  # It then offloads the stored tensors only.
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """A parametrization that is removed puts the weight back this way."""
@@ -127,7 +133,7 @@ def make_packed(module: Any, name: str, form: WeightFormat, backend: str) -> Non
 
 
 def frozen_paths(modules: dict[str, nn.Module]) -> set[str]:
-    """Those of the codes and scales, whose values nothing changes."""
+    """The paths of all packed weights' codes and scales. Nothing writes to these tensors."""
     return {
         f"{path}.{name}{suffix}".lstrip(".")
         for path, module in modules.items()
