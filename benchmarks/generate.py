@@ -57,7 +57,7 @@ def mixpass_seconds(fast: Any, workload: Workload) -> float:
 
 
 def mixpass_decode_seconds(fast: Any, workload: Workload) -> float:
-    """From the end of the prefill, which gives one more token."""
+    """The seconds of one request's decode steps, counted from its first token."""
     _, (prompt,), new_tokens = workload
     request = fast.engine.submit(prompt, greedy(1 + new_tokens))
     fast.engine.run_until(lambda: request.finish_reason)

@@ -76,11 +76,11 @@ def running(function: str, report: Report, tiny: bool) -> Iterator[BaseProcess]:
     finally:
         _signal(process, signal.SIGKILL)
         process.kill()
-        process.join(GRACE)  # the next stage must have the card to itself
+        process.join(GRACE)  # the next stage must have the GPU to itself
 
 
 def supervise(function: str, rehearsed: list[str], seconds: float, report: Report, tiny: bool) -> str:
-    """Runs the stage for so long at most, and says how it ended."""
+    """Runs a stage in a process of its own for at most `seconds`, and says how it ended."""
     if seconds <= GRACE:
         return "NO TIME LEFT"
     with contextlib.ExitStack() as stack:
@@ -130,7 +130,7 @@ def main() -> None:
         importlib.import_module("mixpass.api")  # once, for all stages
     report = Report.new(options.out.resolve())
     report.say("# mixpass in Triton's interpreter: the figures mean nothing" if options.tiny else "# mixpass on a GPU")
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # or the stage would run on, and hold the card
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # or the stage would run on, and hold the GPU
     passed = run({name: STAGES[name] for name in options.stages}, options.seconds, report, options.tiny)
     print(f"\nThe report is {report.path}, and tracebacks are in {report.log}")
     sys.exit(not passed)

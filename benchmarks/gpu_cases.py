@@ -34,7 +34,7 @@ Keys = Callable[[slice], Tensor]  # of some tokens, [tokens, keys, width] in bf1
 
 
 class Target(NamedTuple):
-    """For an H100."""
+    """The speed that a kernel should reach on an H100."""
 
     figure: float
     unit: str  # " TFLOPS", or "% of copy"
@@ -43,7 +43,7 @@ class Target(NamedTuple):
 @dataclass
 class Case:
     run: Callable[..., Tensor]  # attention also takes a `tile`
-    expected: Call  # the first rows of its result, from the torch twin
+    expected: Call  # the first rows of its result, from the reference implementation
     flops: int
     bytes: int  # each input read once, and each output written once
     shape: AttentionShape | None = None
@@ -69,13 +69,13 @@ def _paged(layout: Layout, requests: int, length: int) -> tuple[PagedKeys, Tenso
 
 
 def _lists(places: Tensor, tokens: int, top_k: int) -> Tensor:
-    """For each of a request's tokens, some of its `places`, in no order."""
+    """Random top-k indices for each of a request's tokens, drawn from its `places`."""
     own = places.repeat_interleave(tokens, dim=0)
     return own.gather(1, torch.rand(own.shape).topk(top_k).indices)
 
 
 def _attention(kernel: str, query: Tensor, keys: Any, rows: Rows, pairs: int, value: int, key_bytes: int) -> Case:
-    """`pairs` of a token and a key are scored."""
+    """An attention case. `pairs` is the number of query-key pairs, which gives its flops."""
     (tokens, heads, width), rope = query.shape, keys.layout.rope if kernel == "decode" else keys.rope.shape[1]
     queries, scale = query.split([width - rope, rope], dim=2), width**-0.5
     first = replace(rows, query_starts=rows.query_starts[:2], lengths=rows.lengths[:1])
@@ -103,7 +103,7 @@ def _flex(query: Tensor) -> Callable[..., Any]:
 
 
 def _torch_peers(query: Tensor, rank: int, prepare: Callable[[], Keys]) -> dict[str, Callable[[], Call]]:
-    """A token's heads are the rows of one query."""
+    """torch's own attention ops, with each token's heads as the rows of one query."""
 
     def peer(attend: Callable[..., Any], keys: Keys) -> Call:
         def some(rows: slice) -> Tensor:
@@ -119,7 +119,7 @@ def _torch_peers(query: Tensor, rank: int, prepare: Callable[[], Keys]) -> dict[
 
 
 def decode(heads: int, requests: int, length: int, top_k: int = 0, tokens: int = 1, layout: Layout = LATENT) -> Case:
-    """Peers get the keys in bf16, but for FlashMLA's top-k, which reads this very cache."""
+    """A decode case. Peers get bf16 keys, except FlashMLA's top-k kernel, which reads the same fp8 cache."""
     (keys, slots), query = (
         _paged(layout, requests, length),
         _random(requests * tokens, heads, layout.rank + layout.rope),
@@ -215,8 +215,8 @@ def write_cache(tokens: int) -> Case:
         kernels.write_cache(cache, LATENT, *written)
         return cache
 
-    ours, twins = (LATENT.allocate(tokens, written[0].device) for _ in range(2))
-    return Case(lambda: write(backend, ours), lambda: write(reference, twins), 0, ours.nbytes + tokens * 2 * 576)
+    ours, expected = (LATENT.allocate(tokens, written[0].device) for _ in range(2))
+    return Case(lambda: write(backend, ours), lambda: write(reference, expected), 0, ours.nbytes + tokens * 2 * 576)
 
 
 def experts(rows: int, count: int, outputs: int, inputs: int) -> Case:
@@ -238,7 +238,7 @@ def _packed(form: WeightFormat, count: int, outputs: int, inputs: int) -> Packed
 
 
 def packed_linear(form: WeightFormat, rows: int, count: int, outputs: int, inputs: int) -> Case:
-    """Of `count` experts, or with a count of 1 of a dense weight."""
+    """A matmul with `count` packed experts, or with a dense weight if `count` is 1."""
     x, weight, routes = _random(rows, inputs), _packed(form, count, outputs, inputs), torch.randperm(rows) % count
     one = weight.expert(0)
     return Case(
@@ -260,7 +260,7 @@ def dequantize(form: WeightFormat, outputs: int, inputs: int) -> Case:
 
 
 def checksum(count: int) -> Case:
-    """The sum is compared byte by byte, since the whole of it would hide an error in its low bits."""
+    """A checksum case. The result is compared as bytes, so that a tolerance cannot hide its low bits."""
     words = torch.randn(count).view(torch.int32)
     return Case(
         lambda: backend.checksum(words)[None].view(torch.uint8),

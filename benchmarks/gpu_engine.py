@@ -15,7 +15,7 @@ import mixpass
 from mixpass import bench
 
 TARGET = 10  # times transformers' tokens a second
-CACHE_TOKENS = 1_250_000  # holds every load here, and leaves the card to the tests during a rehearsal
+CACHE_TOKENS = 1_250_000  # holds every load here, and leaves the GPU to the tests during a rehearsal
 LITE = {"vocab_size": 102400, "hidden_size": 2048, "intermediate_size": 10944, "moe_intermediate_size": 1408}
 LITE |= {"num_hidden_layers": 8, "n_routed_experts": 64, "n_shared_experts": 2, "num_experts_per_tok": 6}
 LITE |= {"num_attention_heads": 16, "num_key_value_heads": 16, "kv_lora_rank": 512}
@@ -93,7 +93,7 @@ def against_transformers(report: Report, tiny: bool) -> None:
 
 
 def generate_batch(report: Report, tiny: bool) -> None:
-    """transformers' other loop, on the same load. Not every release runs this attention in it."""
+    """Times transformers' continuous batching on the same load. Some releases cannot run this attention in it."""
     model, load, prompts = _batch(report, tiny)
 
     def generate(new: int) -> list[list[int]]:

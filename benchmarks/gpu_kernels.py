@@ -23,7 +23,7 @@ HEAD_START = 4_000_000  # GPU cycles, in which the host queues the launches
 
 
 def seconds(call: Call) -> float:
-    """The median, on the device's clock, with a cold L2 cache and without the host's time."""
+    """A call's median time by CUDA events, with a cold L2 cache and without the launch overhead."""
     if not torch.cuda.is_available():
         start = time.perf_counter()
         call()
@@ -64,7 +64,7 @@ RATES = "µs", "GB/s", "of copy", "TFLOPS", "of matmul", "target on an H100"
 
 
 def _ceilings(report: Report, tiny: bool) -> Ceilings:
-    """Also makes the GPU the default device, and names it."""
+    """Measures and reports the GPU's copy and matmul rates, and makes it the default device."""
     torch.set_default_device("cpu" if tiny else "cuda")
     torch.manual_seed(0)
     side = 64 if tiny else 8192
@@ -73,11 +73,9 @@ def _ceilings(report: Report, tiny: bool) -> Ceilings:
     found = Ceilings(
         2 * source.nbytes / seconds(lambda: target.copy_(source)), 2 * side**3 / seconds(lambda: matrix @ matrix.T)
     )
-    card = "No GPU" if tiny else f"{torch.cuda.get_device_name()}, {card_of(source.device).processors} SMs"
+    gpu = "No GPU" if tiny else f"{torch.cuda.get_device_name()}, {card_of(source.device).processors} SMs"
     stack = ", ".join(f"{name} {version(name)}" for name in ("torch", "triton", "transformers"))
-    report.say(
-        f"{card}; {stack}. Copy: {found.bytes / 1e9:,.0f} GB/s. bf16 matmul: {found.flops / 1e12:,.0f} TFLOPS.\n"
-    )
+    report.say(f"{gpu}; {stack}. Copy: {found.bytes / 1e9:,.0f} GB/s. bf16 matmul: {found.flops / 1e12:,.0f} TFLOPS.\n")
     return found
 
 

@@ -51,7 +51,7 @@ class Report:
 
     @contextmanager
     def attempt(self, what: str, peer: bool = False) -> Iterator[None]:
-        """An error ends only this part. A peer's does not fail the stage."""
+        """Reports an error in the block and goes on. A peer's error does not fail the stage."""
         try:
             yield
         except Exception as error:

@@ -33,7 +33,7 @@ def wide_schema(keys: int) -> dict[str, Any]:
 
 
 def calls() -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each is far beyond a limit, or just within one."""
+    """Named request bodies, each far beyond one of the server's limits or just within it."""
     scored = {"echo": True, "logprobs": 100, "max_tokens": 1}
     yield "seed", {"prompt": "x", "n": 2, "seed": int("9" * 4300)}
     yield "echo-beyond", {"prompt": [1] * 999, "n": 128} | scored

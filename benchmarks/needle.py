@@ -27,7 +27,7 @@ class Task(NamedTuple):
 
 
 def make_tasks(prose: list[int], requests: int, length: int) -> list[Task]:
-    """The deepest fact first."""
+    """Prompts that each hide a code in prose, ordered from the deepest place to the shallowest."""
     tokenizer, rng = AutoTokenizer.from_pretrained(demo_model_folder()), random.Random(0)
     chat = tokenizer.apply_chat_template(
         [{"role": "user", "content": "\0"}], add_generation_prompt=True, tokenize=False
@@ -58,7 +58,7 @@ def with_mixpass(model: Any, tasks: list[Task], split: bool) -> tuple[list[list[
 
 @torch.no_grad()
 def with_transformers(model: Any, tasks: list[Task]) -> list[float | None]:
-    """The log-probability of each code that it finds. One forward on the right answer shows if greedy would give it."""
+    """Each right answer's log-probability, or None if greedy decoding would miss it, from one forward."""
     cache, found = DynamicCache(config=model.config), []
     for prompt, answer, common in tasks:
         if cache.get_seq_length():

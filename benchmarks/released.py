@@ -32,7 +32,7 @@ def v2_lite_config(layers: int = LAYERS) -> Any:
 
 
 def _shapes(config: Any) -> Iterator[tuple[str, tuple[int, ...]]]:
-    """The release stores each expert apart."""
+    """Each key of the checkpoint with its shape. The release stores each expert apart."""
     with torch.device("meta"):
         weights = AutoModelForCausalLM.from_config(config).state_dict()
     for name, weight in weights.items():
@@ -45,7 +45,7 @@ def _shapes(config: Any) -> Iterator[tuple[str, tuple[int, ...]]]:
 
 
 def _prediction_layer(config: Any) -> Iterator[tuple[str, tuple[int, ...]]]:
-    """As V3 stores its own: one more layer, and what joins its two inputs."""
+    """The keys and shapes of a prediction layer as V3 stores it: one more layer, and its input projection."""
     last, after = (f"model.layers.{config.num_hidden_layers - back}." for back in (1, 0))
     yield from ((name.replace(last, after), shape) for name, shape in _shapes(config) if name.startswith(last))
     yield from ((f"{after}{name}.weight", (config.hidden_size,)) for name in ("enorm", "hnorm", "shared_head.norm"))

@@ -18,7 +18,7 @@ PASSAGE_TOKENS, CUE_TOKENS, COPIED_TOKENS, DRAFTS = 128, 16, 96, 10
 
 
 def first_token_seconds(fast: Any, prompts: list[list[int]]) -> float:
-    """The first prompt warms up, and brings the shared prefix."""
+    """The median time to the first token. The first prompt is not counted: it fills the prefix cache."""
     calls = [partial(fast.generate, **left_padded([prompt]), generation_config=greedy(1)) for prompt in prompts]
     return median([timed(call) for call in calls][1:])
 
@@ -35,7 +35,7 @@ def prefix_caching(cached: Any, plain: Any, prose: list[int]) -> str:
 
 
 def prompt_lookup(plain: Any, prose: list[int]) -> str:
-    """The prompt is a passage and then its opening again, from which the model goes on to copy it."""
+    """Times prompt lookup on a passage followed by its own opening, which makes the model copy the rest."""
     passage = prose[:PASSAGE_TOKENS]
     inputs = left_padded([passage + passage[:CUE_TOKENS]])
     outputs = []

@@ -19,7 +19,7 @@ OPTIONS = {"compiler": "eager", "batch_max_tokens": 8192}
 
 
 def milliseconds_a_step(model: Any, running: int, waiting: int) -> tuple[float, float]:
-    """The scheduler's mean, and that of the whole step outside `Runner.run`, with sampling and garbage collection."""
+    """A step's mean time in the scheduler, and in everything but `Runner.run`, such as sampling."""
     engine = mixpass.compile(model, max_running_requests=running, **OPTIONS).engine
     for _, prompt, new_tokens in bench.synthetic(running + waiting, (1, 64), 2 * STEPS).with_ids(256):
         engine.submit(prompt, max_new_tokens=new_tokens, eos_token_id=None)
@@ -47,7 +47,7 @@ def milliseconds_a_step(model: Any, running: int, waiting: int) -> tuple[float, 
 
 
 def microseconds_a_token(model: Any, requests: int, running: int) -> float:
-    """Of a whole run, from the first `submit` on, with every request arriving at once."""
+    """The time for each token over a whole run, `submit` included, with all requests arriving at once."""
     engine = mixpass.compile(model, max_running_requests=running, **OPTIONS).engine
     runs = bench.compare({"": engine}, bench.synthetic(requests, (16, 48), (16, 48)), repeats=3)[""]
     return 1e6 / bench.medians(runs)["tokens_per_second"]

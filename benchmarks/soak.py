@@ -38,7 +38,7 @@ class Case(NamedTuple):
 
 
 def tiny_model() -> tuple[Any, Any]:
-    """With a token for each byte, so that answers are full of split characters."""
+    """A random model with a byte-level tokenizer, so that answers are full of split characters."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({symbol: token for token, symbol in enumerate(alphabet)}, []))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -50,7 +50,7 @@ def tiny_model() -> tuple[Any, Any]:
 
 
 def make_cases(model: Any, tokenizer: Any, count: int) -> list[Case]:
-    """Every prompt is different, and half of them begin alike."""
+    """Distinct prompts with transformers' answers to them. Half of the prompts share a prefix."""
     draw, cases = random.Random(0), list[Case]()
     common = draw.choices(range(256), k=20)
     while len(cases) < count:
@@ -96,7 +96,7 @@ async def answered(client: openai.AsyncOpenAI, case: Case, stream: bool) -> bool
 
 
 async def hang_up(client: openai.AsyncOpenAI, case: Case, way: int) -> None:
-    """In the middle of a stream, at its start, or while waiting for a whole answer."""
+    """Disconnects in one of three ways: mid-stream, at a stream's start, or while waiting for a whole answer."""
     asked = {"model": "tiny", "prompt": case.prompt, "max_tokens": CACHE_TOKENS - len(case.prompt)}
     if way == 2:
         with suppress(openai.APITimeoutError):
@@ -123,7 +123,7 @@ async def drive(client: openai.AsyncOpenAI, cases: list[Case]) -> list[bool]:
 
 
 def metrics(url: str) -> dict[str, float]:
-    """By name, followed by the labels' values."""
+    """The server's Prometheus samples, keyed by name and label values."""
     with urlopen(url.removesuffix("/v1") + "/metrics") as response:
         families = text_string_to_metric_families(response.read().decode())
     return {" ".join([each.name, *each.labels.values()]): each.value for family in families for each in family.samples}
@@ -134,7 +134,7 @@ def unfinished(counts: dict[str, float]) -> float:
 
 
 async def drains(client: openai.AsyncOpenAI, server: subprocess.Popen[str]) -> bool:
-    """The signal comes once the call is accepted, and long before its end."""
+    """Whether a call that is running when the server gets SIGTERM still finishes."""
     asked = {"model": "tiny", "prompt": [1] * (CACHE_TOKENS - 100), "max_tokens": 100, "n": 2}
     stream = await client.completions.create(**asked, stream=True, stream_options={"include_usage": True})
     server.terminate()
@@ -142,7 +142,7 @@ async def drains(client: openai.AsyncOpenAI, server: subprocess.Popen[str]) -> b
 
 
 async def soak(server: subprocess.Popen[str], url: str, cases: list[Case]) -> dict[str, bool]:
-    """Each finding, and whether it is as it should be."""
+    """Runs the load, and maps each finding to whether it passes."""
     process, warm_up, start = psutil.Process(server.pid), len(cases) // 40 * 10, time.perf_counter()
     async with openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0, timeout=120) as client:
         verdicts = await drive(client, cases[:warm_up])

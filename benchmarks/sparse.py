@@ -1,7 +1,7 @@
 """Sparse attention at DeepSeek-V3.2's and V4's real attention widths: python benchmarks/sparse.py [v32] [v4]
 
 The models are random, in bf16, with one layer of each kind and next to no MLP. Prefilling 32k tokens at these widths
-would take minutes, so a twin with two narrow heads, whose caches have the same shapes, fills the cache for both sides.
+would take minutes, so a model with two narrow heads, whose caches have the same shapes, fills the cache for both sides.
 """
 
 import argparse

@@ -19,7 +19,7 @@ CASES = [("transformers", 30), ("mixpass cold", 30), ("mixpass warm", 30), ("mix
 
 
 def peak_megabytes() -> float:
-    """Since the last call."""
+    """The peak resident memory since the last call."""
     status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
     Path("/proc/self/clear_refs").write_text("5")
     return int(status["VmHWM"].split()[0]) * 1024 / 1e6

@@ -40,7 +40,7 @@ def _on_and_off(model: Any) -> list[Any]:
 
 
 def next_turn(model: Any) -> None:
-    """Each chat is new. Its history stops just short of completing a page, so 63 tokens are computed again."""
+    """Times a chat's next turn with prefix caching on and off, at the worst case of 63 recomputed tokens."""
     (on, off), turns = _on_and_off(model), []
     for prompt, question in zip(random_prompts(TURNS, HISTORY - ANSWER), random_prompts(TURNS, QUESTION), strict=True):
         history = answer(on, prompt, ANSWER).ids
@@ -56,7 +56,7 @@ def unshared(model: Any) -> None:
 
 
 def split(model: Any) -> None:
-    """A step has room for the 16 decodes and 128 prompt tokens, so nearly every step is mixed."""
+    """Compares the split on and off. A step fits 16 decodes and 128 prompt tokens, so nearly all are mixed."""
     sides = {"split on": True, "off": False}
     engines = {
         name: mixpass.compile(model, split_decode_attn=on, batch_max_tokens=144).engine for name, on in sides.items()

@@ -39,7 +39,7 @@ def lite(layers: int = 2) -> Any:
 
 
 def tiny() -> Any:
-    """So small that the loop around it shows."""
+    """A model so small that the engine's own overhead dominates a step."""
     torch.manual_seed(0)
     sizes = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
     attention = {"num_attention_heads": 2, "num_key_value_heads": 2, "q_lora_rank": None, "kv_lora_rank": 32}

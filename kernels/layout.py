@@ -1,4 +1,4 @@
-"""How one token's latent and rope key lie in the cache."""
+"""The memory layout of a token's latent and rope key in the KV cache."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -20,8 +20,8 @@ def _aligned(size: int) -> int:
     return -(-size // 16) * 16
 
 
-def _untouched(rows: int, width: int, dtype: torch.dtype, device: torch.device | str) -> Tensor:
-    """A CPU commits memory only for the pages in use. `torch.empty` would fill them all in deterministic mode."""
+def _uncommitted(rows: int, width: int, dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    """An empty tensor that commits CPU memory only as it is used. `torch.empty` fills it in deterministic mode."""
     if torch.device(device).type != "cpu":
         return torch.empty(rows, width, dtype=dtype, device=device)
     storage = torch.UntypedStorage(rows * width * dtype.itemsize, device="cpu")
@@ -73,7 +73,7 @@ class CacheLayout:
 
     def allocate(self, slots: int, device: torch.device | str) -> Tensor:
         dtype = torch.uint8 if self.quantized else self.dtype
-        return _untouched(slots, self.bytes_per_token // dtype.itemsize, dtype, device)
+        return _uncommitted(slots, self.bytes_per_token // dtype.itemsize, dtype, device)
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ class CompactLayout:
 
     def allocate(self, slots: int, device: torch.device | str) -> Tensor:
         row = _aligned(self.page_size * self.bytes_per_token)
-        return _untouched(-(-slots // self.page_size), row, torch.uint8, device)
+        return _uncommitted(-(-slots // self.page_size), row, torch.uint8, device)
 
 
 Layout = CacheLayout | CompactLayout

@@ -1,6 +1,6 @@
-"""How far a kernel may be from its twin. Each function gives the worst error as a share of what is allowed.
+"""How far a kernel may be from its reference implementation. The tests and a GPU's warm-up both use these.
 
-A result passes if that is at most 1, which NaN is not. The tests and a GPU's warm-up both judge by these.
+Each function gives the worst error as a share of the allowed one. A result passes if that is at most 1, so NaN fails.
 """
 
 from typing import NamedTuple
@@ -23,7 +23,7 @@ TRUE_FP32 = Tolerance(2e-6, 1e-5, 1e-11)  # tf32 is a hundred times worse
 
 
 def _worst(actual: Tensor, exact: Tensor, allowed: Tensor | float) -> Tensor:
-    """Equal infinities agree."""
+    """The largest error over `allowed`. Equal infinities count as no error."""
     shares = ((actual - exact).abs() / allowed).where(actual != exact, 0)
     return torch.cat([shares.flatten(), shares.new_zeros(1)]).max()
 
@@ -33,7 +33,7 @@ def exact_error(actual: Tensor, exact: Tensor) -> float:
 
 
 def attention_error(kernel: str, stored: torch.dtype, actual: tuple[Tensor, ...], exact: tuple[Tensor, ...]) -> float:
-    """Both are an output and its log-sum-exp. `stored` is the dtype of the keys."""
+    """`actual` and `exact` each hold an output and its log-sum-exp. `stored` is the dtype of the cached keys."""
     tolerance = TRUE_FP32 if actual[0].dtype == stored == torch.float32 else FLASH_MLA[kernel]
     out, lse, exact_out, exact_lse = (each.double() for each in (*actual, *exact))
     elements = _worst(out, exact_out, (tolerance.relative * exact_out.abs()).clamp(min=tolerance.absolute))
@@ -43,12 +43,12 @@ def attention_error(kernel: str, stored: torch.dtype, actual: tuple[Tensor, ...]
 
 
 def scores_error(actual: Tensor, exact: Tensor) -> float:
-    """An indexer may round neither its query nor its keys, whatever their types: tf32 is thirty times worse."""
+    """The error of an indexer's scores, which must have fp32's precision. tf32 would be thirty times the limit."""
     return _worst(actual, exact, 1e-5 * exact.nan_to_num(neginf=0).abs().max()).item()
 
 
-def product_error(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None, slack: float = 0) -> float:
-    """`weight` is exact. Each term may be off by two roundings, and by `slack` of itself."""
+def matmul_error(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None, slack: float = 0) -> float:
+    """The error of `out` as `x @ weight.T + bias`. Each term may be off by two roundings, plus `slack` times itself."""
     x, weight, eps = x.double(), weight.double(), torch.finfo(out.dtype).eps
     exact = x @ weight.T + (0 if bias is None else bias.double())
     # The errors of many terms add up like their squares. This allows six standard deviations.
@@ -67,7 +67,7 @@ def experts_error(
     limit: float,
     slack: float = 0,
 ) -> float:
-    """As `product_error`, for `fused_experts`. The first matmul's errors are carried through the second."""
+    """As `matmul_error`, for `fused_experts`. The first matmul's errors are carried through the second."""
     x, eps = x.double(), torch.finfo(out.dtype).eps
     exact, squares, rounded = (x.new_zeros(out.shape) for _ in range(3))
     for expert, (first, second) in enumerate(zip(gate_up, down, strict=True)):

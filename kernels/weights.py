@@ -57,7 +57,7 @@ class WeightFormat:
             raise ValueError(f"there is no such weight format: {self!r}")
 
     def __str__(self) -> str:
-        """An op's schema can hold no dataclass, so ops take this text."""
+        """The format as text, which is how ops take it: an op's schema cannot hold a dataclass."""
         if self.codes is None:
             return "plain"
         return f"{self.codes} {self.block[0]}x{self.block[1]} {str(self.scale_dtype).partition('.')[2]} {self.parts}"

@@ -16,7 +16,7 @@ CHOICES = {
     "backend": ("auto", "triton", "cpu", "reference"),
     "compiler": ("inductor", "eager"),
 }
-WEIGHTS = ("int8", "int4")  # of `load`
+WEIGHTS = ("int8", "int4")  # the values of `load`'s `weights`
 SWITCHES = (
     "split_decode_attn",
     "enable_prefill_decode_mixed",
@@ -42,7 +42,7 @@ def split_by_default() -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """`docs/options.md` explains each one."""
+    """The options of `compile`, validated. `docs/options.md` explains each one."""
 
     kv_cache_dtype: str = "fp8"
     backend: str = "auto"
@@ -58,7 +58,7 @@ class Options:
     assume_frozen_weights: bool = False
     cuda_graphs: bool | Literal["auto"] = False
     cpu_graphs: bool = True
-    # Ranks compare their options as text, and a function prints its address.
+    # Left out of the repr, which ranks compare: a function's repr holds its address.
     custom_passes: tuple[Callable[..., int], ...] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:

@@ -82,7 +82,7 @@ __getattr__ = on_demand(NEEDED_FOR, globals())
 
 @contextmanager
 def replaced(owner: type, name: str, method: Callable[..., Any]) -> Iterator[None]:
-    """For the two methods of these libraries that offer no hook."""
+    """Replaces a class's method within the block, for the two methods of these libraries that offer no hook."""
     original = getattr(owner, name)
     try:
         setattr(owner, name, method)

@@ -14,10 +14,10 @@ from mixpass.hf import transformers_private
 
 @contextmanager
 def true_block_sizes() -> Iterator[None]:
-    """Around `from_pretrained`, where it dequantises a checkpoint, as it does with no GPU that has FP8.
+    """Makes `from_pretrained` dequantize block-wise FP8 weights correctly, where it has no GPU with FP8.
 
-    transformers divides a weight's size by the number of its scales to get the block's. If the last block is cut
-    short, that fails, or gives wrong weights. Here the weight is padded to whole blocks first.
+    transformers divides a weight's size by the number of its scales to get the block's. If the last block is cut short,
+    that fails, or gives wrong weights. Here the weight is padded to whole blocks first.
     """
     theirs = transformers_private.dequantize_one
 

@@ -16,7 +16,7 @@ from mixpass.hf.wrappers import home_of
 
 @dataclass(frozen=True, eq=False)
 class Offloaded:
-    """A weight that waits on disk or in the host's memory. Calling it reads the weight."""
+    """A weight that is offloaded to disk or to the host's memory. Calling it reads the weight onto a device."""
 
     store: Mapping[str, Tensor]
     name: str
@@ -27,7 +27,7 @@ class Offloaded:
 
 
 def _hooks(module: nn.Module) -> tuple[list[Any], list[Any]]:
-    """Those of accelerate's hooks on the module that only move tensors, and the others."""
+    """accelerate's hooks on the module, in two lists: those that only move tensors, and the others."""
     if (hook := vars(module).get(HOOK)) is None:
         return [], []
     library, hooks = sys.modules["accelerate.hooks"], [hook]
@@ -62,7 +62,7 @@ class Placement:
 
 
 def offloaded_weights(modules: Mapping[str, nn.Module]) -> dict[str, Offloaded]:
-    """The hooks say which they are: a weight leaves the meta device while the model's own forward uses it."""
+    """The offloaded weights by path, going by the hooks: during a forward they are not on the meta device."""
     offloaded: dict[str, Offloaded] = {}
     for path, module in modules.items():
         for hook in moving_hooks(module):
@@ -71,7 +71,7 @@ def offloaded_weights(modules: Mapping[str, nn.Module]) -> dict[str, Offloaded]:
 
 
 def execution_devices(modules: Mapping[str, nn.Module]) -> dict[str, torch.device]:
-    """A module with no hook of its own computes where its parent does."""
+    """The device that each hooked module computes on, by path. A module with no hook takes its parent's."""
     devices: dict[str, torch.device] = {}
     for path, module in modules.items():
         named = [hook.execution_device for hook in moving_hooks(module) if hook.execution_device is not None]
@@ -117,7 +117,7 @@ def local_part(tensor: Tensor) -> Tensor:
 
 
 def drop_moving_hooks(model: nn.Module) -> None:
-    """For a borrowed model, which is traced as if it were all on one device."""
+    """Removes the hooks that move tensors from a borrowed model, which is traced as if on one device."""
     for module in model.modules():
         moving, others = _hooks(module)
         if not moving:
@@ -125,7 +125,7 @@ def drop_moving_hooks(model: nn.Module) -> None:
         state = vars(module)
         state[HOOK] = sys.modules["accelerate.hooks"].SequentialHook(*others)
         if not others and home_of(state["forward"]) == "accelerate.hooks":
-            # The layer must be like one that never had a hook.
+            # The layer must compare equal to one that never had a hook.
             state["forward"], _ = state.pop(UNHOOKED_FORWARD), state.pop(HOOK)
             if state["forward"] == type(module).forward.__get__(module):
                 del state["forward"]

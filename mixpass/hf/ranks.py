@@ -34,7 +34,7 @@ def _side_channel(members: tuple[int, ...], world: Any) -> Any:
 
 @dataclass(frozen=True)
 class Ranks:
-    """With no `members` the model is not sharded, and nothing is sent."""
+    """The ranks that hold a model's shards. With no `members` the model is not sharded, and nothing is sent."""
 
     members: tuple[int, ...] = ()
 
@@ -51,7 +51,7 @@ class Ranks:
         return items
 
     def gather(self, subject: str, number: int) -> list[int]:
-        """Every rank's number."""
+        """All-gathers a number. Raises if the ranks are at exchanges with different subjects."""
         if not self:
             return [number]
         messages = torch.empty(len(self.members), 2, dtype=torch.int64, device="cpu")
@@ -69,7 +69,7 @@ class Ranks:
         return any(self.gather(subject, flag))
 
     def share(self, subject: str, item: T) -> list[T]:
-        """Every rank's item, or this rank's alone if they are all alike."""
+        """All-gathers an object. If the ranks' items are all equal, it gives only this rank's."""
         return [item] if self._alike(subject, item) else self._objects(item)
 
     def _alike(self, subject: str, item: object) -> bool:
@@ -81,7 +81,7 @@ class Ranks:
 
     @contextmanager
     def together(self, subject: str) -> Iterator[None]:
-        """An error in here on one rank is an error on all. The body must not talk to the others."""
+        """Raises on every rank if the block raises on any. The block must not communicate with other ranks."""
         try:
             yield
         except Exception as error:

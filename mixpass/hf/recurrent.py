@@ -39,7 +39,7 @@ class RecurrentCall:
 
 
 class RecurrentSite(NamedTuple):
-    """Where a program calls such a module, and with what."""
+    """A recurrent module's path, its call, and the width and dtype of its input."""
 
     path: str
     call: RecurrentCall
@@ -52,7 +52,7 @@ def _states(layer: Any) -> list[Tensor]:
 
 
 def _holding(layer: Any, states: Sequence[Tensor]) -> Any:
-    """A cache layer like this one, around these states. Changing it leaves the original as it is."""
+    """A copy of a cache layer that holds `states`. Changing it leaves the original as it is."""
     other, given = copy.copy(layer), iter(states)
     for name, item in vars(layer).items():
         if name not in STATES and isinstance(item, dict | Tensor):
@@ -69,7 +69,7 @@ def _segment(hidden_states: Tensor) -> int:
 
 
 class RecurrentLayer:
-    """Runs such a module on states that the caller holds, each [rows, ...]. `templates` are those of one row."""
+    """Runs a recurrent module on states that the caller holds, each [rows, ...]. `templates` are one row's states."""
 
     @torch.no_grad()
     def __init__(self, site: RecurrentSite, module: Any, device: torch.device) -> None:
@@ -90,7 +90,7 @@ class RecurrentLayer:
         return output
 
     def advance(self, module: Any, hidden_states: Tensor, states: Sequence[Tensor], fresh: bool = False) -> Tensor:
-        """The states take in the tokens, in place. If `fresh`, what they held does not matter."""
+        """Runs the module and updates `states` in place. If `fresh`, it starts from empty states."""
         layer = copy.deepcopy(self._empty.layers[self.index]) if fresh else _holding(self._started, states)
         outputs = [self._forward(module, part, layer) for part in hidden_states.split(_segment(hidden_states), dim=1)]
         for held, state in zip(states, _states(layer), strict=True):
@@ -101,7 +101,7 @@ class RecurrentLayer:
     def record(
         self, module: Any, hidden_states: Tensor, states: Sequence[Tensor], stops: Iterable[int]
     ) -> tuple[Tensor, dict[int, list[Tensor]]]:
-        """The outputs, and the states after each of `stops` tokens. It uses up `states`."""
+        """Gives the outputs, and the states after each of `stops` tokens. It overwrites `states`."""
         layer, length, after = _holding(self._started, states), hidden_states.shape[1], {}
         layer.activate_past_recording(recurrent_states_to_keep=length)
         outputs = self._forward(module, hidden_states, layer)
@@ -150,13 +150,13 @@ def _in_segments(forward: Callable[..., Tensor], name: str, empty: Any, hidden_s
 
 
 def with_segments(model: Any, sites: Sequence[RecurrentSite], tokens: Any) -> Any:
-    """For a call on transformers' own code that needs no gradients: the model, or a copy if `tokens` are many."""
+    """The model, or for long `tokens` a copy whose recurrent layers run in segments to save memory. No gradients."""
     if not (sites and isinstance(tokens, Tensor) and tokens.ndim > 1 and tokens.shape[1] > _segment(tokens)):
         return model
-    twin = copy_in_eval_mode(model)
+    clone = copy_in_eval_mode(model)
     for site in sites:
-        module = twin.get_submodule(site.path)
+        module = clone.get_submodule(site.path)
         # It calls a copy of the module. Otherwise the two would form a cycle, which keeps the weights alive.
         forward = copy.copy(module).forward
         module.forward = functools.partial(_in_segments, forward, cache_argument(module), site.call.empty)
-    return twin
+    return clone

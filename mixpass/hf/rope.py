@@ -15,7 +15,7 @@ from torch import Tensor
 
 
 def _rope_types(module: Any) -> dict[str | None, str]:
-    """By layer type, or under None."""
+    """The module's rope types that depend on length, by layer type, or under None if all layers share one."""
     types = vars(module).get("rope_type", {}) if isinstance(module, torch.nn.Module) else {}
     types = {None: types} if isinstance(types, str) else types
     return {layers: name for layers, name in types.items() if name == "longrope" or "dynamic" in name}
@@ -31,7 +31,7 @@ def is_cached_by_rope(module: Any, attribute: str) -> bool:
 
 
 def regime(module: Any, length: int) -> Hashable:
-    """A key that is equal for lengths with the same frequencies. No value comes back as the length grows."""
+    """A key that is equal for lengths with the same frequencies. Each key covers one range of lengths."""
     parameters = module.config.rope_parameters
     return tuple(
         length > (parameters[layers] if layers else parameters)["original_max_position_embeddings"]
@@ -42,19 +42,19 @@ def regime(module: Any, length: int) -> Hashable:
 
 
 def private_copy(module: Any) -> Any:
-    """The module keeps its last frequencies, and the model must stay as it was."""
-    twin = copy.copy(module)
-    twin._buffers = {name: buffer.clone() for name, buffer in module._buffers.items()}
-    return twin
+    """A copy of a rope module with its own buffers, which its forward overwrites."""
+    clone = copy.copy(module)
+    clone._buffers = {name: buffer.clone() for name, buffer in module._buffers.items()}
+    return clone
 
 
 def _at_length(
     module: Any, call: Callable[[Any, Tensor], list[Tensor]], positions: Tensor, length: int
 ) -> list[Tensor]:
-    twin = private_copy(module)
+    clone = private_copy(module)
     if any(name != "longrope" for name in _rope_types(module).values()):
-        call(twin, positions.new_zeros(1, 1))  # a short sequence makes dynamic rope forget a longer one
-    return [table[:, :-1] for table in call(twin, torch.nn.functional.pad(positions, (0, 1), value=length - 1))]
+        call(clone, positions.new_zeros(1, 1))  # a short sequence makes dynamic rope forget a longer one
+    return [table[:, :-1] for table in call(clone, torch.nn.functional.pad(positions, (0, 1), value=length - 1))]
 
 
 def rope_tables(

@@ -35,12 +35,12 @@ class Spellings(dict[int, bytes]):
         return self.setdefault(token, spelling)
 
     def special_within(self, text: str) -> dict[int, str]:
-        """The special tokens that this text spells out."""
+        """The special tokens whose text occurs in `text`."""
         spelled = ((token, self[token].decode(errors="replace")) for token in self.special)
         return {token: spelling for token, spelling in spelled if spelling and spelling in text}
 
     def name(self, token: int) -> str:
-        """As OpenAI's log-probabilities show it."""
+        """The token's text as OpenAI's log-probabilities show it."""
         try:
             return self[token].decode()
         except UnicodeDecodeError:

@@ -39,7 +39,7 @@ def _method_of(owner: Any, name: str, feature: str) -> Any:
 
 
 def _method(name: str, feature: str = "a request's settings") -> Callable[..., Any]:
-    """It takes the model first, whose class may override it."""
+    """Calls a private method of `GenerationMixin` on the model that is passed first, whose class may override it."""
     return lambda model, *args, **kwargs: _method_of(model, name, feature)(*args, **kwargs)
 
 

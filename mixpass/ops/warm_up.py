@@ -183,7 +183,7 @@ def product(kernels: Backend, x: Tensor, weight: Weight, bias: Tensor | None = N
         out = kernels.routed_linear(rows, weight, chosen) if routed else kernels.linear(rows, weight, bias)
         out = out[-len(sample) :, : len(plain)].cpu()
         if plain.isfinite().all():  # A weight that holds NaN is no fault of the kernel.
-            error = tolerances.product_error(out, sample[: len(out)], plain, added, _slack(x))
+            error = tolerances.matmul_error(out, sample[: len(out)], plain, added, _slack(x))
             _require("routed_linear" if routed else "linear", error, f"{len(rows)} rows and {_describe(weight)}")
     checked_weights.add(kind)
 

@@ -38,4 +38,4 @@ def assert_product(out, x, weight, bias=None):
     plain = reference.dequantize(weight, torch.float32) if isinstance(weight, Packed) else weight
     assert out.dtype == x.dtype
     in_bytes = isinstance(weight, Packed) and weight.format.per_byte == 2 and x.itemsize == 2
-    assert tolerances.product_error(out.cpu(), x, plain, bias, slack=0.04 * in_bytes) <= 1
+    assert tolerances.matmul_error(out.cpu(), x, plain, bias, slack=0.04 * in_bytes) <= 1

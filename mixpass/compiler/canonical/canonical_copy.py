@@ -42,8 +42,8 @@ def _is_fused_attention(node: Node) -> bool:
     return op_name(node).startswith("_scaled_dot_product") and "backward" not in op_name(node)
 
 
-def _spell_out(build: Builder, node: Node) -> Node:
-    """One of torch's fused attention ops, as matmuls and a softmax."""
+def _decompose_attention(build: Builder, node: Node) -> Node:
+    """Decomposes one of torch's fused attention ops into matmuls and a softmax."""
     named = arguments(node)
     query, key, values = named["query"], named["key"], named["value"]
     batch, heads, queries, width = shape(query)
@@ -75,7 +75,7 @@ def _spell_out(build: Builder, node: Node) -> Node:
 
 
 class CanonicalCopy:
-    """`graph` is the copy. It computes every tensor of the original, so that each keeps a counterpart."""
+    """`graph` is the canonical copy. It outputs every tensor of the original, so that each can be matched up again."""
 
     def __init__(self, original: Graph) -> None:
         self.original, self.graph = original, Graph()
@@ -92,8 +92,8 @@ class CanonicalCopy:
         for canonicalize in CANONICALIZE:
             canonicalize(self.graph)
 
-    def _is_readable(self, node: Node) -> bool:
-        """A functional op whose sizes follow from those of the graph's inputs."""
+    def _is_supported(self, node: Node) -> bool:
+        """Whether the node is a functional op whose sizes follow from those of the graph's inputs."""
         if node.op != "call_function" or "val" not in node.meta:
             return False
         if is_size(node):
@@ -105,13 +105,13 @@ class CanonicalCopy:
         return known and isinstance(node.target, torch_private.OpOverload) and not node.target._schema.is_mutable
 
     def _copy(self, node: Node, copies: dict[Node, Node]) -> Node:
-        """What is not readable becomes an input."""
+        """Copies a node. One that the passes cannot handle becomes an input of the copy."""
         fake = node.meta.get("val")
         if node.op == "get_attr" and isinstance(fake, Tensor) and not fake.ndim:
             number = operator.attrgetter(str(node.target))(self.original.owning_module)
             settings: dict[str, Any] = {"dtype": fake.dtype, "device": fake.device}
             copy = self.graph.call_function(aten.full.default, ([], number.item()), settings)
-        elif self._is_readable(node):
+        elif self._is_supported(node):
             copy = self.graph.node_copy(node, copies.__getitem__)
         else:
             last = next(reversed(self._inputs.values()), None)
@@ -124,7 +124,7 @@ class CanonicalCopy:
         return copy
 
     def _mark_tokens(self) -> None:
-        """Guesses which inputs are not weights. A wrong guess can lose a match, but not make a wrong one."""
+        """Guesses which inputs are activations, not weights. A wrong guess can lose a match, but never make one."""
         linear = next((node for node in self.graph.nodes if op(node) in (aten.mm, aten.addmm)), None)
         first_read = ancestors([operand(linear, -2)], lambda node: op(node) is aten.embedding) if linear else set()
         for node, copy in self._inputs.items():
@@ -142,19 +142,19 @@ class CanonicalCopy:
         for node in list(self.graph.nodes):
             if op(node) is operator.getitem and operand(node, 1) == 0 and _is_fused_attention(operand(node)):
                 with build.before(node):
-                    replace(node, _spell_out(build, operand(node)))
+                    replace(node, _decompose_attention(build, operand(node)))
 
     def carry_back(self, added: Collection[Node]) -> None:
         """Replaces each tensor of the original that the copy now computes from one of the nodes `added`."""
         known = {copy: node for node, copy in self._inputs.items()}
         for node, copy in zip(self._tensors, operand(self.graph.output_node()), strict=True):
             if copy not in known:
-                fresh = _behind(copy, known)
+                fresh = _unknown_ancestors(copy, known)
                 known[copy] = node if fresh.isdisjoint(added) else _substitute(node, sorted(fresh), known)
         self.original.eliminate_dead_code()
 
 
-def _behind(node: Node, known: Collection[Node]) -> set[Node]:
+def _unknown_ancestors(node: Node, known: Collection[Node]) -> set[Node]:
     found, pending = {node}, [node]
     while pending:
         fresh = [source for source in pending.pop().all_input_nodes if source not in known and source not in found]
@@ -164,7 +164,7 @@ def _behind(node: Node, known: Collection[Node]) -> set[Node]:
 
 
 def _substitute(old: Node, steps: list[Node], known: dict[Node, Node]) -> Node:
-    """Puts the last of `steps` in the place of `old`, with its strides, and in the ops that Inductor expects."""
+    """Replaces `old` with the result of `steps`, in `old`'s strides and decomposed as Inductor expects."""
     sources = list(dict.fromkeys(source for step in steps for source in step.all_input_nodes if source in known))
     strides = [stride if isinstance(stride, int) else stride.node.hint for stride in value(old).stride()]
     order = sorted(range(len(strides)), key=lambda dim: -strides[dim])

@@ -45,13 +45,13 @@ def _with_one(extents: Sequence[Size], dim: int) -> list[Size]:
 
 
 def _unfolded(node: Node) -> tuple[Size, ...] | None:
-    """The batch and the heads, if the first axis of this operand of a matmul was made by folding them together."""
+    """The batch size and head count, if this matmul operand's first axis is the two flattened together."""
     source = shape(operand(node)) if op(node) is aten.reshape else ()
     return source[:2] if len(source) == 4 and source[0] != 1 and source[2:] == shape(node)[1:] else None
 
 
-def _part_of_join(build: Builder, node: Node) -> Node | None:
-    """A slice that takes back one of the parts that were joined."""
+def _slice_of_cat(build: Builder, node: Node) -> Node | None:
+    """If `node` slices within one operand of a `cat`, the same slice of that operand."""
     named, joined = arguments(node), operand(node)
     if op(joined) is not aten.cat or (named["dim"] - arguments(joined)["dim"]) % value(node).ndim:
         return None
@@ -67,20 +67,20 @@ def _part_of_join(build: Builder, node: Node) -> Node | None:
     return None
 
 
-def _weight_second(build: Builder, product: Node) -> Node | None:
-    """`weight @ rows.T` as `(rows @ weight.T).T`."""
-    weight, columns = inputs(product)
+def _weight_second(build: Builder, matmul: Node) -> Node | None:
+    """Rewrites `weight @ rows.T` as `(rows @ weight.T).T`."""
+    weight, columns = inputs(matmul)
     path, evaluator = Path.behind(columns), Evaluator()
     labels = evaluator.numbered(path.source)
     if path.factor != 1 or not torch.equal(evaluator.move(labels, path.steps).mT.flatten(), labels.flatten()):
         return None
     rows = build.cast(build.reshape(path.source, *shape(columns)[:-3:-1]), value(columns).dtype)
     weight = build.permute(build.reshape(weight, *shape(weight)[-2:]), 1, 0)
-    return build.reshape(build.permute(build(aten.mm.default, rows, weight), 1, 0), *shape(product))
+    return build.reshape(build.permute(build(aten.mm.default, rows, weight), 1, 0), *shape(matmul))
 
 
 class _Repeats:
-    """`once(node, dim)` is the node with extent 1 along `dim`, if its entries along that axis are all the same."""
+    """Undoes broadcasts. `once(node, dim)` is the node with size 1 along `dim`, if it only repeats along that axis."""
 
     def __init__(self, build: Builder) -> None:
         self.build = build
@@ -102,7 +102,7 @@ class _Repeats:
             axis = moved[dim] % len(extents) if kind is aten.permute else dim + (moved % (len(extents) + 1) <= dim)
             source = self.once(operand(node), axis)
             return source and build.replay(node, source)
-        if kind is aten.slice and (part := _part_of_join(build, node)):
+        if kind is aten.slice and (part := _slice_of_cat(build, node)):
             return self.once(part, dim)
         along_another = kind in (aten.slice, *JOINS) and arguments(node)["dim"] % len(extents) != dim
         if not (along_another or kind is aten.expand or _is_pointwise(node)):
@@ -115,11 +115,11 @@ class _Repeats:
         args, kwargs = map_arg((node.args, node.kwargs), lambda arg: arg if is_size(arg) else sources[arg])
         return build(node.target, *args, **kwargs)
 
-    def _heads_side_by_side(self, product: Node) -> Node | None:
-        """The same rows times a weight for each head, as one matmul."""
-        build, (groups, tokens, width) = self.build, shape(product)
-        batch, heads = _unfolded(operand(product)) or (1, groups)
-        rows, weight = (build.reshape(side, batch, heads, *shape(side)[1:]) for side in inputs(product))
+    def _heads_side_by_side(self, matmul: Node) -> Node | None:
+        """Rewrites a bmm of the same rows with a weight for each head as one matmul."""
+        build, (groups, tokens, width) = self.build, shape(matmul)
+        batch, heads = _unfolded(operand(matmul)) or (1, groups)
+        rows, weight = (build.reshape(side, batch, heads, *shape(side)[1:]) for side in inputs(matmul))
         if not ((x := self.once(rows, 1)) and (w := self.once(weight, 0))):
             return None
         rank = shape(x)[3]
@@ -148,7 +148,7 @@ class _Repeats:
 
 
 def _leaves(node: Node) -> Iterator[Node]:
-    """What computes the elements that are moved and joined to make `node`."""
+    """The nodes that compute `node`'s elements, looking through views, concatenations and casts."""
     if op(node) in MOVES or op(node) in JOINS or is_float_cast(node):
         for source in inputs(node):
             yield from _leaves(source)
@@ -163,15 +163,15 @@ def _over_last_axis(build: Builder, softmax: Node) -> Node:
         return softmax
     dims[dim], dims[-1] = dims[-1], dim
     with build.before(softmax):
-        turned = build(aten._softmax.default, build.permute(operand(softmax), *dims), -1, operand(softmax, 2))
-        replace(softmax, build.permute(turned, *dims))
-    return turned
+        transposed = build(aten._softmax.default, build.permute(operand(softmax), *dims), -1, operand(softmax, 2))
+        replace(softmax, build.permute(transposed, *dims))
+    return transposed
 
 
 def _canonicalize_around(build: Builder, softmax: Node) -> None:
     weighted, side = weighted_sum(softmax)
     values = operand(weighted, 1 - side)
-    # Queries are among them: which operand is which is for the matcher to find.
+    # These include the queries. The matcher finds out later which operand is which.
     keys = [factor for term in split_scores(softmax).products for factor in inputs(term.path.source)]
     if value(softmax).ndim == 3 and (outer := _unfolded(values)) and math.prod(outer) == shape(softmax)[0]:
         with build.before(softmax):
@@ -184,7 +184,7 @@ def _canonicalize_around(build: Builder, softmax: Node) -> None:
 
 
 def canonicalize_attention(graph: Graph, context: object = None) -> int:
-    """The graph must be normalised."""
+    """Rewrites the ops around each attention softmax of a normalised graph, and returns their number."""
     recompose_softmax(graph)
     build, softmaxes = Builder(graph), list(attention_softmaxes(graph))
     for softmax in softmaxes:

@@ -1,4 +1,4 @@
-"""Rewrites complex arithmetic, in which some models spell rope, on pairs of reals: Inductor cannot fuse complex ops."""
+"""Lowers complex arithmetic, which some models use for rope, to pairs of reals: Inductor cannot fuse complex ops."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from mixpass.patterns.graph import MOVES, aten, inputs, op, operand, scalar_fact
 Pair = tuple[Node, Node]
 
 
-def _product(build: Builder, left: Pair, right: Pair) -> Pair:
+def _multiply(build: Builder, left: Pair, right: Pair) -> Pair:
     (a, b), (c, d) = left, right
     ac, bd, ad, bc = (build(aten.mul.Tensor, x, y) for x, y in ((a, c), (b, d), (a, d), (b, c)))
     return build(aten.sub.Tensor, ac, bd), build(aten.add.Tensor, ad, bc)
@@ -29,7 +29,7 @@ def _as_pair(build: Builder, node: Node, pairs: dict[Any, Pair]) -> Pair | None:
         if source.op == "placeholder" and value(source).is_complex() and source not in pairs:  # a cached table
             pairs[source] = _parts(build, build(aten.view_as_real.default, source))
     if op(node) is aten.mul and all(factor in pairs for factor in node.args):
-        return _product(build, pairs[operand(node)], pairs[operand(node, 1)])
+        return _multiply(build, pairs[operand(node)], pairs[operand(node, 1)])
     if operand(node) in pairs and (op(node) in MOVES or scalar_factor(node) is not None):
         real, imaginary = pairs[operand(node)]
         return build.replay(node, real), build.replay(node, imaginary)
@@ -37,7 +37,7 @@ def _as_pair(build: Builder, node: Node, pairs: dict[Any, Pair]) -> Pair | None:
 
 
 def lower_complex(graph: Graph, context: object = None) -> int:
-    """Complex values that reach any other op stay as they are."""
+    """Lowers complex multiplies and views. A complex value that reaches any other op stays as it is."""
     build = Builder(graph)
     pairs: dict[Any, Pair] = {}
     for node in list(graph.nodes):

@@ -34,7 +34,7 @@ def _part_of_split(build: Builder, split: Node, index: int, like: Node) -> Node:
 
 
 def _fills_by_mask(named: dict[str, Any]) -> bool:
-    """`x[mask] = number`"""
+    """Whether an `index_put` with these arguments is `x[mask] = number`."""
     first, *others = named["indices"]
     by_mask = not others and first is not None and value(first).dtype == torch.bool
     return by_mask and not named["accumulate"] and not value(named["values"]).ndim
@@ -89,8 +89,8 @@ def _canonicalize(build: Builder, node: Node) -> Node | None:
         extents = [1 if axis == dim else extent for axis, extent in enumerate(shape(node))]
         return build.cat([build.reshape(part, *extents) for part in named["tensors"]], dim)
     if kind is aten.baddbmm:
-        product = build(aten.mul.Tensor, build(aten.bmm.default, named["batch1"], named["batch2"]), named["alpha"])
-        return build(aten.add.Tensor, product, source, alpha=named["beta"]) if named["beta"] else product
+        scaled = build(aten.mul.Tensor, build(aten.bmm.default, named["batch1"], named["batch2"]), named["alpha"])
+        return build(aten.add.Tensor, scaled, source, alpha=named["beta"]) if named["beta"] else scaled
     return None
 
 

@@ -16,7 +16,7 @@ def _uncast(node: Any) -> Any:
 
 
 def _reduced_dim(node: Any, kinds: tuple[Any, ...], source: Node) -> int | None:
-    """The axis along which `node` reduces `source`, if the result lines up with `source` again."""
+    """The axis along which `node` reduces `source` with one of `kinds`, if it keeps that axis for broadcasting."""
     reduction = _uncast(node)
     reduction = operand(reduction) if op(reduction) is aten.reshape else reduction
     if op(reduction) is operator.getitem and operand(reduction, 1) == 0:
@@ -32,7 +32,7 @@ def _reduced_dim(node: Any, kinds: tuple[Any, ...], source: Node) -> int | None:
 
 
 def _unshifted(build: Builder, node: Node, dim: int) -> Node:
-    """Subtracting each row's maximum changes nothing. Inductor moves the scale behind that subtraction."""
+    """The logits before their maximum was subtracted. Inductor applies the scale after that subtraction."""
     shifted, factor = _uncast(node), 1.0
     if (scale := scalar_factor(shifted)) is not None:
         shifted, factor = operand(shifted), scale
@@ -41,8 +41,8 @@ def _unshifted(build: Builder, node: Node, dim: int) -> Node:
     return operand(shifted) if factor == 1 else build(aten.mul.Tensor, operand(shifted), factor)
 
 
-def _log_total_dim(node: Any, logits: Node) -> int | None:
-    """As `_reduced_dim`, for logsumexp: the op, or `log(sum(exp(logits - shift))) + shift`, with or without a shift."""
+def _logsumexp_dim(node: Any, logits: Node) -> int | None:
+    """The axis along which `node` is logsumexp of `logits`: the op, or `log(sum(exp(logits - shift))) + shift`."""
     log, shift = node.args if op(node) is aten.add and not node.kwargs else (node, None)
     if op(log) is not aten.log or op(total := operand(log)) is not aten.sum or op(operand(total)) is not aten.exp:
         return _reduced_dim(node, (aten.logsumexp,), logits)
@@ -52,14 +52,14 @@ def _log_total_dim(node: Any, logits: Node) -> int | None:
     return _reduced_dim(total, (aten.sum,), power) if fits else None
 
 
-def _written_out(build: Builder, node: Node) -> tuple[Node, int] | None:
-    """The logits and the axis of the softmax that `node` is."""
+def _match_softmax(build: Builder, node: Node) -> tuple[Node, int] | None:
+    """If `node` is a decomposed softmax, its logits and axis."""
     if op(node) is aten.exp:
         power = _uncast(operand(node))
         if op(power) is aten._log_softmax:
             return operand(power), operand(power, 1)
         if op(power) is aten.sub and not power.kwargs:
-            dim = _log_total_dim(operand(power, 1), operand(power))
+            dim = _logsumexp_dim(operand(power, 1), operand(power))
             return None if dim is None else (_unshifted(build, operand(power), dim), dim)
     if op(node) not in (aten.div, aten.mul) or node.kwargs or op(power := _uncast(operand(node))) is not aten.exp:
         return None
@@ -91,7 +91,7 @@ def recompose_softmax(graph: Graph) -> None:
         with build.before(node):
             if _zeroes_hidden_rows(node):  # the fused ops zero those rows too
                 replace(node, operand(node, 2))
-            elif found := _written_out(build, node):
+            elif found := _match_softmax(build, node):
                 logits = build.cast(found[0], value(node).dtype)
                 replace(node, build(aten._softmax.default, logits, found[1], False))
     prune(graph)

@@ -1,1 +1,1 @@
-"""A model in, a graph out."""
+"""Traces a transformers model to an FX graph of ATen ops."""

@@ -1,6 +1,6 @@
-"""Sees the tests of the length that a trace would keep to itself.
+"""Records the model's branches on the sequence length that tracing leaves no guard for.
 
-torch takes a symbolic size to be at least 2. So it answers `length == 1` with no, and leaves no guard.
+torch assumes that a symbolic size is at least 2, so it evaluates `length == 1` to False and adds no guard.
 """
 
 import sys
@@ -10,9 +10,9 @@ from typing import Any
 import sympy
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-# A SymBool's truth is asked for through these modules alone.
+# `bool(SymBool)` reaches the ShapeEnv through these modules.
 PLUMBING = ("torch", "torch.fx.experimental.sym_node")
-# Their tests are not the model's. transformers only leaves out a mask that hides nothing from a single token.
+# Branches in these are not the model's own. transformers' only skip the mask for one token, where it hides nothing.
 TRUSTED = ("torch.", "mixpass.", "transformers.masking_utils", "transformers.integrations.sdpa_attention")
 
 
@@ -25,9 +25,9 @@ def _asked_by_the_model() -> bool:
 
 
 class BranchRecorder(ShapeEnv):
-    """Lists the model's tests that come out otherwise for one token than for two, each with its module.
+    """A ShapeEnv that lists the model's conditions that differ between lengths 1 and 2, each with its module.
 
-    With `as_one_token`, it answers those tests as for one token.
+    With `as_one_token`, it evaluates those conditions as for length 1.
     """
 
     def __init__(self, as_one_token: bool = False) -> None:
@@ -37,7 +37,7 @@ class BranchRecorder(ShapeEnv):
         self._as_one_token = as_one_token
 
     def _refine_ranges(self, expr: Any) -> None:
-        """ShapeEnv learns from a top-k's guard that the length is large, and then answers later tests with no guard."""
+        """Disabled: after a top-k's guard, ShapeEnv would take the length to be large and drop later guards."""
 
     def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
         if _asked_by_the_model():

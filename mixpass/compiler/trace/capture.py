@@ -56,12 +56,12 @@ class Capture:
 
 
 def _polar(magnitude: Tensor, angle: Tensor) -> Tensor:
-    """torch's own fake implementation fixes the length."""
+    """A decomposition of `torch.polar`, whose fake implementation would specialize the length."""
     return torch.view_as_complex(torch.stack([magnitude * angle.cos(), magnitude * angle.sin()], dim=-1))
 
 
-class _NoPeeking(TorchFunctionMode):
-    """Values that Python reads out of a real weight would stay in the graph after the weight has changed."""
+class _NoWeightReads(TorchFunctionMode):
+    """Refuses `tolist()` and `numpy()` on a weight: the values would be baked into the graph, and go stale."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in (Tensor.tolist, Tensor.numpy) and is_stored(args[0]):
@@ -70,7 +70,7 @@ class _NoPeeking(TorchFunctionMode):
 
 
 class _Scopes:
-    """Knows which module is running, and writes that on the nodes and guards as they appear."""
+    """Tracks which module is running, and labels each new node and guard with its path."""
 
     def __init__(self, shape_env: ShapeEnv) -> None:
         self.shape_env = shape_env
@@ -96,7 +96,7 @@ class _Scopes:
 
 
 class _Weights:
-    """Makes each tensor that the forward reads an input, so that it is read live."""
+    """Lifts each tensor that the forward reads to a graph input, so that a step reads its current values."""
 
     def __init__(self, graph: Graph, traced: dict[str, Tensor], mode: torch_private.FakeTensorMode) -> None:
         self.graph, self.mode = graph, mode
@@ -122,7 +122,7 @@ class _Weights:
 
 
 class _LayerReuse:
-    """Runs the first layer of each kind between two markers, and puts one marker in place of each of the others."""
+    """Traces the first layer of each kind between two markers, and leaves one marker for each identical layer."""
 
     def __init__(self, shape_trace: ShapeOnlyTrace) -> None:
         self.calls, self.originals = shape_trace.calls, shape_trace.originals()
@@ -154,7 +154,7 @@ class _LayerReuse:
         return pytree.tree_map_only(Tensor, lambda _: next(results), like)
 
     def fill_in(self, graph: Graph, weights: _Weights) -> None:
-        """The weights of a skipped layer bypass the tracer, which searches the whole model for each one."""
+        """Copies the traced layers over their markers. It adds their weights itself, as the tracer is slow at that."""
         for index, first in enumerate(self.originals):
             if first != index:
                 original = TracedLayer(self.calls[first].path, *self.markers[first])
@@ -164,7 +164,7 @@ class _LayerReuse:
 
 @contextmanager
 def _quiet_fakes() -> Iterator[None]:
-    """Fake tensors log a traceback for each error that they raise, and the error is reported anyway."""
+    """Silences the traceback that FakeTensorMode logs for each error, which is reported anyway."""
     logger = logging.getLogger(torch_private.FakeTensorMode.__module__)
     was_disabled, logger.disabled = logger.disabled, True
     try:
@@ -177,7 +177,7 @@ def _quiet_fakes() -> Iterator[None]:
 def _instrumented(
     original: Any, placement: Placement, mode: torch_private.FakeTensorMode, scopes: _Scopes, run_layer: LayerRunner
 ) -> Iterator[tuple[Any, list[HostCall]]]:
-    """Gives a copy of the model to trace, and the calls that it leaves outside the graph."""
+    """Yields a copy of the model that is ready to trace, and the host calls that stay outside the graph."""
     with (
         borrowed(original, True) as model,
         torch.no_grad(),
@@ -217,8 +217,8 @@ def _instrumented(
             raise CaptureError(where, reason) from error
 
 
-def _show_buffers(graph: Graph, weights: list[str | Tensor], model: nn.Module, placement: Placement) -> None:
-    """A matcher may read a mask that the model keeps."""
+def _attach_buffers(graph: Graph, weights: list[str | Tensor], model: nn.Module, placement: Placement) -> None:
+    """Puts each buffer's real value on its placeholder, so that a matcher can read a mask that the model stores."""
     tensors = named_tensors(model)
     for node in graph.find_nodes(op="placeholder"):
         kind, number = node.meta["source"]
@@ -229,9 +229,9 @@ def _show_buffers(graph: Graph, weights: list[str | Tensor], model: nn.Module, p
 
 
 def capture(model: Any, placement: Placement | None = None, as_one_token: bool = False) -> Capture:
-    """Traces at a length that takes every branch meant for long sequences, or as long as the model's tables reach.
+    """Traces the model at a long example length, or at its context length if that fails.
 
-    With `as_one_token`, it takes the branches that are meant for a single token alone.
+    With `as_one_token`, it takes the branches that the model has for a single token.
     """
     context, placement = context_length(model), placement or placement_of(model)
     try:
@@ -243,18 +243,18 @@ def capture(model: Any, placement: Placement | None = None, as_one_token: bool =
 
 
 def _capture(model: Any, placement: Placement, longest: int, as_one_token: bool) -> Capture:
-    # A prime is a multiple of no block size.
+    # A prime length is a multiple of no block size, so the trace takes no shortcut for aligned lengths.
     example = torch.zeros(1, sympy.prevprime(max(longest, 8)), dtype=torch.long, device=placement.main)
 
     def logits(input_ids: Tensor) -> Tensor:
         with FunctionalCollectives():
-            return twin(input_ids=input_ids, use_cache=False, return_dict=True).logits
+            return clone(input_ids=input_ids, use_cache=False, return_dict=True).logits
 
     shape_trace, fixed = ShapeOnlyTrace(), torch_private.FakeTensorMode(allow_non_fake_inputs=True)
-    with _instrumented(model, placement, fixed, _Scopes(ShapeEnv()), shape_trace.layer) as (twin, _):
-        first_seen = named_tensors(twin)
+    with _instrumented(model, placement, fixed, _Scopes(ShapeEnv()), shape_trace.layer) as (clone, _):
+        first_seen = named_tensors(clone)
         fake = fixed.from_tensor(example)
-        with shape_trace, _NoPeeking():
+        with shape_trace, _NoWeightReads():
             logits(fake)
 
     shape_env, reuse = BranchRecorder(as_one_token), _LayerReuse(shape_trace)
@@ -265,10 +265,10 @@ def _capture(model: Any, placement: Placement, longest: int, as_one_token: bool)
     input_ids = mode.from_tensor(example, static_shapes=False, symbolic_context=dynamic)
     length = input_ids.shape[1].node.expr
     with (
-        _instrumented(model, placement, mode, scopes, reuse.layer) as (twin, calls),
+        _instrumented(model, placement, mode, scopes, reuse.layer) as (clone, calls),
         torch_private.enable_python_dispatcher(),
     ):
-        traced = named_tensors(twin)
+        traced = named_tensors(clone)
         shape_trace.exchange(
             {id(first_seen[path]): tensor for path, tensor in traced.items() if tensor is not first_seen[path]}
         )
@@ -288,7 +288,7 @@ def _capture(model: Any, placement: Placement, longest: int, as_one_token: bool)
         if schema and schema.is_mutable:
             raise CaptureError(node.meta["scope"], "its forward changes a tensor that outlives the call")
     reuse.fill_in(graph, weights)
-    _show_buffers(graph, weights.sources, model, placement)
+    _attach_buffers(graph, weights.sources, model, placement)
     copied = len(reuse.originals) - len(set(reuse.originals))
     tests = shape_env.one_token_tests
     return Capture(graph, length, scopes.guards, example.shape[1], weights.sources, calls, copied, tests)

@@ -1,4 +1,4 @@
-"""How a sharded model's collectives enter its trace."""
+"""Traces a sharded model's collectives as functional ops."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ def _all_reduce(tensor: Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, 
 
 
 class FunctionalCollectives(TorchFunctionMode):
-    """`dist.all_reduce` works in place and takes a process group, and a graph can hold neither."""
+    """Replaces `dist.all_reduce` with its functional op: a graph holds no in-place op and no process group."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is dist.all_reduce:
@@ -33,9 +33,10 @@ class FunctionalCollectives(TorchFunctionMode):
 
 @contextmanager
 def sharding_unguarded(shape_env: Any) -> Iterator[None]:
-    """DTensor asks whether there are tokens enough for every rank when it lists the ways to shard an op.
+    """Suppresses the guards on the length that DTensor adds while it picks a sharding strategy for an op.
 
-    That is no branch of the model: every way gives the same value, and the one that it takes is proved like all else.
+    They are no branch of the model: every strategy gives the same value, and the chosen one is proved like any other
+    op.
     """
     if not (dist.is_available() and dist.is_initialized()):
         yield

@@ -19,7 +19,7 @@ class TracedLayer:
 
 
 def copy_layer(graph: Graph, stub: Node, path: str, original: TracedLayer, weights: Sequence[Node] = ()) -> None:
-    """Replaces `stub`, an `opaque` marker with the skipped layer's arguments."""
+    """Replaces `stub`, the marker that holds a skipped layer's arguments, with a copy of `original`'s nodes."""
     copies = dict(zip(operand(original.entry), [*operand(stub), *weights], strict=True))
     node = original.entry.next
     with graph.inserting_before(stub):

@@ -1,4 +1,4 @@
-"""Modules that run outside the graph, under a stated contract, because their forward cannot be packed as it is."""
+"""Modules that run in Python outside the graph, because their forward cannot take several requests in one row."""
 
 import functools
 import inspect
@@ -19,7 +19,7 @@ from mixpass.torch_private import pytree
 
 @dataclass(frozen=True)
 class RopeCall:
-    """Rope that depends on length. Contract: a token's entries follow from its position and its length."""
+    """A call of a rope module that depends on length. A token's result must follow from its position and length."""
 
     dtype: torch.dtype
     options: tuple[tuple[str, Any], ...]
@@ -66,7 +66,7 @@ def _trace_recurrent(
 
 
 def install_host_calls(model: nn.Module) -> list[HostCall]:
-    """Makes those modules of a borrowed model leave a marker, and returns the list that the markers index."""
+    """Makes each such module of a borrowed model trace as a marker. Returns the calls, which the markers index."""
     calls: list[HostCall] = []
     for module in model.modules():
         if depends_on_length(module):

@@ -19,18 +19,18 @@ from mixpass.torch_private import pytree
 
 @dataclass
 class LayerCall:
-    """One call of a layer. `steps` names tensors by order of appearance, so identical calls have equal ones."""
+    """The ops of one call of a layer. Tensors are numbered as they appear, so identical calls have equal `steps`."""
 
     path: str
     steps: list[Any]
     names: dict[int, int]
     weights: list[Tensor] = field(default_factory=list)
     returned: set[int] = field(default_factory=set)
-    self_contained: bool = True  # all that it reads and leaves behind goes through its arguments and results
+    self_contained: bool = True  # it shares tensors with other layers only through its arguments and results
 
 
 def find_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """The members of the outermost module lists."""
+    """The model's layers by path: the members of its outermost module lists."""
     layers: dict[str, nn.Module] = {}
     for path, module in model.named_modules():
         if isinstance(module, nn.ModuleList) and not any(path.startswith(f"{layer}.") for layer in layers):
@@ -43,7 +43,7 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 
 class ShapeOnlyTrace(torch_private.TorchDispatchMode):
-    """Records the layer calls of a forward that runs under it."""
+    """A dispatch mode that records each layer's ops while a forward runs on fake tensors."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -54,7 +54,7 @@ class ShapeOnlyTrace(torch_private.TorchDispatchMode):
     def layer(self, path: str, layer: nn.Module, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = tensors_in((args, kwargs))
         self._note_reads(given)
-        # The ops alone could hide a branch that only another length takes.
+        # The fingerprint covers branches that this length does not take, which the ops would not show.
         call = self._current = LayerCall(path, [fingerprint.of_layer_call(layer, (args, kwargs))], {})
         for tensor in given:
             call.names.setdefault(id(tensor), len(call.names))
@@ -89,9 +89,9 @@ class ShapeOnlyTrace(torch_private.TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(hasattr(kind, "device_mesh") for kind in types):
-            return NotImplemented  # a distributed tensor comes back with the ops on its shard
+            return NotImplemented  # DTensor then dispatches the op again, on the local shard
         if function._schema.is_mutable and any(map(is_stored, tensors_in(args[0]))):
-            raise RuntimeError("it changes a tensor that outlives the call")  # a small one would really be changed
+            raise RuntimeError("it changes a tensor that outlives the call")  # fake mode may run it for real
         result = function(*args, **(kwargs or {}))
         operands = pytree.tree_leaves((args, kwargs))
         self._note_reads(tensors_in(operands))
@@ -107,12 +107,12 @@ class ShapeOnlyTrace(torch_private.TorchDispatchMode):
         return result
 
     def exchange(self, tensors: dict[int, Tensor]) -> None:
-        """Puts these in place of the weights with those ids: each trace has its own stand-ins."""
+        """Replaces the recorded weights that have these ids, since each trace makes its own fake weights."""
         for call in self.calls:
             call.weights = [tensors.get(id(weight), weight) for weight in call.weights]
 
     def originals(self) -> list[int]:
-        """For each call, the first that it is like: itself, if it must be traced."""
+        """For each call, the index of the first identical call. That is its own index if it must be traced."""
         firsts: list[int] = []
         found = []
         for index, call in enumerate(self.calls):

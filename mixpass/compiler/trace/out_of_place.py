@@ -7,7 +7,7 @@ from mixpass.patterns.graph import aten, op_name, operand, value
 
 
 def _is_temporary(node: Node) -> bool:
-    """Whether nothing but its one user can see its memory."""
+    """Whether the node's memory is read by its one user only, and so may as well not be written in place."""
     if node.op != "call_function" or len(node.users) != 1 or not hasattr(node.target, "is_view"):
         return False
     return _is_temporary(operand(node)) if node.target.is_view or op_name(node) == "_unsafe_view" else True
@@ -19,7 +19,7 @@ def out_of_place(graph: Graph) -> None:
     for node in list(graph.nodes):
         schema = getattr(node.target, "_schema", None)
         if schema and schema.is_mutable and op_name(node).endswith("_") and _is_temporary(operand(node)):
-            twin = getattr(getattr(aten, op_name(node)[:-1], None), schema.overload_name or "default", None)
-            if twin is not None:
+            functional = getattr(getattr(aten, op_name(node)[:-1], None), schema.overload_name or "default", None)
+            if functional is not None:
                 with build.before(node):
-                    replace(node, build.cast(build(twin, *node.args, **node.kwargs), value(node).dtype))
+                    replace(node, build.cast(build(functional, *node.args, **node.kwargs), value(node).dtype))

@@ -24,11 +24,11 @@ def use_stand_ins(model: nn.Module, main: torch.device, mode: torch_private.Fake
         return made[tensor]
 
     for module in model.modules():
-        if not depends_on_length(module):  # it is not traced, but run
+        if not depends_on_length(module):  # a host call needs its real buffers
             for held in ("_parameters", "_buffers"):
                 vars(module)[held] = pytree.tree_map_only(Tensor, stand_in, dict(vars(module)[held]))
 
 
 def is_stored(tensor: Tensor) -> bool:
-    """Whether a tensor in a trace outlives it."""
+    """Whether the tensor is a weight or a stand-in for one, and not an intermediate value of the trace."""
     return not isinstance(tensor, torch_private.FakeTensor) or "stands_in" in vars(tensor)

@@ -37,7 +37,7 @@ class Header(NamedTuple):
 
 @dataclass(frozen=True)
 class StoredWeight:
-    name: str  # the one that it would have if it were plain
+    name: str  # the key that it would have unquantized
     data: Header
     scales: Header | None = None
     unread: tuple[Header, ...] = ()
@@ -69,7 +69,7 @@ def read_headers(files: Iterable[str]) -> dict[str, Header]:
 
 
 def stored_weights(headers: Mapping[str, Header]) -> list[StoredWeight]:
-    """A tensor is packed if a scale is stored beside it, whatever the config lists."""
+    """Groups each weight with its scales. A scale beside a tensor makes it packed, whatever the config says."""
     weights = []
     for key, header in headers.items():
         name = key.removesuffix("_packed")
@@ -88,7 +88,7 @@ def stored_weights(headers: Mapping[str, Header]) -> list[StoredWeight]:
 
 
 def declared_blocks(quantization: Mapping[str, Any]) -> list[tuple[int, int]]:
-    """The blocks that a `quantization_config` names. It refuses a method whose tensors could be misread."""
+    """The block sizes that a `quantization_config` declares. Raises for a method that mixpass could misread."""
     method = quantization.get("quant_method")
     if method == "fp8":
         return [tuple(block)] if (block := quantization.get("weight_block_size")) else []
@@ -110,7 +110,7 @@ def declared_blocks(quantization: Mapping[str, Any]) -> list[tuple[int, int]]:
 
 
 def format_of(weight: StoredWeight, outputs: int, inputs: int, declared: list[tuple[int, int]]) -> WeightFormat:
-    """That of a weight whose matrices are [outputs, inputs] when plain."""
+    """The format of a stored weight whose dequantized matrices are [outputs, inputs]."""
     data, scales = weight.data, weight.scales
     if scales is None:
         if data.shape[-2:] != (outputs, inputs):

@@ -1,4 +1,4 @@
-"""From a checkpoint's tensors to a module's codes and scales, a matrix at a time, and back again for saving."""
+"""Converts a checkpoint's tensors to a module's codes and scales, one matrix at a time, and back for saving."""
 
 import functools
 import math
@@ -22,19 +22,19 @@ from mixpass.kernels.weights import PLAIN, Packed, Weight, WeightFormat
 HUGE_PAGE = 2 << 20
 WORD = 8  # the most weights that one stored number holds
 
-Reader = Callable[[str], Tensor]  # It maps the file, so only what is then used is read.
+Reader = Callable[[str], Tensor]  # Gives a memory-mapped tensor, so only the slices in use are read.
 Window = tuple[range, range]  # rows and columns of a plain matrix
 
 
 @dataclass(frozen=True)
 class Conversion:
-    """One parameter's way from the checkpoint into the model."""
+    """How one parameter is made from the checkpoint's tensors."""
 
-    sources: list[list[StoredWeight]]  # For each part, such as gate and up, each expert's tensor, or the only one.
+    sources: list[list[StoredWeight]]  # by part, such as gate and up, and then by expert
     shape: tuple[int, ...]  # of the plain parameter
-    stored: WeightFormat  # of each source
-    packed: WeightFormat  # into which each source is brought
-    held: WeightFormat  # by the module: the same, with all parts, and with smaller blocks where shards would cut them
+    stored: WeightFormat  # the format of each source in the checkpoint
+    packed: WeightFormat  # the format that each source is converted to
+    held: WeightFormat  # the module's: `packed` with all parts, and smaller blocks where a shard would cut one
 
     @property
     def part_shape(self) -> tuple[int, int]:
@@ -42,7 +42,7 @@ class Conversion:
 
 
 def on_huge_pages(like: Tensor) -> Tensor:
-    """An empty tensor, where the system has such pages. A step that streams weights misses the TLB on each page."""
+    """An empty CPU tensor, on huge pages where the system has them. Streaming weights misses the TLB on each page."""
     if like.nbytes < HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
         return torch.empty_like(like, device="cpu")
     memory = mmap.mmap(-1, like.nbytes, flags=mmap.MAP_PRIVATE)
@@ -51,13 +51,13 @@ def on_huge_pages(like: Tensor) -> Tensor:
 
 
 def _cut(tensor: Tensor, window: Window, block: tuple[int, int]) -> Tensor:
-    """What covers the window, of a tensor that has one element for each block of weights."""
+    """The slice that covers `window`, of a tensor that has one element for each `block` of weights."""
     rows, columns = (slice(span.start // size, -(span.stop // -size)) for span, size in zip(window, block, strict=True))
     return tensor[rows, columns].contiguous()
 
 
 def _matrix(read: Reader, conversion: Conversion, part: int, expert: int, window: Window, kernels: Any) -> Weight:
-    """The window of one source, in the `packed` format."""
+    """Reads a window of one source matrix, and converts it to the `packed` format."""
     experts, stored, shape = conversion.sources[part], conversion.stored, tuple(map(len, window))
     source = experts[expert if len(experts) > 1 else 0]
 
@@ -84,7 +84,7 @@ def _matrix(read: Reader, conversion: Conversion, part: int, expert: int, window
 
 
 def _with_blocks(scales: Tensor, old: WeightFormat, new: WeightFormat, shape: tuple[int, int]) -> Tensor:
-    """The same scales of one part, for blocks of which one kind divides the other."""
+    """Repeats or subsamples one part's scales for another block size, which divides or is a multiple of the old."""
     scales = scales.view(RAW_BITS[scales.itemsize])
     for dim, size, before, after in zip((-2, -1), shape, old.block, new.block, strict=True):
         if before != after:
@@ -107,10 +107,10 @@ def _shard(parameter: Any) -> tuple[slice, ...]:
 
 
 def _window(conversion: Conversion, shard: tuple[slice, ...]) -> Window:
-    """What a shard of the codes needs of each source: its own rows and columns, out to the edges of whole blocks."""
+    """The rows and columns of each source that a shard needs: its own, rounded out to whole blocks."""
     per_byte, stored, packed = conversion.held.per_byte, conversion.stored, conversion.packed
 
-    def widened(start: int, stop: int, axis: int, least: int) -> range:
+    def rounded_out(start: int, stop: int, axis: int, least: int) -> range:
         size = conversion.part_shape[axis]
         # A stored scale that spans the axis serves any part of it, but a new scale depends on its whole block.
         blocks = [form.block[axis] for form in (stored, conversion.held) if form.codes and form.block[axis] < size]
@@ -118,11 +118,13 @@ def _window(conversion: Conversion, shard: tuple[slice, ...]) -> Window:
         return range(start // step * step, min(size, -(stop // -step) * step))
 
     rows = shard[-2] if len(conversion.sources) == 1 else slice(0, conversion.part_shape[0])
-    return widened(rows.start, rows.stop, 0, 1), widened(shard[-1].start * per_byte, shard[-1].stop * per_byte, 1, WORD)
+    return rounded_out(rows.start, rows.stop, 0, 1), rounded_out(
+        shard[-1].start * per_byte, shard[-1].stop * per_byte, 1, WORD
+    )
 
 
 def _loaded(read: Reader, conversion: Conversion, parameters: list[Tensor], kernels: Any) -> list[Tensor]:
-    """This rank's values of the codes and the scales, or of the one plain parameter."""
+    """Reads this rank's shard of the codes and the scales, or of the one plain parameter."""
     results, shards = [on_huge_pages(local_part(each)) for each in parameters], list(map(_shard, parameters))
     experts = shards[0][0] if len(conversion.shape) == 3 else slice(0, 1)
     rows, columns = window = _window(conversion, shards[0])
@@ -140,7 +142,7 @@ def _loaded(read: Reader, conversion: Conversion, parameters: list[Tensor], kern
 
 
 def _saved(conversion: Conversion, suffix: str, tensor: Tensor, as_stored: bool) -> Iterator[tuple[str, Tensor]]:
-    """A module's codes or scales by their keys: as the checkpoint had them, or else as compressed-tensors does."""
+    """Yields the checkpoint's keys and tensors for codes or scales: in the original format, or compressed-tensors'."""
     for experts, part in zip(conversion.sources, tensor.chunk(len(conversion.sources), dim=-2), strict=True):
         if suffix == SCALES:
             part = _with_blocks(part, conversion.held, conversion.packed, conversion.part_shape)
@@ -159,7 +161,7 @@ def _saved(conversion: Conversion, suffix: str, tensor: Tensor, as_stored: bool)
 
 
 class _Converter(transformers_private.WeightConverter):
-    """One for all parameters. It looks keys up, where transformers' own converters match them against patterns."""
+    """One converter for all parameters. It looks keys up in a table, where transformers' own match patterns."""
 
     PATTERN = "packed by mixpass"
 
@@ -178,7 +180,7 @@ class _Converter(transformers_private.WeightConverter):
 
 
 class Packer(_Converter):
-    """It reads the files itself: transformers would cast each tensor, and hold a layer's experts at once."""
+    """Reads packed parameters from the files itself: transformers would cast them, and hold a layer's experts."""
 
     def __init__(self, conversions: dict[str, Conversion], kernels: Callable[[], Any], as_stored: bool) -> None:
         self.conversions, self.kernels, self.as_stored = conversions, kernels, as_stored

@@ -1,4 +1,4 @@
-"""Whether a model that is about to be loaded fits the memory that it is headed for."""
+"""Checks, before a model loads, that its weights fit the free memory of their devices."""
 
 from collections import Counter
 from pathlib import Path
@@ -18,14 +18,14 @@ class TooLarge(ConfigError):
 
 def free_bytes(device: torch.device) -> float:
     if device.type == "cuda":
-        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)  # torch's, but free to use
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)  # in torch's allocator
         return torch.cuda.mem_get_info(device)[0] + idle
     limit = CONTAINER_LIMIT.read_text().strip() if CONTAINER_LIMIT.exists() else "max"
     return float(min(psutil.virtual_memory().available, float("inf" if limit == "max" else limit)))
 
 
 def check_fits(model: Any, device_map: Any, weights: str | None) -> None:
-    """A computed `device_map` offloads what does not fit, and ranks may be on several machines: neither is checked."""
+    """Raises TooLarge. It skips a computed `device_map`, which offloads, and ranks, which may be on other machines."""
     if isinstance(device_map, str) or getattr(model.config, "distributed_config", None) is not None:
         return
     places, needed = sorted((device_map or {"": "cpu"}).items(), reverse=True), Counter[torch.device]()

@@ -25,7 +25,7 @@ class Precision:
         self._in_fp32 = model._keep_in_fp32_modules_strict or ()
 
     def format_for(self, path: str, module: nn.Module, weight: torch.Tensor) -> WeightFormat:
-        """`path` is the weight's. A subclass of Linear with a forward of its own would only dequantize it again."""
+        """The format of the weight at `path`. A Linear with its own forward stays plain, as it would dequantize it."""
         multiplied = holds_experts(module) or type(module).forward is nn.Linear.forward
         wanted = module is self._head or module in self._decoder
         protected = STAYS_PLAIN.search(path) or any(f".{name}." in f".{path}." for name in self._in_fp32)

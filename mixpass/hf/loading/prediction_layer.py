@@ -15,7 +15,7 @@ STAND_INS = 64  # rows of the table that the trace and the probe look up. A step
 
 
 class Projection(nn.Module):
-    """It takes the place of the embeddings. A row is the next token's embedding, then the model's hidden state."""
+    """Stands in for the embedding table. An input row is the next token's embedding, then the model's hidden state."""
 
     def __init__(self, layer: Any, stand_ins: nn.Embedding, hidden_first: bool) -> None:
         super().__init__()
@@ -38,7 +38,7 @@ def _one_layer_config(model: Any, hub: dict[str, Any]) -> Any:
     config.num_hidden_layers, config.tie_word_embeddings = 1, False
     if hasattr(config, "first_k_dense_replace"):
         config.first_k_dense_replace = 0
-    # The model's own says how it is held now, which need not be how the files store it.
+    # These fields describe the loaded model, which may be packed or sharded differently from the files.
     for name in ("quantization_config", "distributed_config", "architectures"):
         vars(config).pop(name, None)
     if stored := PreTrainedConfig.get_config_dict(model.name_or_path, **hub)[0].get("quantization_config"):
@@ -48,7 +48,7 @@ def _one_layer_config(model: Any, hub: dict[str, Any]) -> Any:
 
 def _one_layer_class(base: Any, number: int) -> Any:
     class OneLayer(base):
-        """It loads with its modules under the checkpoint's names, and `arrange` then makes a decoder of them."""
+        """Loads the prediction layer under the checkpoint's names. `arrange` then turns it into a decoder."""
 
         _keys_to_ignore_on_load_unexpected = (".",)
         lm_head: nn.Module
@@ -77,13 +77,13 @@ def _one_layer_class(base: Any, number: int) -> Any:
             lookup: nn.Module = self.get_decoder().embed_tokens
             return getattr(lookup, "stand_ins", lookup)
 
-    # transformers finds the conversions for a checkpoint's names by these two.
+    # transformers looks up a checkpoint's key conversions by the class's name and module.
     OneLayer.__name__, OneLayer.__module__ = base.__name__, base.__module__
     return OneLayer
 
 
 def load_prediction_layer(model: Any, backend: str = "auto") -> Any:
-    """It is packed and sharded as the model is, and shares the model's output head."""
+    """Loads the layer, packed and sharded as `model` is. It shares the model's output head."""
     if not model.name_or_path:
         raise ConfigError("the model was not loaded from one")
     if model.config.get_text_config() is not model.config:

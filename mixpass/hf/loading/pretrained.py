@@ -19,15 +19,15 @@ from mixpass.hf.loading.footprint import TooLarge
 from mixpass.hf.loading.quantizer import PackingConfig
 
 HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
-# Their checkpoints hold tensor subclasses, which transformers loads and the compiler can trace.
+# These libraries' checkpoints hold tensor subclasses, which transformers loads and the compiler can trace.
 LEFT_TO_TRANSFORMERS = ("torchao",)
 SHOWN_KEYS = 3
-# The keywords that found each model's files, for its prediction layer. A token must not be pickled with the model.
+# Each model's Hub keywords, for loading its prediction layer. They stay off the model so that no pickle holds a token.
 FOUND_BY: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
 def _check_folder(name: str | os.PathLike[str], subfolder: str) -> None:
-    """transformers takes a mistyped path for a name on the Hub, and passes over a damaged generation config."""
+    """Refuses what transformers would not: it takes a mistyped path for a Hub name, and skips damaged JSON."""
     folder = Path(name, subfolder)
     if not folder.is_dir() and (Path(name).exists() or not isinstance(name, str) or name.startswith((".", "/", "~"))):
         raise ConfigError(f"{folder} is not a folder")
@@ -41,7 +41,7 @@ def _check_folder(name: str | os.PathLike[str], subfolder: str) -> None:
 
 
 def _class_and_config(name: str | os.PathLike[str], keywords: dict[str, Any]) -> tuple[Any, Any]:
-    """It takes the config's own fields out of `keywords`."""
+    """The model's class and config. Keywords that name a field of the config are moved from `keywords` into it."""
     hub = {key: keywords[key] for key in HUB_KEYWORDS if key in keywords}
     _check_folder(name, hub.get("subfolder") or "")
     config: Any = keywords.pop("config", None) or name

@@ -35,7 +35,7 @@ class PackingConfig(QuantizationConfigMixin):
 
 
 def _sources(model: Any, weights: list[StoredWeight], transforms: list[Any]) -> dict[str, list[list[StoredWeight]]]:
-    """By the path of each matrix or stack in the model, as `Conversion.sources`."""
+    """Maps the path of each matrix or stack of experts in the model to its `Conversion.sources`."""
     transforms, state = copy.deepcopy(transforms), model.state_dict()
     renamings, converters = (
         [each for each in transforms if isinstance(each, kind)] for kind in (WeightRenaming, WeightConverter)
@@ -70,7 +70,7 @@ def _stored_format(path: str, shape: torch.Size, sources: list[list[StoredWeight
 
 
 def _for_shards(form: WeightFormat, model: Any, path: str, shape: torch.Size) -> WeightFormat:
-    """Blocks that no shard's edge cuts. Their scales are repeated, so a sharded model has the whole one's values."""
+    """The format with blocks so small that no shard's edge cuts one. Scales are repeated, so no value changes."""
     sharding = getattr(model.config, "distributed_config", None)
     if sharding is None or (sharding.tp_size or 1) == 1:
         return form
@@ -84,7 +84,7 @@ def _for_shards(form: WeightFormat, model: Any, path: str, shape: torch.Size) ->
 
 
 def _extend_parallel_plans(model: Any) -> None:
-    """A rule that names a parameter, as those for experts do, now goes for its codes and scales."""
+    """Applies each sharding rule that names a packed parameter, as those for experts do, to its codes and scales."""
     paths = [path for path, _ in model.named_parameters()]
     for plan in filter(None, (model._tp_plan, getattr(model, "_ep_plan", None))):
         for rule in [rule for rule in plan if fnmatch.filter(paths, rule + CODES)]:
@@ -93,7 +93,7 @@ def _extend_parallel_plans(model: Any) -> None:
 
 
 def _compressed_tensors_config(model: Any, formats: dict[str, WeightFormat]) -> dict[str, Any]:
-    """transformers gives all routed experts the scheme of the group that targets every Linear."""
+    """The `quantization_config` to save. The experts' scheme comes first: transformers gives all experts that one."""
     modules = {path: model.get_submodule(path.rpartition(".")[0]) for path in formats}
     of_experts = {form for path, form in formats.items() if holds_experts(modules[path])}
     groups: dict[str, Any] = {}
@@ -170,7 +170,7 @@ class PackingQuantizer(HfQuantizer):
             if precision:
                 packed = self._repacked(stored, precision.format_for(path, module, weight), weight.shape[-1])
             if not multiplied or padded or path in tied:
-                packed = PLAIN  # It is looked up or read whole, so it is widened as it loads.
+                packed = PLAIN  # It is looked up or read whole, so it is dequantized as it loads.
             held = (
                 packed if packed == PLAIN else replace(_for_shards(packed, model, path, weight.shape), parts=len(parts))
             )
@@ -179,7 +179,7 @@ class PackingQuantizer(HfQuantizer):
         return conversions
 
     def _repacked(self, stored: WeightFormat, wanted: WeightFormat, inputs: int) -> WeightFormat:
-        """Rounding twice would only lose accuracy, so codes that are small enough and can be saved are kept."""
+        """The format to convert to. Integer codes that are small enough and can be saved are not rounded twice."""
         if stored.codes == "e2m1":
             raise ConfigError(
                 "its experts are stored in FP4, and could only lose by another rounding: leave out `weights`"

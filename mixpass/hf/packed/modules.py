@@ -21,7 +21,7 @@ RAW_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # `model.to(dtype)`
 
 
 class PackedModule(nn.Module):
-    """Goes in front of a module's class. The name of each packed weight stays behind as an empty buffer."""
+    """A mixin for a module's class. A packed weight's name stays as a None buffer, which parametrizations need."""
 
     weight_formats: dict[str, str]
     weight_dtype: torch.dtype
@@ -73,12 +73,12 @@ class _WithRoutedWeights:
 
 
 def experts_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """transformers' batched forward, in which a packed weight is never gathered or widened."""
+    """transformers' batched MoE forward, in which a packed weight is never gathered or dequantized."""
     return transformers_private.batched_mm_experts_forward(_WithRoutedWeights(module), *args, **kwargs)
 
 
 class PackedExperts(PackedModule):
-    """PEFT finds experts among a module's own parameters, and adapts them by a parametrization in each forward."""
+    """Packed MoE weights. PEFT finds them among the module's own parameters, and parametrizes them in each forward."""
 
     forward = experts_forward
 
@@ -97,7 +97,7 @@ class PackedExperts(PackedModule):
             hook.place_submodules = True  # It then offloads the stored tensors only.
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
-        """A parametrization that is removed puts the weight back this way."""
+        """Removing a parametrization registers the weight as a buffer again, where only its name must stay."""
         if name in vars(self).get("weight_formats", ()):
             self._buffers[name] = None
         else:
@@ -105,7 +105,7 @@ class PackedExperts(PackedModule):
 
 
 def holds_experts(module: nn.Module) -> bool:
-    """Whether it follows transformers' convention for experts, with weights [experts, out, in]."""
+    """Whether the module follows transformers' convention for experts, with weights [experts, out, in]."""
     return vars(module).get("is_transposed") is False
 
 

@@ -51,20 +51,20 @@ def _packed(module: Any, name: str) -> Packed:
 
 @dataclass(frozen=True)
 class _PackedForward:
-    """Equal for all modules, so that identical layers stay identical."""
+    """Runs an FP8 module on mixpass's kernels. All instances compare equal, so identical layers stay identical."""
 
     module: Any = field(compare=False)
     backend: str
 
     def __call__(self, x: Tensor, *routing: Tensor) -> Tensor:
-        twin = copy.copy(self.module)
-        weights = {name: PackedTensor(_packed(twin, name), x.dtype, self.backend) for name in _fp8_weights(twin)}
-        twin._parameters = twin._parameters | weights
-        return experts_forward(twin, x, *routing) if routing else type(twin).forward(twin, x)
+        clone = copy.copy(self.module)
+        weights = {name: PackedTensor(_packed(clone, name), x.dtype, self.backend) for name in _fp8_weights(clone)}
+        clone._parameters = clone._parameters | weights
+        return experts_forward(clone, x, *routing) if routing else type(clone).forward(clone, x)
 
 
 def use_packed_ops(model: nn.Module, traced: bool) -> None:
-    """Sets how a borrowed model multiplies by its packed weights. The FP8 modules' own kernels cannot be traced."""
+    """Sets the ops that a borrowed model uses on packed weights. The FP8 modules' own kernels cannot be traced."""
     for module in model.modules():
         if isinstance(module, PackedModule) and traced:
             module.weight_backend = TRACED
@@ -81,11 +81,11 @@ def _quantizer_of(module: nn.Module) -> str | None:
 
 @contextmanager
 def naming_the_quantizer(model: Any) -> Iterator[None]:
-    """Around compiling. If another library has quantised the model, a failure is a refusal that names it."""
+    """Wraps compilation. If another library has quantised the model, a failure becomes a refusal that names it."""
     found = {
         library: path for path, module in reversed(list(model.named_modules())) if (library := _quantizer_of(module))
     }
-    # One of these rewrites the model in its first forward, and the other in its first on a CPU: a trace must not.
+    # These two rewrite the model's weights in its first forward (bitsandbytes on a CPU), and a trace must not.
     for library in found.keys() & {"compressed-tensors", "bitsandbytes"}:
         raise QuantizedElsewhere(found[library], f"it is quantised by {library}. {ADVICE}")
     method = getattr(model, "quantization_method", None)
