@@ -1,4 +1,4 @@
-"""Every private name of torch that mixpass uses, under the feature that needs it.
+"""Every private name of torch that mixpass uses: imports under the feature that needs them, and then attributes.
 
 A name is imported when it is first used. So a release that moves one disables that feature, with an error that says so.
 """
@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
+from operator import attrgetter
 from typing import Any
 
 from packaging.version import Version
@@ -78,6 +79,31 @@ def on_demand(needed_for: dict[str, list[str]], namespace: dict[str, Any]) -> Ca
 
 
 __getattr__ = on_demand(NEEDED_FOR, globals())
+
+# A module's own tensors and children by name. These are the dicts themselves, and an entry may be None.
+parameters_of, buffers_of, children_of = map(attrgetter, ("_parameters", "_buffers", "_modules"))
+# What calling a module runs, and what `module.compile()` puts in its place.
+CALL, COMPILED_CALL = "_call_impl", "_compiled_call_impl"
+version_of = attrgetter("_version")  # of a tensor: it counts the writes in place
+is_erased = attrgetter("_erased")  # of a graph's node
+
+
+def schema_of(target: Any) -> Any:
+    """An op's schema, or None for any other target of a graph's node."""
+    return getattr(target, "_schema", None)
+
+
+def local_part(tensor: Any) -> Any:
+    """This rank's shard of a distributed tensor, or any other tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def shallow_copy(module: Any, **registries: Any) -> Any:
+    """A copy with other `parameters`, `buffers` or `modules`, and without the methods that were bound to the module."""
+    clone = object.__new__(type(module))
+    kept = {name: item for name, item in vars(module).items() if name not in ("forward", "generate", COMPILED_CALL)}
+    vars(clone).update(kept, **{f"_{name}": held for name, held in registries.items()})
+    return clone
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from mixpass.errors import UnsupportedModelError
 from mixpass.hf.transformers_private import HOOK, UNHOOKED_FORWARD
 from mixpass.hf.wrappers import home_of
+from mixpass.torch_private import local_part
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,11 +110,6 @@ def stored_weights(model: nn.Module, skipped: Container[str] = ()) -> Iterator[T
     for path, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
         if path not in skipped:
             yield offloaded[path](torch.device("cpu")) if path in offloaded else local_part(tensor)
-
-
-def local_part(tensor: Tensor) -> Tensor:
-    """This rank's shard of a distributed tensor."""
-    return getattr(tensor, "_local_tensor", tensor)
 
 
 def drop_moving_hooks(model: nn.Module) -> None:

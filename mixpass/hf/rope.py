@@ -4,7 +4,6 @@ Such a module looks at the largest position that it is given, which in a packed 
 therefore called outside the graph, once for each group of tokens whose own lengths give the same frequencies.
 """
 
-import copy
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -12,6 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from mixpass.torch_private import buffers_of, shallow_copy
 
 
 def _rope_types(module: Any) -> dict[str | None, str]:
@@ -41,11 +42,9 @@ def regime(module: Any, length: int) -> Hashable:
     )
 
 
-def private_copy(module: Any) -> Any:
+def private_copy(module: Any, device: str | None = None) -> Any:
     """A copy of a rope module with its own buffers, which its forward overwrites."""
-    clone = copy.copy(module)
-    clone._buffers = {name: buffer.clone() for name, buffer in module._buffers.items()}
-    return clone
+    return shallow_copy(module, buffers={name: each.to(device, copy=True) for name, each in buffers_of(module).items()})
 
 
 def _at_length(

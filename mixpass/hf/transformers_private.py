@@ -1,6 +1,7 @@
-"""Every function and class outside transformers' public API that mixpass uses, under the feature that needs it."""
+"""Every private name of transformers that mixpass uses, and the few of accelerate and PEFT. See `torch_private`."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 from mixpass.torch_private import on_demand, resolve
@@ -31,6 +32,26 @@ __getattr__ = on_demand(NEEDED_FOR, globals())
 
 # accelerate keeps its hook on a module, and the forward that the hook wraps, under these names.
 HOOK, UNHOOKED_FORWARD = "_hf_hook", "_old_forward"
+modules_kept_in_fp32 = attrgetter("_keep_in_fp32_modules_strict")  # of a model: their names, or None
+attention_implementation = attrgetter("_attn_implementation")  # of a config
+
+
+def commit_of(config: Any) -> str | None:
+    """The commit on the Hub that a config was loaded from."""
+    return getattr(config, "_commit_hash", None)
+
+
+def parallel_plans(model: Any) -> list[dict[str, str]]:
+    """The model's plans for tensor and expert parallelism, to be changed in place."""
+    return list(filter(None, (model._tp_plan, getattr(model, "_ep_plan", None))))
+
+
+def unmark_quantized(model: Any) -> None:
+    """Removes what `from_pretrained` sets on any model that it loads with a quantizer."""
+    del model.hf_quantizer, model.quantization_method, model.is_quantized, model.config.quantization_config
+    for module in model.modules():
+        if "config" in vars(module):
+            vars(module.config).pop("_is_quantized", None)
 
 
 def _method_of(owner: Any, name: str, feature: str) -> Any:

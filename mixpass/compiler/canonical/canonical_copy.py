@@ -102,7 +102,8 @@ class CanonicalCopy:
             return self._inputs.get(operand(node)) is None
         results = [result for result in pytree.tree_leaves(value(node)) if isinstance(result, Tensor)]
         known = all(self._symbols.issuperset(free_symbols(list(result.shape))) for result in results)
-        return known and isinstance(node.target, torch_private.OpOverload) and not node.target._schema.is_mutable
+        is_op = isinstance(node.target, torch_private.OpOverload)
+        return known and is_op and not torch_private.schema_of(node.target).is_mutable
 
     def _copy(self, node: Node, copies: dict[Node, Node]) -> Node:
         """Copies a node. One that the passes cannot handle becomes an input of the copy."""

@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 
 from mixpass.compiler.builder import SIZE_OPS, Builder, mark_varying, prune, replace
 from mixpass.patterns.graph import arguments, aten, is_size, op, operand, shape, size, value
+from mixpass.torch_private import schema_of
 
 IDENTITIES = {aten.alias, aten.detach, aten.clone, aten.lift_fresh, aten.lift_fresh_copy}
 RESHAPES = {aten.view, aten._unsafe_view, aten.reshape, aten.squeeze, aten.unsqueeze}
@@ -46,7 +47,7 @@ def _canonicalize(build: Builder, node: Node) -> Node | None:
         return _part_of_split(build, operand(node), operand(node, 1), node) if op(operand(node)) in SPLITS else None
     if not isinstance(fake, torch.Tensor):
         return None
-    named = arguments(node) if hasattr(node.target, "_schema") else {}
+    named = arguments(node) if schema_of(node.target) else {}
     source: Any = named.get("self")
     if kind in IDENTITIES:
         return source

@@ -28,9 +28,9 @@ from mixpass.compiler.trace.out_of_place import out_of_place
 from mixpass.compiler.trace.stand_ins import is_stored, use_stand_ins
 from mixpass.hf.adapters import use_traceable_adapters
 from mixpass.hf.model import borrowed, context_length, named_tensors, use_traceable_code
-from mixpass.hf.placement import Placement, drop_moving_hooks, local_part, placement_of
+from mixpass.hf.placement import Placement, drop_moving_hooks, placement_of
 from mixpass.patterns.graph import aten, op
-from mixpass.torch_private import pytree
+from mixpass.torch_private import local_part, pytree
 
 LONG = 1 << 17
 
@@ -193,14 +193,14 @@ def _instrumented(
         calls = install_host_calls(model)
         layers = find_layers(model)
         for path, module in model.named_modules():
-            call = module._call_impl
+            call = getattr(module, torch_private.CALL)
             if module is model.get_input_embeddings():
                 call = functools.partial(lambda run, *a, **k: markers.mark(run(*a, **k), "embeddings"), call)
             if module is model.get_output_embeddings():
                 call = functools.partial(lambda run, x, *a, **k: run(markers.mark(x, "hidden_states"), *a, **k), call)
             if path in layers:
                 call = functools.partial(run_layer, path, module, call)
-            module._call_impl = functools.partial(scopes.run, path, path in layers, call)
+            setattr(module, torch_private.CALL, functools.partial(scopes.run, path, path in layers, call))
         try:
             with mode, sharding_unguarded(scopes.shape_env):
                 yield model, calls
@@ -284,7 +284,7 @@ def _capture(model: Any, placement: Placement, longest: int, as_one_token: bool)
     weights.lift_all(module)
     out_of_place(graph)
     for node in graph.nodes:
-        schema = getattr(node.target, "_schema", None)
+        schema = torch_private.schema_of(node.target)
         if schema and schema.is_mutable:
             raise CaptureError(node.meta["scope"], "its forward changes a tensor that outlives the call")
     reuse.fill_in(graph, weights)

@@ -46,9 +46,7 @@ def _trace_rope(calls: list[HostCall], module: nn.Module, *args: Any, **kwargs: 
     (_, _), (_, like), (_, positions), *options = named.items()
     call = RopeCall(like.dtype, tuple(options))
     with torch_private.disable_current_modes():
-        on_host = private_copy(module)
-        on_host._buffers = {name: buffer.cpu() for name, buffer in on_host._buffers.items()}
-        sample = call.forward(on_host, torch.zeros(1, 1, dtype=torch.long, device="cpu"))
+        sample = call.forward(private_copy(module, "cpu"), torch.zeros(1, 1, dtype=torch.long, device="cpu"))
     tables = [positions.new_empty(1, positions.shape[1], *t.shape[2:], dtype=t.dtype) for t in tensors_in(sample)]
     results = iter(markers.opaque([positions], tables, _numbered(calls, call)))
     return pytree.tree_map_only(Tensor, lambda _: next(results), sample)

@@ -59,12 +59,12 @@ class ShapeOnlyTrace(torch_private.TorchDispatchMode):
         for tensor in given:
             call.names.setdefault(id(tensor), len(call.names))
         call.steps.append([(self._name(tensor), tensor.shape, tensor.dtype) for tensor in given])
-        versions = [tensor._version for tensor in given]
+        versions = list(map(torch_private.version_of, given))
         result = run(*args, **kwargs)
         leaves, structure = pytree.tree_flatten(result)
         call.steps.append((structure, list(map(self._name, leaves))))
         call.returned = set(map(id, leaves))
-        call.self_contained &= versions == [tensor._version for tensor in given]
+        call.self_contained &= versions == list(map(torch_private.version_of, given))
         self.calls.append(call)
         self._current = None
         return result
@@ -90,7 +90,7 @@ class ShapeOnlyTrace(torch_private.TorchDispatchMode):
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(hasattr(kind, "device_mesh") for kind in types):
             return NotImplemented  # DTensor then dispatches the op again, on the local shard
-        if function._schema.is_mutable and any(map(is_stored, tensors_in(args[0]))):
+        if torch_private.schema_of(function).is_mutable and any(map(is_stored, tensors_in(args[0]))):
             raise RuntimeError("it changes a tensor that outlives the call")  # fake mode may run it for real
         result = function(*args, **(kwargs or {}))
         operands = pytree.tree_leaves((args, kwargs))

@@ -4,6 +4,7 @@ from torch.fx import Graph, Node
 
 from mixpass.compiler.builder import Builder, mark_varying, replace
 from mixpass.patterns.graph import aten, op_name, operand, value
+from mixpass.torch_private import schema_of
 
 
 def _is_temporary(node: Node) -> bool:
@@ -17,7 +18,7 @@ def out_of_place(graph: Graph) -> None:
     mark_varying(graph)
     build = Builder(graph)
     for node in list(graph.nodes):
-        schema = getattr(node.target, "_schema", None)
+        schema = schema_of(node.target)
         if schema and schema.is_mutable and op_name(node).endswith("_") and _is_temporary(operand(node)):
             functional = getattr(getattr(aten, op_name(node)[:-1], None), schema.overload_name or "default", None)
             if functional is not None:

@@ -25,8 +25,8 @@ def use_stand_ins(model: nn.Module, main: torch.device, mode: torch_private.Fake
 
     for module in model.modules():
         if not depends_on_length(module):  # a host call needs its real buffers
-            for held in ("_parameters", "_buffers"):
-                vars(module)[held] = pytree.tree_map_only(Tensor, stand_in, dict(vars(module)[held]))
+            for held in torch_private.parameters_of(module), torch_private.buffers_of(module):
+                held.update(pytree.tree_map_only(Tensor, stand_in, dict(held)))
 
 
 def is_stored(tensor: Tensor) -> bool:

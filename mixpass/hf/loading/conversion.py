@@ -16,7 +16,6 @@ from mixpass.errors import ConfigError
 from mixpass.hf import transformers_private
 from mixpass.hf.loading.checkpoint import DTYPES, StoredWeight
 from mixpass.hf.packed.modules import CODES, RAW_BITS, SCALES
-from mixpass.hf.placement import local_part
 from mixpass.kernels.weights import PLAIN, Packed, Weight, WeightFormat
 
 HUGE_PAGE = 2 << 20
@@ -125,7 +124,8 @@ def _window(conversion: Conversion, shard: tuple[slice, ...]) -> Window:
 
 def _loaded(read: Reader, conversion: Conversion, parameters: list[Tensor], kernels: Any) -> list[Tensor]:
     """Reads this rank's shard of the codes and the scales, or of the one plain parameter."""
-    results, shards = [on_huge_pages(local_part(each)) for each in parameters], list(map(_shard, parameters))
+    results = [on_huge_pages(torch_private.local_part(each)) for each in parameters]
+    shards = list(map(_shard, parameters))
     experts = shards[0][0] if len(conversion.shape) == 3 else slice(0, 1)
     rows, columns = window = _window(conversion, shards[0])
     corners = [(rows.start // a, columns.start // b) for a, b in ((1, conversion.held.per_byte), conversion.held.block)]

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from mixpass.hf.packed.modules import holds_experts
+from mixpass.hf.transformers_private import modules_kept_in_fp32
 from mixpass.kernels.weights import GROUP, PLAIN, WeightFormat
 
 INTEGER_CODES = {"int4": "uint4b8", "int8": "uint8b128"}
@@ -22,7 +23,7 @@ class Precision:
     def __init__(self, model: Any, weights: str, dtype: torch.dtype) -> None:
         self._codes, self._dtype = INTEGER_CODES[weights], dtype
         self._head, self._decoder = model.get_output_embeddings(), set(model.get_decoder().modules())
-        self._in_fp32 = model._keep_in_fp32_modules_strict or ()
+        self._in_fp32 = modules_kept_in_fp32(model) or ()
 
     def format_for(self, path: str, module: nn.Module, weight: torch.Tensor) -> WeightFormat:
         """The format of the weight at `path`. A Linear with its own forward stays plain, as it would dequantize it."""

@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig
 from mixpass.errors import ConfigError
 from mixpass.hf.loading.pretrained import FOUND_BY, load_model
 from mixpass.hf.placement import placement_of
+from mixpass.hf.transformers_private import commit_of
 
 STAND_INS = 64  # rows of the table that the trace and the probe look up. A step is always given its embeddings.
 
@@ -88,7 +89,7 @@ def load_prediction_layer(model: Any, backend: str = "auto") -> Any:
         raise ConfigError("the model was not loaded from one")
     if model.config.get_text_config() is not model.config:
         raise ConfigError("those of an image-text model are not supported")
-    hub = {"revision": getattr(model.config, "_commit_hash", None)} | FOUND_BY.get(model, {})
+    hub = {"revision": commit_of(model.config)} | FOUND_BY.get(model, {})
     head, placement = model.get_output_embeddings(), placement_of(model)
     device = placement.devices.get("lm_head", placement.main)
     sharding = getattr(model.config, "distributed_config", None)

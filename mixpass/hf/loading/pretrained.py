@@ -17,6 +17,7 @@ from mixpass.errors import ConfigError
 from mixpass.hf.loading.checkpoint import declared_blocks
 from mixpass.hf.loading.footprint import TooLarge
 from mixpass.hf.loading.quantizer import PackingConfig
+from mixpass.hf.transformers_private import attention_implementation
 
 HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 # These libraries' checkpoints hold tensor subclasses, which transformers loads and the compiler can trace.
@@ -52,7 +53,7 @@ def _class_and_config(name: str | os.PathLike[str], keywords: dict[str, Any]) ->
     # The checkpoint's own class, since image-text models and a few others are unknown to the auto class.
     built_in = getattr(transformers, (fields.get("architectures") or [""])[0], None)
     if given:
-        config = type(config).from_dict(fields, attn_implementation=config._attn_implementation)
+        config = type(config).from_dict(fields, attn_implementation=attention_implementation(config))
     elif built_in and fields.get("model_type") not in CONFIG_MAPPING:  # as Kimi-K2 has DeepSeek-V3's
         config = built_in.config_class.from_dict(
             {key: fields[key] for key in fields.keys() - {"model_type", "auto_map"}}

@@ -14,6 +14,7 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from mixpass.errors import ConfigError
+from mixpass.hf import transformers_private
 from mixpass.hf.loading.checkpoint import FLOATS, StoredWeight, declared_blocks, format_of, read_headers, stored_weights
 from mixpass.hf.loading.conversion import Conversion, Packer
 from mixpass.hf.loading.footprint import check_fits
@@ -86,7 +87,7 @@ def _for_shards(form: WeightFormat, model: Any, path: str, shape: torch.Size) ->
 def _extend_parallel_plans(model: Any) -> None:
     """Applies each sharding rule that names a packed parameter, as those for experts do, to its codes and scales."""
     paths = [path for path, _ in model.named_parameters()]
-    for plan in filter(None, (model._tp_plan, getattr(model, "_ep_plan", None))):
+    for plan in transformers_private.parallel_plans(model):
         for rule in [rule for rule in plan if fnmatch.filter(paths, rule + CODES)]:
             style = plan[rule] if fnmatch.filter(paths, rule) else plan.pop(rule)
             plan |= {rule + CODES: style, rule + SCALES: style}
@@ -124,11 +125,9 @@ class PackingQuantizer(HfQuantizer):
         return True
 
     def get_state_dict_and_metadata(self, model: Any, *args: Any, **kwargs: Any) -> Any:
-        """`save_pretrained` calls this first. A module may have become plain since it loaded, as a resized head has."""
+        """`save_pretrained` calls this first."""
         if self.quantization_config.weights and not getattr(model, "peft_config", None):
-            held = dict(model.named_parameters())
-            formats = {path: form for path, form in self._formats.items() if path + CODES in held}
-            model.config.quantization_config = _compressed_tensors_config(model, formats)
+            self._describe_formats(model)
         return super().get_state_dict_and_metadata(model, *args, **kwargs)
 
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
@@ -188,11 +187,15 @@ class PackingQuantizer(HfQuantizer):
         return stored if savable and stored.per_byte >= wanted.per_byte else wanted
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
-        config = self.quantization_config
         if self._formats:
-            saved = _compressed_tensors_config(model, self._formats) if config.weights else config.stored
-            model.config.quantization_config = saved
-            return
-        del model.hf_quantizer, model.quantization_method, model.is_quantized, model.config.quantization_config
-        for module in model.modules():
-            vars(vars(module).get("config", self)).pop("_is_quantized", None)
+            self._describe_formats(model)
+        else:
+            transformers_private.unmark_quantized(model)
+
+    def _describe_formats(self, model: Any) -> None:
+        """Sets the `quantization_config` to save. A module may have become plain since, as a resized head has."""
+        config, held = self.quantization_config, dict(model.named_parameters())
+        formats = {path: form for path, form in self._formats.items() if path + CODES in held}
+        model.config.quantization_config = (
+            _compressed_tensors_config(model, formats) if config.weights else config.stored
+        )

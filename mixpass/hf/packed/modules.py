@@ -15,6 +15,7 @@ from mixpass.hf.packed.tensor import FROZEN, PackedTensor, Routed
 from mixpass.hf.placement import moving_hooks
 from mixpass.hf.transformers_private import HOOK, UNHOOKED_FORWARD
 from mixpass.kernels.weights import Packed, WeightFormat
+from mixpass.torch_private import buffers_of, parameters_of
 
 CODES, SCALES = "_packed", "_scale"  # the suffixes of a packed weight's two parameters, as in compressed-tensors
 RAW_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # `model.to(dtype)` leaves integers alone
@@ -29,14 +30,14 @@ class PackedModule(nn.Module):
     _is_hf_initialized = _hf_quantized_needs_local_tp = True
 
     def __getattr__(self, name: str) -> Any:
-        if name not in vars(self).get("weight_formats", ()) or name not in self._buffers:
+        if name not in vars(self).get("weight_formats", ()) or name not in buffers_of(self):
             return super().__getattr__(name)
         form = WeightFormat.parse(self.weight_formats[name])
         packed = Packed(getattr(self, name + CODES), getattr(self, name + SCALES), form)
         return PackedTensor(packed, self.weight_dtype, self.weight_backend)
 
     def __setattr__(self, name: str, item: Any) -> None:
-        if name in vars(self).get("weight_formats", ()) and name in self._buffers:
+        if name in vars(self).get("weight_formats", ()) and name in buffers_of(self):
             raise MixpassError(FROZEN)
         super().__setattr__(name, item)
 
@@ -99,7 +100,7 @@ class PackedExperts(PackedModule):
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """Removing a parametrization registers the weight as a buffer again, where only its name must stay."""
         if name in vars(self).get("weight_formats", ()):
-            self._buffers[name] = None
+            buffers_of(self)[name] = None
         else:
             super().register_buffer(name, tensor, persistent)
 
@@ -120,11 +121,11 @@ def _blank(base: type) -> Any:
 
 def make_packed(module: Any, name: str, form: WeightFormat, backend: str) -> None:
     """Replaces the parameter of a module that is yet to be loaded with empty codes and scales."""
-    plain = module._parameters.pop(name)
+    plain = parameters_of(module).pop(name)
     if not isinstance(module, PackedModule):
         module.__class__ = _packed_class(module.__class__)
         module.weight_formats, module.weight_dtype, module.weight_backend = {}, plain.dtype, backend
-    module.weight_formats[name], module._buffers[name] = str(form), None
+    module.weight_formats[name], buffers_of(module)[name] = str(form), None
     *stack, outputs, inputs = plain.shape
     codes = plain.new_empty(*stack, outputs, inputs // form.per_byte, dtype=torch.uint8)
     scales = plain.new_empty(*stack, *form.scale_shape(outputs, inputs), dtype=RAW_BITS[form.scale_dtype.itemsize])

@@ -1,6 +1,5 @@
 """Models that another library has quantised: transformers' FP8 modules are read in place, and others may be refused."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from mixpass.hf import transformers_private
 from mixpass.hf.packed.modules import PackedModule, experts_forward
 from mixpass.hf.packed.tensor import TRACED, PackedTensor
 from mixpass.kernels.weights import GROUP, Packed, WeightFormat
+from mixpass.torch_private import parameters_of, shallow_copy
 
 ADVICE = (
     "mixpass.load(name_or_folder) keeps FP8, FP4 and compressed-tensors' INT4 and INT8 checkpoints packed, and with "
@@ -31,7 +31,7 @@ class QuantizedElsewhere(UnsupportedModelError):
 
 
 def _fp8_weights(module: nn.Module) -> list[str]:
-    held = module._parameters
+    held = parameters_of(module)
     scaled = [name for name, w in held.items() if f"{name}_scale_inv" in held and w is not None and w.itemsize == 1]
     known = scaled and isinstance(module, transformers_private.FP8Linear | transformers_private.FP8Experts)
     return scaled if known else []
@@ -57,9 +57,9 @@ class _PackedForward:
     backend: str
 
     def __call__(self, x: Tensor, *routing: Tensor) -> Tensor:
-        clone = copy.copy(self.module)
-        weights = {name: PackedTensor(_packed(clone, name), x.dtype, self.backend) for name in _fp8_weights(clone)}
-        clone._parameters = clone._parameters | weights
+        module = self.module
+        weights = {name: PackedTensor(_packed(module, name), x.dtype, self.backend) for name in _fp8_weights(module)}
+        clone = shallow_copy(module, parameters=parameters_of(module) | weights)
         return experts_forward(clone, x, *routing) if routing else type(clone).forward(clone, x)
 
 
@@ -75,7 +75,7 @@ def use_packed_ops(model: nn.Module, traced: bool) -> None:
 def _quantizer_of(module: nn.Module) -> str | None:
     if "quantization_scheme" in vars(module):
         return "compressed-tensors"
-    packages = (type(item).__module__.partition(".")[0] for item in (module, *module._parameters.values()))
+    packages = (type(item).__module__.partition(".")[0] for item in (module, *parameters_of(module).values()))
     return next((package for package in packages if package in ("bitsandbytes", "torchao")), None)
 
 
