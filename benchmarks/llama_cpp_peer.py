@@ -1,12 +1,13 @@
-"""Times llama.cpp on a DeepSeek model of a given shape, with random weights in BF16 or Q4_0.
+"""Times llama.cpp, or its fork ik_llama.cpp, on a DeepSeek model of a given shape, with random weights in BF16 or Q4_0.
 
-It needs the `gguf` package, and `llama-batched-bench` on PATH, built for this CPU (see docs/performance.md).
+It needs the `gguf` package, and their `llama-batched-bench`, built for this CPU (see docs/performance.md).
 """
 
 import functools
-import json
+import re
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,13 @@ import numpy as np
 import torch
 
 Type = gguf.GGMLQuantizationType
+
+TABLE_ROW = re.compile(r"(?:\| +[\d.]+ ){10}\|")  # Both programs print their results as the same table.
+
+
+class Case(NamedTuple):
+    requests: int
+    prompt_tokens: int
 
 
 class Seconds(NamedTuple):
@@ -57,7 +65,7 @@ def write_gguf(config: Any, path: Path, weights: str = "BF16") -> None:
     heads, hidden, rank = config.num_attention_heads, config.hidden_size, config.kv_lora_rank
     nope, rope, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
     layers, inner, dense = config.num_hidden_layers, config.intermediate_size, config.first_k_dense_replace
-    writer = gguf.GGUFWriter(path, "deepseek2")
+    writer = gguf.GGUFWriter(unfinished := path.with_name(f"{path.name}.partial"), "deepseek2")
     writer.add_tokenizer_model("none")
     sizes = {"vocab_size": config.vocab_size, "context_length": config.max_position_embeddings}
     sizes |= {"embedding_length": hidden, "feed_forward_length": inner, "layer_norm_rms_eps": 1e-6}
@@ -86,24 +94,34 @@ def write_gguf(config: Any, path: Path, weights: str = "BF16") -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+    unfinished.rename(path)
     _random_blocks.cache_clear()
 
 
-def seconds_on(path: Path, requests: int, prompt_tokens: int, new_tokens: int) -> dict[str, Seconds]:
-    """With flash attention "on", and "off"."""
-    sizes = {"-t": torch.get_num_threads(), "-c": requests * (prompt_tokens + new_tokens + 256)}
-    sizes |= {"-npl": requests, "-npp": prompt_tokens, "-ntg": new_tokens}
-    flags = [str(word) for pair in sizes.items() for word in pair]
-    runs = {}
-    for flash in "on", "off":
-        command = ["llama-batched-bench", "-m", str(path), "-fa", flash, "--output-format", "jsonl", *flags]
-        output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        row = next(json.loads(line) for line in output.splitlines() if line.startswith("{"))
-        runs[flash] = Seconds(row["t_pp"], row["t_tg"])
-    return runs
+def run(program: str, flags: Sequence[str], path: Path, cases: Sequence[Case], new_tokens: int) -> dict[Case, Seconds]:
+    """One start of `llama-batched-bench`. Several cases need one cache that all requests share.
+
+    It runs every count of requests with every length of prompt, but leaves out the pairs that overflow its cache.
+    """
+    counts, lengths = (",".join(map(str, sorted(set(each)))) for each in zip(*cases, strict=True))
+    spare = 256 if len(cases) == 1 else 1  # A cache for each request is rounded to a multiple of 256.
+    sizes = {"-t": torch.get_num_threads(), "-npl": counts, "-npp": lengths, "-ntg": new_tokens}
+    sizes["-c"] = max(case.requests * (case.prompt_tokens + new_tokens + spare) for case in cases)
+    command = [program, "-m", str(path.resolve()), *(str(word) for pair in sizes.items() for word in pair), *flags]
+    with tempfile.TemporaryDirectory() as folder:  # ik_llama.cpp leaves a log where it runs.
+        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, cwd=folder)
+    output, measured = done.stdout.decode(errors="replace"), {}
+    for row in TABLE_ROW.findall(output):
+        prompt_tokens, _, requests, _, prefill, _, decode, *_ = row.strip("|").split("|")
+        measured[Case(int(requests), int(prompt_tokens))] = Seconds(float(prefill), float(decode))
+    if done.returncode or not measured.keys() >= set(cases):
+        raise RuntimeError(f"{' '.join(command)} failed, with status {done.returncode}:\n{output[-2000:]}")
+    return {case: measured[case] for case in cases}
 
 
 def seconds(config: Any, requests: int, prompt_tokens: int, new_tokens: int) -> dict[str, Seconds]:
+    """llama.cpp from PATH in BF16, with flash attention "on", and "off"."""
+    case = Case(requests, prompt_tokens)
     with tempfile.TemporaryDirectory() as folder:
         write_gguf(config, path := Path(folder) / "model.gguf")
-        return seconds_on(path, requests, prompt_tokens, new_tokens)
+        return {fa: run("llama-batched-bench", ["-fa", fa], path, [case], new_tokens)[case] for fa in ("on", "off")}
