@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mixpass.kernels.cpu.build import load
-from mixpass.kernels.interface import PagedKeys, Rows, WorkspaceKeys
+from mixpass.kernels.interface import ACTIVATIONS, PagedKeys, Rows, WorkspaceKeys
 from mixpass.kernels.layout import CompactLayout, Layout
 from mixpass.kernels.reference import ends_inside_a_tile
 from mixpass.kernels.weights import CODES, PLAIN, SCALE_DTYPES, Packed, Weight, WeightFormat
@@ -90,6 +90,13 @@ def head_linear(x: Tensor, weight: Tensor) -> Tensor:
 
 def routed_linear(x: Tensor, weight: Weight, experts: Tensor) -> Tensor:
     return load().routed_linear(x, *_parts(weight), experts)
+
+
+def fused_experts(
+    x: Tensor, ids: Tensor, routing: Tensor, gate_up: Weight, down: Weight, activation: str, limit: float
+) -> Tensor:
+    weights = *_parts(gate_up), *_parts(down)
+    return load().fused_experts(x, ids, routing, *weights, list(ACTIVATIONS).index(activation), limit)
 
 
 def dequantize(weight: Packed, dtype: torch.dtype) -> Tensor:

@@ -21,7 +21,8 @@ from torch import Tensor
 from mixpass.kernels.interface import dense_shapes, routed_shape
 
 SOURCES = Path(__file__).parent
-FLAGS = ("-O3", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden", "-Wno-psabi")
+# Without NDEBUG, some of torch's classes have other members than in its library.
+FLAGS = ("-O3", "-DNDEBUG", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden", "-Wno-psabi")
 AVX512 = ("-DVECTOR_LANES=16", "-DBYTE_PRODUCTS", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma")
 INSTRUCTION_SETS = {
     "avx512_bf16": (*AVX512, "-mavx512vnni", "-mavx512bf16", "-DPAIRED_PRODUCTS"),
@@ -40,7 +41,7 @@ class BuildError(RuntimeError):
 
 
 class Ops(NamedTuple):
-    """The ops of ops.cpp."""
+    """The ops of ops.cpp and recording.cpp."""
 
     write_cache: Callable[..., None]
     read_cache: Callable[..., Tensor]
@@ -51,12 +52,15 @@ class Ops(NamedTuple):
     linears: Callable[..., list[Tensor]]
     head_linear: Callable[..., Tensor]
     routed_linear: Callable[..., Tensor]
+    fused_experts: Callable[..., Tensor]
     dequantize: Callable[..., Tensor]
     quantize: Callable[..., tuple[Tensor, Tensor]]
     checksum: Callable[..., Tensor]
-    new_launches: Callable[..., Tensor]
-    keep_launches: Callable[..., None]
+    record: Callable[..., tuple[Tensor, int, str]]
+    cut_recording: Callable[..., None]
     replay: Callable[..., None]
+    allocate: Callable[..., Tensor]
+    add_function: Callable[..., None]
 
 
 def native_instruction_set() -> str:
@@ -86,7 +90,8 @@ def load(instruction_set: str | None = None) -> Ops:
     with _loading:
         if not hasattr(namespace, "linear"):
             _load_library(instruction_set)
-            # Inductor's graphs call these two directly.
+            # Inductor's graphs call these directly.
+            torch.library.register_fake(namespace.fused_experts.default, lambda x, *_: x.new_empty(x.shape))
             torch.library.register_fake(namespace.linears.default, dense_shapes)
             torch.library.register_fake(namespace.routed_linear.default, routed_shape)
     return Ops(*(getattr(namespace, name).default for name in Ops._fields))

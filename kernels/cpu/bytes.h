@@ -1,4 +1,4 @@
-// Vectors of small integers: widening them, and multiplying bytes four to a lane.
+// Vectors of small integers: upcasting them, and multiplying them four or two to a lane.
 #pragma once
 
 #include "simd.h"
@@ -20,6 +20,7 @@ INLINE Floats to_floats(Ints ints) { return __builtin_convertvector(ints, Floats
 // `load_signed` and `load_unsigned` widen LANES bytes, and `load_half_ints` twice as many signed ones.
 // `look_up` replaces each byte, which must be below 16, with that entry of a table.
 // `multiply_bytes` gives the sum of each two neighbouring products of unsigned and signed bytes.
+// `multiply_shorts` does the same for signed 16-bit numbers.
 // `load_quads` takes 16 bytes from each of LANES / 4 places.
 // `zip_low` and `zip_high` interleave the words in the low or the high halves of each quad.
 #if defined(__AVX512F__)
@@ -30,7 +31,7 @@ INLINE Words look_up(const uint8_t* table, Words bytes) {
   return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(bytes)));
 }
 INLINE HalfWords multiply_bytes(Words a, Words b) { return HalfWords(_mm512_maddubs_epi16(__m512i(a), __m512i(b))); }
-INLINE Ints add_halves(HalfWords sums) { return Ints(_mm512_madd_epi16(__m512i(sums), _mm512_set1_epi16(1))); }
+INLINE Ints multiply_shorts(Words a, Words b) { return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
 INLINE Words load_quads(const char* from, int64_t stride) {
   __m512i quads = _mm512_castsi128_si512(load<__m128i>(from));
   quads = _mm512_inserti32x4(quads, load<__m128i>(from + stride), 1);
@@ -47,7 +48,7 @@ INLINE Words look_up(const uint8_t* table, Words bytes) {
   return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(bytes)));
 }
 INLINE HalfWords multiply_bytes(Words a, Words b) { return HalfWords(_mm256_maddubs_epi16(__m256i(a), __m256i(b))); }
-INLINE Ints add_halves(HalfWords sums) { return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1))); }
+INLINE Ints multiply_shorts(Words a, Words b) { return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
 INLINE Words load_quads(const char* from, int64_t stride) {
   return Words(_mm256_set_m128i(load<__m128i>(from + stride), load<__m128i>(from)));
 }
@@ -78,7 +79,9 @@ INLINE HalfWords multiply_bytes(Words a, Words b) {
   const HalfInts low = HalfInts(HalfWords(b) << 8) >> 8, high = HalfInts(b) >> 8;
   return (HalfWords(a) & 255) * HalfWords(low) + (HalfWords(a) >> 8) * HalfWords(high);
 }
-INLINE Ints add_halves(HalfWords sums) { return (Ints(Words(sums) << 16) >> 16) + (Ints(sums) >> 16); }
+INLINE Ints multiply_shorts(Words a, Words b) {
+  return (Ints(a << 16) >> 16) * (Ints(b << 16) >> 16) + (Ints(a) >> 16) * (Ints(b) >> 16);
+}
 INLINE Words load_quads(const char* from, int64_t stride) {
   return vector_of<Words>([&](int i) { return load<uint32_t>(from + i / 4 * stride + i % 4 * 4); });
 }
@@ -103,11 +106,12 @@ INLINE void load_across(const char* from, int64_t stride, Words (&words)[4]) {
 // bits, which may wrap around on the way, but must each fit at the end.
 #ifdef __AVX512VNNI__
 using ByteSums = Ints;
-INLINE Ints total_of(ByteSums sums) { return sums; }
 #else
 using ByteSums = HalfWords;
-INLINE Ints total_of(ByteSums sums) { return add_halves(sums); }
 #endif
+
+INLINE Ints total_of(Ints sums) { return sums; }
+INLINE Ints total_of(HalfWords sums) { return multiply_shorts(Words(sums), Words{} + 0x10001); }
 
 // Left to itself, GCC does all of a tile's multiplications first and spills them.
 INLINE void multiply_add_bytes(ByteSums& sums, Words unsigned_bytes, Words signed_bytes) {
@@ -119,6 +123,23 @@ INLINE void multiply_add_bytes(ByteSums& sums, Words unsigned_bytes, Words signe
 #ifdef __AVX2__
   asm volatile("" : "+v"(sums));
 #endif
+}
+
+INLINE void multiply_add_shorts(Ints& sums, Words a, Words b) {
+#if defined(__AVX512VNNI__)
+  sums = Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+#else
+  sums += multiply_shorts(a, b);
+#endif
+#ifdef __AVX2__
+  asm volatile("" : "+v"(sums));
+#endif
+}
+
+INLINE bool any(Ints mask) {
+  int32_t found = 0;
+  UNROLL for (int lane = 0; lane < LANES; ++lane) found |= mask[lane];
+  return found;
 }
 
 }  // namespace mixpass

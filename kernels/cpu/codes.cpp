@@ -76,12 +76,44 @@ void PackedMatrix::read_scales(Index row, Index first, Index count, float* to) c
   } else if (packing_.scale_type == ScaleType::BF16) {
     convert([&](Index i) { return load_floats(reinterpret_cast<const BFloat16*>(own) + i); });
   } else if (packing_.scale_type == ScaleType::E8M0) {
-    convert([&](Index i) {
-      const Ints exponents = load_unsigned(own + i);
-      return Floats(exponents << 23 | (((exponents == 0) | (exponents == 255)) & 1 << 22));
-    });
+    convert([&](Index i) { return from_ue8m0(load_unsigned(own + i)); });
   } else {
     to_floats(packing_.scale_type == ScaleType::F32 ? Type::F32 : Type::F16, own, to, count);
+  }
+}
+
+void PackedMatrix::read_scale_columns(Index first, Index rows, Floats* to) const {
+  const Index count = groups(), stride = packing_.stride;
+  const Index blocks = packing_.width == GROUP ? count : ceil_div(weights_.in, packing_.width);
+  // Transposes 16 bytes of each row at a time. The last of them may overlap those before.
+  const auto transpose_words = [&](auto per_word, auto convert) __attribute__((always_inline)) {
+    const char* own = scales(first);
+    for (Index done = 0; done < blocks; done += 4 * per_word) {
+      const Index block = std::min(done, blocks - 4 * per_word);
+      Words words[4];
+      load_across(own + block * 4 / per_word, stride, words);
+      UNROLL for (int n = 0; n < 4 * per_word; ++n) {
+        to[block + n] = convert(words[n / per_word] >> n % per_word * (32 / per_word));
+      }
+    }
+  };
+  if (rows < LANES || packing_.height > 1 || stride < 16) {
+    std::fill_n(to, blocks, Floats{});
+    for (Index lane = 0; lane < rows; ++lane) {
+      for (Index block = 0; block < blocks; ++block) to[block][lane] = scale(scales(first + lane), block);
+    }
+  } else if (packing_.scale_type == ScaleType::BF16) {
+    transpose_words(std::integral_constant<int, 2>{}, [](Words bits) { return Floats(bits << 16); });
+  } else if (packing_.scale_type == ScaleType::F16) {
+    transpose_words(std::integral_constant<int, 2>{}, [](Words bits) { return from_half(narrow(bits)); });
+  } else if (packing_.scale_type == ScaleType::E8M0) {
+    transpose_words(std::integral_constant<int, 4>{}, [](Words bits) { return from_ue8m0(Ints(bits & 255)); });
+  } else {
+    transpose_words(std::integral_constant<int, 1>{}, [](Words bits) { return Floats(bits); });
+  }
+  for (Index block = blocks - 1; blocks < count && block >= 0; --block) {
+    const Index span = ceil_div(packing_.width, GROUP);
+    std::fill(to + block * span, to + std::min(count, (block + 1) * span), Floats(to[block]));
   }
 }
 
@@ -117,9 +149,9 @@ void PackedMatrix::widen(Index row, Index first, Index count, float* to) const {
   }
 }
 
-Prefetcher PackedMatrix::prefetcher(Index row, Index rows, Index turns) const {
-  const Index scale_bytes = packing_.height == 1 ? ceil_div(rows * packing_.stride, turns) : 0;
-  return {codes(row), scales(row), ceil_div(rows * stride(), turns), scale_bytes};
+Prefetcher PackedMatrix::prefetcher(Index row, Index rows, Index iterations) const {
+  const Index scale_bytes = packing_.height == 1 ? ceil_div(rows * packing_.stride, iterations) : 0;
+  return {codes(row), scales(row), ceil_div(rows * stride(), iterations), scale_bytes};
 }
 
 void packed_dot(Matrix x, const PackedMatrix& weights, Index first, Matrix c, Index rows, Index columns, Index depth,

@@ -9,11 +9,19 @@ namespace mixpass {
 constexpr int GROUP_VECTORS = GROUP / LANES;
 
 // Each kind has BITS, and `widen`, which gives a GROUP of codes' values in units of UNIT.
+//
+// The values of an integer kind are whole numbers, which BIAS makes unsigned. `even_codes` and `odd_codes` give those
+// of a word, each in twice its bits, and `multiply_add` multiplies them by as many signed numbers.
 
-// A 4-bit kind is a table of 16 whole numbers. BIAS makes them unsigned, as the byte products need.
+// A 4-bit kind is a table of 16 values.
 template <class Table>
 struct Nibbles : Table {
   static constexpr int BITS = 4;
+  using Sums = ByteSums;
+
+  static INLINE Words even_codes(Words words) { return Table::biased(words & 0x0f0f0f0f); }
+  static INLINE Words odd_codes(Words words) { return even_codes(words >> 4); }
+  static INLINE void multiply_add(Sums& sums, Words codes, Words inputs) { multiply_add_bytes(sums, codes, inputs); }
 
   static INLINE void widen(const char* codes, Floats (&values)[GROUP_VECTORS]) {
     Words lanes;
@@ -43,8 +51,14 @@ struct E2m1Table {
 
 template <bool BIASED>
 struct Int8 {
-  static constexpr int BITS = 8;
+  static constexpr int BITS = 8, BIAS = 128;
   static constexpr float UNIT = 1;
+  using Sums = Ints;
+
+  static INLINE Words biased(Words words) { return BIASED ? words : words ^ 0x80808080; }
+  static INLINE Words even_codes(Words words) { return biased(words) & 0x00ff00ff; }
+  static INLINE Words odd_codes(Words words) { return Words(HalfWords(biased(words)) >> 8); }
+  static INLINE void multiply_add(Sums& sums, Words codes, Words inputs) { multiply_add_shorts(sums, codes, inputs); }
 
   static INLINE void widen(const char* codes, Floats (&values)[GROUP_VECTORS]) {
     UNROLL for (int i = 0; i < GROUP_VECTORS; ++i) {
@@ -79,15 +93,14 @@ struct E4m3 {
 };
 
 template <class Body>
-INLINE void with_nibbles(Code code, Body body) {
-  code == Code::UINT4B8 ? body(Nibbles<Int4Table>{}) : body(Nibbles<E2m1Table>{});
+INLINE void with_integer_code(Code code, Body body) {
+  if (bits_of(code) == 4) return code == Code::UINT4B8 ? body(Nibbles<Int4Table>{}) : body(Nibbles<E2m1Table>{});
+  code == Code::UINT8B128 ? body(Int8<true>{}) : body(Int8<false>{});
 }
 
 template <class Body>
 INLINE void with_code(Code code, Body body) {
-  if (bits_of(code) == 4) return with_nibbles(code, body);
-  if (code == Code::E4M3) return body(E4m3{});
-  code == Code::UINT8B128 ? body(Int8<true>{}) : body(Int8<false>{});
+  code == Code::E4M3 ? body(E4m3{}) : with_integer_code(code, body);
 }
 
 INLINE float from_ue8m0(uint8_t exponent) {
@@ -95,15 +108,19 @@ INLINE float from_ue8m0(uint8_t exponent) {
   return load<float>(&bits);
 }
 
+INLINE Floats from_ue8m0(Ints exponents) {
+  return Floats(exponents << 23 | (((exponents == 0) | (exponents == 255)) & 1 << 22));
+}
+
 // For weights that are read once, and so should not push the program and its data out of the caches.
 INLINE void prefetch_stream(const char* at, Index lead = 2048) { __builtin_prefetch(at + lead, 0, 0); }
 
-// Spreads the prefetching of a range of codes and one of scales over some turns of a loop that computes.
+// Spreads the prefetching of a range of codes and one of scales over the iterations of a loop that computes.
 struct Prefetcher {
   const char *codes, *scales;
-  Index code_bytes, scale_bytes;  // in each turn
+  Index code_bytes, scale_bytes;  // in each iteration
 
-  void advance() {
+  INLINE void advance() {
     prefetch_bytes(codes, code_bytes), prefetch_bytes(scales, scale_bytes);
     codes += code_bytes, scales += scale_bytes;
   }
@@ -115,21 +132,25 @@ class PackedMatrix {
   PackedMatrix(const Weights& weights, Index matrix);
 
   Code code() const { return packing_.code; }
+  Index rows() const { return weights_.out; }
+  Index groups() const { return weights_.in / GROUP; }
   Index stride() const { return weights_.stride; }
   const char* codes(Index row) const { return codes_ + row * weights_.stride; }
   const char* scales(Index row) const {
     return scales_ + (packing_.height == 1 ? row : block_row(row)) * packing_.stride;
   }
-  const char* end() const { return weights_.data + weights_.count * weights_.out * weights_.stride; }  // of the stack
 
   // The scales of `count` GROUPs of a row, from group `first` on. The packing must be `grouped`.
   void read_scales(Index row, Index first, Index count, float* to) const;
+
+  // Lane `i` of `to[g]` is the scale of GROUP `g` of row `first + i`, for up to LANES `rows`.
+  void read_scale_columns(Index first, Index rows, Floats* to) const;
 
   // `count` weights of a row from input `first`, which begins a GROUP. `to` needs room for whole GROUPs.
   void widen(Index row, Index first, Index count, float* to) const;
 
   // For the codes and scales of `rows` rows from `row` on, which may lie past the end.
-  Prefetcher prefetcher(Index row, Index rows, Index turns) const;
+  Prefetcher prefetcher(Index row, Index rows, Index iterations) const;
 
   // A whole row's scales, for a kernel that streams through the rows. If it `follows` a row, `to` holds that one's.
   void stream_scales(Index row, bool follows, float* to) const {

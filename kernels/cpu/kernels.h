@@ -136,6 +136,28 @@ struct Indexer {
   const int32_t *requests, *counts;
 };
 
+// A counting sort of some picks of experts. It leaves out those of an expert that is not in the stack.
+struct Routing {
+  std::vector<Index> starts, order;  // Expert `e` has the picks `order[starts[e]]` up to `order[starts[e + 1]]`.
+
+  Routing(const int64_t* experts, Index count, Index expert_count);
+};
+
+enum class Activation { SILU, GELU_TANH, GELU, RELU };  // in the order of `interface.ACTIVATIONS`
+
+struct Experts {
+  Weights gate_up, down;
+  Activation activation;
+  float limit;
+};
+
+// Each token's experts and their weights, both [tokens, top_k].
+struct Picks {
+  const int64_t* experts;
+  const float* weights;
+  Index top_k;
+};
+
 constexpr Index SCALE_GROUP = 128, COMPACT_SCALE_GROUP = 64;
 
 void write_cache(const Cache& cache, const Array& latent, const Array& rope, const int32_t* slots);
@@ -145,6 +167,10 @@ void prefill(const Attention& attention, const WorkspaceKeys& keys);
 void index_scores(const Indexer& indexer, const PagedKeys& keys);
 // Head `h` of `x` times matrix `h` of each projection. Only a lone one may be transposed.
 void head_linear(const Array& x, std::vector<Projection> projections);
+// A row for each of the sorted picks. It reads `x[sources[i]]` and writes `out[targets[i]]`, or row `i` if one is null.
+void grouped_linear(const Array& x, const Weights& weights, const Routing& routing, const Index* sources,
+                    const Index* targets, const Array& out);
+void fused_experts(const Array& x, const Picks& picks, const Experts& experts, const Array& out);
 void routed_linear(const Array& x, const Weights& weights, const int64_t* experts, const Array& out);
 // `out` has the rows of all matrices.
 void dequantize(const Weights& weights, const Array& out);

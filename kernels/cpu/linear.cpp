@@ -1,8 +1,8 @@
-// Products with weights that are read in place. Only the activations are rearranged, once for many weights.
+// Matmuls with weights that are read in place. Only the activations are rearranged, once for many weights.
 #include <algorithm>
 #include <numeric>
 
-#include "byte_tiles.h"
+#include "integer_tiles.h"
 #include "threads.h"
 
 namespace mixpass {
@@ -14,20 +14,21 @@ constexpr Index L2_FLOATS = 80'000;  // how much of a block is multiplied before
 constexpr Index TRANSPOSED_DEPTH = 32;
 constexpr Index STREAMED_ROWS = 8, STREAMED_PAIRED_ROWS = 3;  // the most for which `combine` beats `outer`
 
-constexpr Index BYTE_STRIP = 128, FEW_BYTE_ROWS = 10;  // the most for which `byte_dot` beats `byte_outer`
+constexpr Index INTEGER_STRIP = 64;
 
-// Rows that meet the same matrix: `first` onwards, or those listed in `order` from there.
+// Rows of the matmul that meet the same matrix.
 struct Block {
   Index matrix, head, first, rows;
 };
 
-struct Product {
+struct Matmul {
   const Array& x;
   const std::vector<Projection>& projections;
-  const Index* order;
+  const Index *sources = nullptr, *targets = nullptr;  // each row's place in `x` and in the results, if not its own
   std::vector<Block> blocks = {};
 
-  Index row(const Block& block, Index i) const { return order ? order[block.first + i] : block.first + i; }
+  Index source(const Block& block, Index i) const { return sources ? sources[block.first + i] : block.first + i; }
+  Index target(const Block& block, Index i) const { return targets ? targets[block.first + i] : block.first + i; }
 
   void add(Index matrix, Index head, Index first, Index rows) {
     for (Index i = 0; i < rows; i += BLOCK_ROWS) {
@@ -43,7 +44,7 @@ struct Strip {
 };
 
 // Adds the bias to a block's results for a strip, and stores them.
-void save(const Product& product, const Block& block, const Strip& strip, Matrix results) {
+void save(const Matmul& matmul, const Block& block, const Strip& strip, Matrix results) {
   const auto& [weights, biases, out] = *strip.projection;
   const Index offset = strip.first * size_of(out.type), outputs = strip.outputs;
   float bias[TRANSPOSED_STRIP];
@@ -53,60 +54,63 @@ void save(const Product& product, const Block& block, const Strip& strip, Matrix
     if (biases) {
       for (Index n = 0; n < outputs; ++n) results[i][n] += bias[n];
     }
-    from_floats(out.type, results[i], out.at(product.row(block, i), block.head) + offset, outputs);
+    from_floats(out.type, results[i], out.at(matmul.target(block, i), block.head) + offset, outputs);
   }
 }
 
-// In half precision, 4-bit weights meet activations that are rounded to bytes.
-bool meets_bytes(const Weights& weights) {
-  return MULTIPLIES_BYTES && weights.packing && bits_of(weights.packing->code) == 4 && weights.type != Type::F32 &&
+// In half precision, integer codes meet activations that are rounded to integers.
+bool meets_integers(const Weights& weights, Type activations) {
+  return MULTIPLIES_BYTES && weights.packing && weights.packing->code != Code::E4M3 && activations != Type::F32 &&
          weights.packing->grouped(weights.in) && weights.in > 0;
 }
 
-class ByteWorker {
+// Each row is rounded once, however many experts it goes to. The result lasts until this thread's next call.
+const RoundedRow* rounded(const Array& x, Code code) {
+  constexpr Index VALUE_COST = 16;  // in multiply-adds
+  thread_local std::vector<RoundedRow> kept;
+  if (Index(kept.size()) < x.rows) kept.resize(x.rows);
+  RoundedRow* rows = kept.data();
+  parallel(x.rows, workers_for(x.rows * x.width * VALUE_COST), [&](Tasks& tasks) {
+    const Index room = round_up(x.width, LANES * GROUP);
+    float* values;
+    scratch({{&values, room}});
+    std::fill(values + x.width, values + room, 0.f);
+    for (Index row; tasks.take(row);) {
+      x.read(row, 0, values);
+      round_row(code, values, x.width / GROUP, rows[row]);
+    }
+  });
+  return rows;
+}
+
+class IntegerWorker {
  public:
-  ByteWorker(const Product& product, Index strip) : product_(product) {
-    const Index rows = std::min(BLOCK_ROWS, product.x.rows);
-    x_.steps = ceil_div(product.x.width, LANES * GROUP);
-    results_.stride = padded_stride(round_up(strip, PANEL));
-    float* steps;
-    scratch({{&steps, rows * x_.steps * Index(sizeof(ByteStep)) / 4},
-             {&values_, x_.steps * LANES * GROUP},
-             {&scales_, x_.steps * LANES},
-             {&results_.data, rows * results_.stride}});
-    x_.data = reinterpret_cast<ByteStep*>(steps);
-    std::fill(values_ + product.x.width, values_ + x_.steps * LANES * GROUP, 0.f);
-    std::fill_n(scales_, x_.steps * LANES, 0.f);
+  IntegerWorker(const Matmul& matmul, const RoundedRow* x) : matmul_(matmul), x_(x) {
+    results_.stride = padded_stride(INTEGER_STRIP);
+    scratch({{&scales_, matmul.x.width / GROUP * PANEL}, {&results_.data, BLOCK_ROWS * results_.stride}});
   }
 
   void run(const Block& block, const Strip& strip) {
+    const RoundedRow* rows[BLOCK_ROWS];
+    for (Index i = 0; i < block.rows; ++i) rows[i] = &x_[matmul_.source(block, i)];
     const PackedMatrix weights(strip.projection->weights, block.matrix);
-    for (Index i = 0; i < block.rows && block_ != &block; ++i) {
-      product_.x.read(product_.row(block, i), block.head, values_);
-      round_to_bytes(weights.code(), values_, x_[i], x_.steps);
-    }
-    block_ = &block;
-    if (block.rows <= FEW_BYTE_ROWS) {
-      byte_dot(x_, weights, strip.first, results_, block.rows, strip.outputs, product_.x.width, scales_);
-    } else {
-      byte_outer(x_, weights, strip.first, results_, block.rows, strip.outputs, product_.x.width);
-    }
-    save(product_, block, strip, results_);
+    integer_matmul(rows, weights, strip.first, results_, block.rows, strip.outputs, scales_);
+    save(matmul_, block, strip, results_);
   }
 
  private:
-  const Product& product_;
-  const Block* block_ = nullptr;  // the one in `x_`
-  ByteRows x_;
-  float *values_, *scales_;
+  const Matmul& matmul_;
+  const RoundedRow* x_;
+  float* scales_;
   Matrix results_;
 };
 
 class FloatWorker {
  public:
-  FloatWorker(const Product& product, Index strip)
-      : product_(product), transposed_(product.projections[0].weights.transposed), inputs_(product.x.width) {
-    const Index rows = std::min(BLOCK_ROWS, round_up(product.x.rows, PANEL));
+  FloatWorker(const Matmul& matmul, Index strip)
+      : matmul_(matmul), transposed_(matmul.projections[0].weights.transposed), inputs_(matmul.x.width) {
+    Index rows = 0;
+    for (const Block& block : matmul.blocks) rows = std::max(rows, round_up(block.rows, PANEL));
     x_.stride = staged_.stride = padded_stride(inputs_);
     by_output_.stride = padded_stride(rows);
     by_row_.stride = padded_stride(strip);
@@ -139,15 +143,15 @@ class FloatWorker {
       }
       transpose(by_output_, by_row_, strip.outputs, block.rows);
     }
-    save(product_, block, strip, by_row_);
+    save(matmul_, block, strip, by_row_);
   }
 
  private:
-  Index row(Index i) const { return product_.row(*block_, i); }
+  Index row(Index i) const { return matmul_.source(*block_, i); }
 
   // Heads share their input when a latent is expanded.
   bool same_input(const Block& a, const Block& b) const {
-    return a.first == b.first && a.rows == b.rows && product_.x.at(0, a.head) == product_.x.at(0, b.head);
+    return a.first == b.first && a.rows == b.rows && matmul_.x.at(0, a.head) == matmul_.x.at(0, b.head);
   }
 
   // Rows `first` onwards, as [depth, up to PANEL].
@@ -155,17 +159,17 @@ class FloatWorker {
 
   void load(const Block& block, const Weights& weights) {
     block_ = &block;
-    const bool pairs = in_pairs(weights.type, inputs_),
+    const bool pairs = in_pairs(matmul_.x.type, inputs_),
                few = block.rows <= (pairs ? STREAMED_PAIRED_ROWS : STREAMED_ROWS);
     streamed_ = transposed_ && few && weights.out % LANES == 0 && inputs_ % COMBINE_DEPTH == 0;
     if (weights.packing) streamed_ = block.rows <= PACKED_DOT_ROWS && weights.packing->grouped(inputs_);
     paired_ = pairs && !streamed_;
-    const Array x = paired_ ? product_.x.as_pairs() : product_.x;
+    const Array x = paired_ ? matmul_.x.as_pairs() : matmul_.x;
     depth_ = x.width;
     if (transposed_ || prefers_dot(block.rows, depth_)) {
       for (Index i = 0; i < block.rows; ++i) {
         x.read(row(i), block.head, x_[i]);
-        if (!transposed_) arrange_for_dot(weights.packing ? Type::F32 : x.type, x_[i], depth_);
+        if (!transposed_) arrange_for_dot(weights.packing || paired_ ? Type::F32 : weights.type, x_[i], depth_);
       }
       return;
     }
@@ -256,7 +260,7 @@ class FloatWorker {
     }
   }
 
-  const Product& product_;
+  const Matmul& matmul_;
   const bool transposed_;
   const Index inputs_;
   Index matrix_stride_;
@@ -267,41 +271,44 @@ class FloatWorker {
 };
 
 // The widest that gives each worker two tasks, in whole tiles.
-Index strip_for(const Weights& weights, Index outputs, Index blocks, Index workers) {
+Index strip_for(const Weights& weights, Index outputs, Index blocks, Index workers, bool integers) {
   const Index share = ceil_div(outputs, ceil_div(2 * workers, blocks));
-  if (meets_bytes(weights)) return std::min(BYTE_STRIP, round_up(share, PANEL));
+  if (integers) return std::min(INTEGER_STRIP, round_up(share, PANEL));
   if (weights.transposed) return std::min(TRANSPOSED_STRIP, round_up(share, 64));
   return std::min(STRIP, round_up(share, 4 * OUTER_ROWS));
 }
 
-void multiply(const Product& product) {
+// All blocks' tasks are handed out together, so no thread waits at the end of an expert.
+void multiply(const Matmul& matmul) {
   constexpr Index READ_COST = 8;  // of a weight, in multiply-adds
-  const Index blocks = product.blocks.size();
-  Index outputs = 0;
-  for (const Projection& projection : product.projections) outputs += projection.weights.out;
+  const Index blocks = matmul.blocks.size();
+  Index rows = 0, outputs = 0;
+  for (const Block& block : matmul.blocks) rows += block.rows;
+  for (const Projection& projection : matmul.projections) outputs += projection.weights.out;
   if (blocks == 0 || outputs == 0) return;
-  const Index workers =
-      workers_for((product.x.rows * product.x.heads + READ_COST * blocks) * outputs * product.x.width);
-  const Weights& first_weights = product.projections[0].weights;
-  const Index width = strip_for(first_weights, outputs, blocks, workers);
+  const Index workers = workers_for((rows + READ_COST * blocks) * outputs * matmul.x.width);
+  const Weights& first_weights = matmul.projections[0].weights;
+  const bool integers = meets_integers(first_weights, matmul.x.type);
+  const RoundedRow* rounded_rows = integers ? rounded(matmul.x, first_weights.packing->code) : nullptr;
+  const Index width = strip_for(first_weights, outputs, blocks, workers, integers);
   std::vector<Strip> strips;
-  for (const Projection& projection : product.projections) {
+  strips.reserve(outputs / width + matmul.projections.size());
+  for (const Projection& projection : matmul.projections) {
     for (Index first = 0; first < projection.weights.out; first += width) {
       strips.push_back({&projection, first, std::min(width, projection.weights.out - first)});
     }
   }
   parallel(blocks * strips.size(), workers, [&](Tasks& tasks) {
     const auto work = [&](auto worker) {
-      for (Index task; tasks.take(task);)
-        worker.run(product.blocks[task / strips.size()], strips[task % strips.size()]);
+      for (Index task; tasks.take(task);) worker.run(matmul.blocks[task / strips.size()], strips[task % strips.size()]);
     };
-    meets_bytes(first_weights) ? work(ByteWorker(product, width)) : work(FloatWorker(product, width));
+    integers ? work(IntegerWorker(matmul, rounded_rows)) : work(FloatWorker(matmul, width));
   });
 }
 
 // Whether one layout of the activations serves both.
 bool alike(const Weights& a, const Weights& b) {
-  if (!a.packing || !b.packing) return !a.packing && !b.packing;
+  if (!a.packing || !b.packing) return !a.packing && !b.packing && a.type == b.type;
   return a.packing->code == b.packing->code && a.packing->grouped(a.in) == b.packing->grouped(b.in);
 }
 
@@ -314,30 +321,41 @@ void head_linear(const Array& x, std::vector<Projection> projections) {
                                               [&](const Projection& each) { return !alike(each.weights, last); });
     const std::vector<Projection> together(others, projections.end());
     projections.erase(others, projections.end());
-    Product product{x, together, nullptr};
-    for (Index head = 0; head < x.heads; ++head) product.add(head, head, 0, x.rows);
+    Matmul matmul{x, together};
+    for (Index head = 0; head < x.heads; ++head) matmul.add(head, head, 0, x.rows);
     if (x.head_stride == 0) {
-      std::stable_sort(product.blocks.begin(), product.blocks.end(),
-                       [](auto& a, auto& b) { return a.first < b.first; });
+      std::stable_sort(matmul.blocks.begin(), matmul.blocks.end(), [](auto& a, auto& b) { return a.first < b.first; });
     }
-    multiply(product);
+    multiply(matmul);
   }
 }
 
-void routed_linear(const Array& x, const Weights& weights, const int64_t* experts, const Array& out) {
-  std::vector<Index> order(x.rows), starts(weights.count + 1);
-  for (Index row = 0; row < x.rows; ++row) {
-    check_index("expert", experts[row], weights.count);
-    ++starts[experts[row]];
+Routing::Routing(const int64_t* experts, Index count, Index expert_count) : starts(expert_count + 1) {
+  const auto is_here = [&](Index i) { return 0 <= experts[i] && experts[i] < expert_count; };
+  for (Index i = 0; i < count; ++i) {
+    if (is_here(i)) ++starts[experts[i]];
   }
   std::partial_sum(starts.begin(), starts.end(), starts.begin());
-  for (Index row = x.rows - 1; row >= 0; --row) order[--starts[experts[row]]] = row;
-  const std::vector<Projection> projections{{weights, nullptr, out}};
-  Product product{x, projections, order.data()};
-  for (Index expert = 0; expert < weights.count; ++expert) {
-    product.add(expert, 0, starts[expert], starts[expert + 1] - starts[expert]);
+  order.resize(starts.back());
+  for (Index i = count - 1; i >= 0; --i) {
+    if (is_here(i)) order[--starts[experts[i]]] = i;
   }
-  multiply(product);
+}
+
+void grouped_linear(const Array& x, const Weights& weights, const Routing& routing, const Index* sources,
+                    const Index* targets, const Array& out) {
+  const std::vector<Projection> projections{{weights, nullptr, out}};
+  Matmul matmul{x, projections, sources, targets};
+  for (Index expert = 0; expert < weights.count; ++expert) {
+    matmul.add(expert, 0, routing.starts[expert], routing.starts[expert + 1] - routing.starts[expert]);
+  }
+  multiply(matmul);
+}
+
+void routed_linear(const Array& x, const Weights& weights, const int64_t* experts, const Array& out) {
+  for (Index row = 0; row < x.rows; ++row) check_index("expert", experts[row], weights.count);
+  const Routing routing(experts, x.rows, weights.count);
+  grouped_linear(x, weights, routing, routing.order.data(), routing.order.data(), out);
 }
 
 }  // namespace mixpass

@@ -1,10 +1,8 @@
 // The torch ops: they check their arguments, allocate the results and call the kernels.
-#include <ATen/EmptyTensor.h>
-#include <ATen/core/Tensor.h>
-#include <ATen/ops/from_blob.h>
 #include <torch/library.h>
 
 #include "kernels.h"
+#include "recording.h"
 
 namespace mixpass {
 
@@ -75,10 +73,10 @@ const T* indices_of(const char* name, const Tensor& tensor, Shape shape) {
   return static_cast<const T*>(tensor.const_data_ptr());
 }
 
-// Of [out, in] or [count, out, in].
+// Of [out, in] or [count, out, in]. Activations in fp32 may meet a weight in half precision, as a router's do.
 Weights weights_of(const Tensor& weight, const Tensor& x, Shape shape) {
   check_shape("weight", weight, shape);
-  check_dtype("weight", weight, x.scalar_type());
+  if (x.scalar_type() != at::kFloat) check_dtype("weight", weight, x.scalar_type());
   const bool stacked = shape.size() == 3, transposed = !has_unit_stride(weight, -1);
   TORCH_CHECK_VALUE(!transposed || has_unit_stride(weight, -2), "one of weight's last two strides must be 1, not ",
                     weight.strides());
@@ -132,9 +130,10 @@ Weights packed_weights_of(const Tensor& codes, const Tensor& scales, Shape forma
 }
 
 // Of `dims` dimensions, and packed if there are `scales`.
-Weights weights_of(const Tensor& weight, const MaybeTensor& scales, Shape format, const Tensor& x, Index dims) {
-  if (scales) return packed_weights_of(weight, *scales, format, type_of("x", x), dims, x.size(-1));
-  const Index shape[] = {ANY, ANY, x.size(-1)};
+Weights weights_of(const Tensor& weight, const MaybeTensor& scales, Shape format, const Tensor& x, Index dims,
+                   Index inputs) {
+  if (scales) return packed_weights_of(weight, *scales, format, type_of("x", x), dims, inputs);
+  const Index shape[] = {ANY, ANY, inputs};
   return weights_of(weight, x, Shape(shape).slice(3 - dims));
 }
 
@@ -209,37 +208,6 @@ Rows rows_of(Index count, const Tensor& query_starts, const Tensor& lengths, Ind
     TORCH_CHECK_VALUE(sizes[i] >= 0, "lengths must not be negative: request ", i, " has ", sizes[i]);
   }
   return {starts, sizes, requests, window, false, nullptr, 0};
-}
-
-Tensor empty(Shape shape, at::ScalarType dtype) { return at::detail::empty_cpu(shape, dtype); }
-
-// Calls of kernels, each with its arguments, to be run again. A tensor owns the list, so that Python can hold it.
-using Launches = std::vector<std::function<void()>>;
-
-thread_local Launches* kept_launches = nullptr;
-
-template <class Call>
-void launch(Call call) {
-  call();
-  if (kept_launches) kept_launches->emplace_back(std::move(call));
-}
-
-void delete_launches(void* launches) { delete static_cast<Launches*>(launches); }
-
-Launches& launches_of(const Tensor& owner) {
-  TORCH_CHECK_VALUE(owner.storage().data_ptr().get_deleter() == delete_launches, "it must come from new_launches");
-  return *static_cast<Launches*>(owner.storage().data_ptr().get_context());
-}
-
-Tensor new_launches_op() {
-  Launches* launches = new Launches;
-  return at::for_blob(launches, {0}).context(launches, delete_launches).options(at::kByte).make_tensor();
-}
-
-void keep_launches_op(const Tensor& owner, bool keep) { kept_launches = keep ? &launches_of(owner) : nullptr; }
-
-void replay_op(const Tensor& owner) {
-  for (const auto& call : launches_of(owner)) call();
 }
 
 // Allocates attention's results, and has `kernel` fill them.
@@ -327,7 +295,7 @@ std::vector<Tensor> linears_op(const Tensor& x, at::TensorList matrices, const c
   std::vector<Tensor> outs;
   std::vector<Projection> projections;
   for (size_t i = 0; i < matrices.size(); ++i) {
-    const Weights weights = weights_of(matrices[i], scales[i], formats.slice(5 * i, 5), x, 2);
+    const Weights weights = weights_of(matrices[i], scales[i], formats.slice(5 * i, 5), x, 2, rows.width);
     TORCH_CHECK_VALUE(!weights.transposed || matrices.size() == 1,
                       "of several weights, each must have a last stride "
                       "of 1, not strides ",
@@ -358,10 +326,28 @@ Tensor head_linear_op(const Tensor& x, const Tensor& weight) {
 Tensor routed_linear_op(const Tensor& x, const Tensor& weight, const MaybeTensor& scales, Shape format,
                         const Tensor& experts) {
   const Array rows = array_of("x", x, {ANY, ANY});
-  const Weights weights = weights_of(weight, scales, format, x, 3);
+  const Weights weights = weights_of(weight, scales, format, x, 3, rows.width);
   Tensor out = empty({rows.rows, weights.out}, x.scalar_type());
   const int64_t* listed = indices_of<int64_t>("experts", experts, {rows.rows});
   launch([=, to = array_of("out", out, out.sizes())] { routed_linear(rows, weights, listed, to); });
+  return out;
+}
+
+Tensor fused_experts_op(const Tensor& x, const Tensor& ids, const Tensor& routing, const Tensor& gate_up,
+                        const MaybeTensor& gate_up_scales, Shape gate_up_format, const Tensor& down,
+                        const MaybeTensor& down_scales, Shape down_format, Index activation, double limit) {
+  const Array rows = array_of("x", x, {ANY, ANY});
+  const int64_t* listed = indices_of<int64_t>("ids", ids, {rows.rows, ANY});
+  const Picks picks{listed, indices_of<float>("routing", routing, ids.sizes()), ids.size(1)};
+  const Weights first = weights_of(gate_up, gate_up_scales, gate_up_format, x, 3, rows.width);
+  const Weights second = weights_of(down, down_scales, down_format, x, 3, first.out / 2);
+  TORCH_CHECK_VALUE(first.out % 2 == 0 && first.count == second.count && second.out == rows.width,
+                    "gate_up and down must be [experts, 2 * inner, hidden] and [experts, hidden, inner], not ",
+                    gate_up.sizes(), " and ", down.sizes());
+  TORCH_CHECK_VALUE(0 <= activation && activation <= Index(Activation::RELU), "there is no activation ", activation);
+  const Experts experts{first, second, Activation(activation), float(limit)};
+  Tensor out = empty({rows.rows, second.out}, x.scalar_type());
+  launch([=, to = array_of("out", out, out.sizes())] { fused_experts(rows, picks, experts, to); });
   return out;
 }
 
@@ -389,9 +375,6 @@ Tensor checksum_op(const Tensor& words) {
   return out;
 }
 
-// torch's macro would not expand the name.
-#define NAMED_LIBRARY(name, library) TORCH_LIBRARY(name, library)
-
 NAMED_LIBRARY(OP_NAMESPACE, library) {
   const auto define = [&](const std::string& schema, auto op) {
     library.def(schema.c_str(), torch::dispatch(c10::DispatchKey::CPU, std::move(op)));
@@ -409,12 +392,10 @@ NAMED_LIBRARY(OP_NAMESPACE, library) {
   define("linears", linears_op);
   define("head_linear", head_linear_op);
   define("routed_linear", routed_linear_op);
+  define("fused_experts", fused_experts_op);
   define("dequantize", dequantize_op);
   define("quantize", quantize_op);
   define("checksum", checksum_op);
-  define("keep_launches", keep_launches_op);
-  define("replay", replay_op);
-  library.def("new_launches", new_launches_op);
 }
 
 }  // namespace

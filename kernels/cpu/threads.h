@@ -34,6 +34,10 @@ Index workers_for(Index work);
 // Runs `worker` on up to `workers` threads, and rethrows what it throws.
 void parallel(Index tasks, Index workers, const std::function<void(Tasks&)>& worker);
 
+// Runs `work` on this thread, in one parallel region whose other threads serve its calls of `parallel`. Anything else
+// that would use threads, such as one of torch's ops, then runs on this thread alone.
+void in_one_region(const std::function<void()>& work);
+
 // Points each pointer at that many uninitialised floats, aligned to a cache line, until this thread's next call.
 void scratch(std::initializer_list<std::pair<float**, Index>> buffers);
 

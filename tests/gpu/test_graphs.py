@@ -9,32 +9,32 @@ import torch
 
 import mixpass
 from mixpass.hf.loading.pretrained import load_model
-from mixpass.runtime.execution import graphs
+from mixpass.runtime.execution import cuda_recorder, replays
 from tests import oracle, zoo
 from tests.hardware import DEVICE, model_on_device
 from tests.hf import released
 
 
-class PythonRecorder:
+class PythonPool:
     def __init__(self, device):
         pass
 
-    def record(self, step):
+    def capture(self, step):
         step()
-        return step
+        return step, 0
 
 
 @pytest.fixture
 def captures(monkeypatch):
     """Grows with each graph that is captured."""
     seen = []
-    monkeypatch.setattr(graphs, "LEAST_CONTEXT", 8)
-    monkeypatch.setattr(graphs, "USUAL_CONTEXT", 0)
+    monkeypatch.setattr(replays, "LEAST_CONTEXT", 8)
+    monkeypatch.setattr(cuda_recorder, "USUAL_CONTEXT", 0)
     if DEVICE == "cpu":
-        monkeypatch.setattr(graphs, "Recorder", PythonRecorder)
-        monkeypatch.setattr(graphs, "check_device", lambda *_: None)
-    record = graphs.Recorder.record
-    monkeypatch.setattr(graphs.Recorder, "record", lambda *arguments: seen.append(1) or record(*arguments))
+        monkeypatch.setattr(cuda_recorder, "GraphPool", PythonPool)
+        monkeypatch.setattr(cuda_recorder, "check_device", lambda *_: None)
+    capture = cuda_recorder.GraphPool.capture
+    monkeypatch.setattr(cuda_recorder.GraphPool, "capture", lambda *arguments: seen.append(1) or capture(*arguments))
     return seen
 
 
@@ -64,7 +64,7 @@ def test_padded_replays_give_the_models_logits(captures, name, page_size):
 
 @pytest.mark.parametrize("name", ["deepseek_v32", "deepseek_v4"])
 def test_no_request_of_a_usual_size_waits_for_a_capture(captures, monkeypatch, name):
-    monkeypatch.setattr(graphs, "USUAL_CONTEXT", 32)
+    monkeypatch.setattr(cuda_recorder, "USUAL_CONTEXT", 32)
     model, batch, new = model_on_device(name), oracle.prompts(2, 9, 14), (20, 4, 9)
     engine = with_graphs(model, cuda_graphs="auto", max_running_requests=3).engine
     assert len(captures) == 3 * 3  # of 1, 2 and 3 rows, and of 8, 16 and 32 tokens
@@ -142,15 +142,16 @@ def test_a_capture_runs_without_the_collector_and_leaves_its_stream_if_it_fails(
         yield
         raise RuntimeError(f"invalidated, inside {len(streams)} stream")
 
-    monkeypatch.setattr(graphs, "torch", Mock(cuda=Mock(device=nullcontext, stream=stream, graph=graph)))
+    monkeypatch.setattr(cuda_recorder, "torch", Mock(cuda=Mock(device=nullcontext, stream=stream, graph=graph)))
+    monkeypatch.setattr(cuda_recorder.GraphPool, "_driver_bytes", lambda pool: 0)
     with pytest.raises(RuntimeError, match="inside 1 stream"):
-        graphs.Recorder("cuda").record(lambda: seen.append(gc.isenabled()))
+        cuda_recorder.GraphPool("cuda").capture(lambda: seen.append(gc.isenabled()))
     assert seen == [False, False] and gc.isenabled()
 
 
 def test_buckets():
-    assert sorted(set(map(graphs.rows_bucket, range(1, 97)))) == [1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96]
-    assert all(rows <= graphs.rows_bucket(rows) for rows in range(1, 300))
+    assert sorted(set(map(cuda_recorder.rows_bucket, range(1, 97)))) == [1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96]
+    assert all(rows <= cuda_recorder.rows_bucket(rows) for rows in range(1, 300))
 
 
 def test_graphs_are_refused_where_they_cannot_hold():

@@ -149,7 +149,7 @@ X, WEIGHT, STACK = torch.ones(2, 8), torch.ones(4, 8), torch.ones(3, 4, 8)
     ("kernel", "arguments", "message"),
     [
         ("linear", (X, WEIGHT.T, None), "weight must have size 8"),
-        ("linear", (X, WEIGHT.bfloat16(), None), "weight must have dtype"),
+        ("linear", (X.bfloat16(), WEIGHT, None), "weight must have dtype"),
         ("linear", (X, strided(WEIGHT), None), "last two strides"),
         ("linear", (X.long(), WEIGHT.long(), None), "x must have dtype"),
         ("linear", (X[None], WEIGHT, None), "x must have 2 dimensions"),

@@ -25,6 +25,7 @@ RUNNABLE = {
     # "wide" has AVX-512's vectors, tiles and bf16 pairs, on any CPU. ATEN_CPU_CAPABILITY=default picks this line.
     "portable": ["portable", "wide"],
 }[build.native_instruction_set()]
+INTEGER_CODES = ["uint4b8", "e2m1", "uint8b128", "int8"]
 
 
 @pytest.fixture(params=RUNNABLE)
@@ -109,13 +110,44 @@ def test_packed_products_are_exact(codes):
 
 
 @pytest.mark.usefixtures("instruction_set")
-@pytest.mark.parametrize("codes", ["uint4b8", "e2m1"])
+@pytest.mark.parametrize("codes", INTEGER_CODES)
 @pytest.mark.parametrize("rows", [2, 20])
-def test_the_largest_byte_products_do_not_overflow(codes, rows):
+def test_the_largest_integer_sums_do_not_overflow(codes, rows):
     weight = random_packed(WeightFormat(codes), 16, 64)
     weight.codes.copy_(17 * torch.arange(16)[:, None]), weight.scales.fill_(1)
     x = torch.tensor([127, -127], dtype=BF16).repeat(rows // 2)[:, None].expand(-1, 64).contiguous()
     assert torch.equal(backend.linear(x, weight, None), reference.linear(x.float(), weight, None).to(BF16))
+
+
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("codes", ["uint4b8", "uint8b128"])
+@pytest.mark.parametrize("rows", [1, 7, 20])
+@pytest.mark.parametrize("outliers", [[1e3], [1e5], [3e4, -1e4, 700], [1e3, -700] * 6])
+def test_large_activations_do_not_wipe_out_their_groups(codes, rows, outliers):
+    """Their weights are zero, so the result is all in the rest of the group."""
+    x, weight = torch.randn(rows, 608), random_packed(WeightFormat(codes), 40, 608)
+    x.view(rows, -1, 32)[..., : len(outliers)] = torch.tensor(outliers)
+    zero = 0x88 if weight.format.per_byte == 2 else 0x80
+    weight.codes.view(40, 19, -1)[..., : 12 // weight.format.per_byte] = zero
+    out, exact = backend.linear(x.to(BF16), weight, None), reference.linear(x.to(BF16).float(), weight, None)
+    assert (out - exact).norm() < 0.03 * exact.norm()
+
+
+@pytest.mark.usefixtures("instruction_set", "threads")
+@pytest.mark.parametrize("codes", INTEGER_CODES)
+def test_an_integer_matmul_gives_a_row_the_same_bits_in_any_batch(codes):
+    x, weight = (torch.randn(140, 1120) ** 7).to(F16), random_packed(WeightFormat(codes), 70, 1120)
+    together = backend.linear(x, weight, None)
+    for rows in 1, 3, 8, 9:
+        assert torch.equal(backend.linear(x[-rows:], weight, None), together[-rows:])
+
+
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_a_weight_in_half_precision_is_upcast_as_it_is_read(dtype):
+    for rows in 1, 5, 40:
+        x, weight = whole_numbers(rows, 100, dtype=F32) * 1025, whole_numbers(70, 100, dtype=dtype)
+        assert torch.equal(backend.linear(x, weight, None), x @ weight.float().T)
 
 
 @pytest.mark.usefixtures("instruction_set", "threads")
@@ -270,6 +302,6 @@ def test_large_bf16_linears_go_to_torch_where_it_is_fast(monkeypatch):
 def test_avx512_compiles():
     """On any x86 CPU."""
     flags = *build.FLAGS, *build.INSTRUCTION_SETS["avx512_bf16"]
-    for source, instruction in ("tiles.cpp", "vdpbf16ps"), ("byte_tiles.cpp", "vpdpbusd"):
+    for source, instruction in ("tiles.cpp", "vdpbf16ps"), ("integer_tiles.cpp", "vpdpbusd"):
         command = ["c++", "-std=c++17", *flags, "-O1", "-S", "-o", "-", build.SOURCES / source]
         assert instruction in subprocess.run(command, check=True, capture_output=True, text=True).stdout

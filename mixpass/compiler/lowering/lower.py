@@ -16,6 +16,7 @@ from mixpass import torch_private
 from mixpass.compiler.lowering.native_calls import call_natively
 from mixpass.compiler.lowering.partition import Operand, Subgraph
 from mixpass.errors import ConfigError
+from mixpass.kernels.cpu.recording import Recording
 
 INDUCTOR_OPTIONS = {"cpp.dynamic_threads": True, "cpu_backend": "cpp", "cpp_wrapper": False}
 
@@ -39,19 +40,21 @@ class CpuSubgraph:
     def __call__(self, *operands: Tensor) -> Any:
         return self.call(list(operands))
 
-    def launching_through(self, launch: Callable[..., None]) -> "CpuSubgraph":
-        """A copy that calls `launch(kernel, *arguments)` in place of each of its C++ kernels."""
-        code = getattr(self.call, "__func__", self.call)
-        names = {
-            name: functools.partial(launch, item) if name.startswith("cpp_") else item
-            for name, item in code.__globals__.items()
-        }
-        copied = FunctionType(code.__code__, names)
-        return CpuSubgraph(copied if code is self.call else MethodType(copied, self.call.__self__))
+
+def recorded(subgraph: Callable[..., Any], recording: Recording) -> Callable[..., Any]:
+    """A copy whose kernels and buffers are the recording's. Inductor's code gets both past the dispatcher."""
+    if not isinstance(subgraph, CpuSubgraph):
+        return subgraph
+    code = getattr(subgraph.call, "__func__", subgraph.call)
+    names = {
+        name: functools.partial(recording.launch, item) if name.startswith("cpp_") else item
+        for name, item in code.__globals__.items()
+    }
+    copied = FunctionType(code.__code__, names | {"empty_strided_cpu": recording.allocate})
+    return CpuSubgraph(copied if code is subgraph.call else MethodType(copied, subgraph.call.__self__))
 
 
 def _inductor(module: GraphModule, examples: list[Tensor]) -> Callable[..., Any]:
-
     if any(not example.is_cpu for example in examples):
         return torch_private.compile(module, examples, INDUCTOR_OPTIONS)
     inner: list[Any] = []

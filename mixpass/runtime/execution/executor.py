@@ -2,22 +2,25 @@
 
 import copy
 import dataclasses
+import functools
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from mixpass.compiler.lowering.lower import recorded
 from mixpass.compiler.pipeline import Program
 from mixpass.config import Options
 from mixpass.hf.model import context_length
 from mixpass.hf.ranks import ranks_of
 from mixpass.hf.recurrent import RecurrentLayer
+from mixpass.kernels.cpu.recording import Recording
 from mixpass.runtime.execution.batch import Batch, Chunk
-from mixpass.runtime.execution.cpu_graphs import CpuGraphs
-from mixpass.runtime.execution.graphs import DecodeGraphs, StepGraphs
+from mixpass.runtime.execution.cpu_recorder import CpuRecorder
+from mixpass.runtime.execution.cuda_recorder import CudaRecorder
 from mixpass.runtime.execution.inputs import step_inputs
 from mixpass.runtime.execution.memory import Memory
-from mixpass.runtime.execution.tape import Tape
+from mixpass.runtime.execution.replays import ReplayCache
 
 
 def _contents(chunk: Chunk) -> tuple[Any, ...]:
@@ -56,7 +59,7 @@ class Executor:
         self.hidden_states = torch.empty(0)  # of the last step's `hidden_rows`, as the output head reads them
 
     def _size_memory(self) -> None:
-        self.graphs: StepGraphs | None = None
+        self.graphs: ReplayCache | None = None
         vars(self).pop("memory", None)  # the old cache must not count against the new one
         sizes = context_length(self.model), self._most_tokens, self.program.partition.most_loaded
         self.memory = Memory(
@@ -65,8 +68,10 @@ class Executor:
         self.num_pages, self.cache_bytes_per_token = self.memory.num_pages, self.memory.bytes_per_token
         self.state_bytes = self.memory.state_bytes
         if (self.options.cuda_graphs and self._replays_on_gpu) or self._replays_on_cpu:
-            kind = CpuGraphs if self._replays_on_cpu else DecodeGraphs
-            self.graphs = kind(self.program, self.options, self.memory, self.device, self._most_tokens)
+            recorder = CpuRecorder if self._replays_on_cpu else CudaRecorder
+            self.graphs = ReplayCache(
+                recorder(self.program.kinds, self.options, self.memory, self.device, self._most_tokens)
+            )
 
     def unquantized(self, requests: int, length: int) -> Self:
         """A copy on the same program, with room for so many requests in a cache that is never quantised."""
@@ -106,9 +111,11 @@ class Executor:
         self.hidden_states = hidden_states[0]
         return logits[0, : sum(chunk.logit_rows for chunk in batch.chunks)], dequantized
 
-    def _forward(self, step: dict[str, Any], tape: Tape | None = None) -> Any:
-        subgraphs, calls = self._subgraphs, self.program.calls
-        if tape:
-            subgraphs, calls = list(map(tape.following, subgraphs)), list(map(tape.repeating, calls))  # type: ignore[arg-type]
+    def _forward(self, step: dict[str, Any], recording: Recording | None = None) -> Any:
+        subgraphs: list[Any] = self._subgraphs
+        calls: list[Any] = self.program.calls
+        if recording:
+            subgraphs = [recorded(subgraph, recording) for subgraph in subgraphs]
+            calls = [functools.partial(recording.host_call, call) for call in calls]
         held = self._weights, self._derived, self.memory.caches
         return self.program.partition.main.forward(step, *held, subgraphs, calls, self._modules)

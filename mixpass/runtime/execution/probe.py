@@ -13,7 +13,7 @@ from mixpass.hf.model import borrowed, embedding_shape
 from mixpass.hf.recurrent import cache_argument
 from mixpass.hf.rope import depends_on_length, private_copy
 from mixpass.runtime.execution.batch import Batch, Chunk
-from mixpass.runtime.execution.cpu_graphs import CpuGraphs
+from mixpass.runtime.execution.cpu_recorder import CpuRecorder
 from mixpass.runtime.execution.executor import Executor
 
 LENGTHS = (9, 3)
@@ -87,13 +87,13 @@ def _check(error: float, tolerance: float, offloaded: bool, custom: bool) -> Non
 
 
 def _check_replay(runner: Executor, ids: list[int]) -> None:
-    """A tape that missed a kernel would repeat the recorded step's values. Of three steps, the last is replayed."""
+    """A recording that missed a kernel would repeat the recorded step's values. Of three steps, the last is replayed."""
     logits = []
     for steps_before_recording in 0, len(ids):
         small = runner.unquantized(1, len(ids))
-        if not isinstance(small.graphs, CpuGraphs):
+        if not (small.graphs and isinstance(small.graphs.recorder, CpuRecorder)):
             return
-        small.graphs.steps_before_recording = steps_before_recording
+        small.graphs.recorder.steps_before_recording = steps_before_recording
         batches = (Batch([Chunk([token], at, [0], 0, 1, 1)], decodes=min(at, 1)) for at, token in enumerate(ids))
         logits.append([small.run(batch)[0] for batch in batches][-1])
     if not _error(*logits) <= TOLERANCE[4]:

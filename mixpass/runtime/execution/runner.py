@@ -20,8 +20,8 @@ from mixpass.hf.rope import regime
 from mixpass.kernels.interface import KERNEL_DTYPES
 from mixpass.ops.backends import choose_backend, load_backend
 from mixpass.runtime.execution.batch import Batch, Chunk
+from mixpass.runtime.execution.cuda_recorder import CudaRecorder, takes_cuda_graphs
 from mixpass.runtime.execution.executor import Executor
-from mixpass.runtime.execution.graphs import DecodeGraphs, takes_cuda_graphs
 from mixpass.runtime.execution.probe import embeddings_stand_for_ids, probe
 from mixpass.runtime.execution.widened import Widened
 
@@ -88,9 +88,10 @@ class Runner(Executor):
             small = copy.copy(self)
             small.resize(max_cache_tokens=page_size, max_running_requests=1, cuda_graphs=False)
             small.run(Batch([Chunk([0], 0, [0], 0, 1, 1)], decodes=0))
-        if isinstance(self.graphs, DecodeGraphs):
+        if self.graphs and isinstance(self.graphs.recorder, CudaRecorder):
             with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-                self.graphs.capture_usual(self._forward, self.num_pages * page_size)
+                for step in self.graphs.recorder.usual_steps(self.num_pages * page_size):
+                    self.graphs.record(step, self._forward)
 
     def _recurrent_layers(self, parts: Parts) -> list[RecurrentLayer]:
         devices, sites = placement_of(self.model).devices, self.program.recurrent

@@ -1,0 +1,30 @@
+// Matmuls of integer codes with activations that are rounded to twice the codes' bits, with one scale for each GROUP.
+//
+// A lane is an output, and a sum takes its groups in order. So a row's result depends on nothing but that row.
+#pragma once
+
+#include <vector>
+
+#include "codes.h"
+
+namespace mixpass {
+
+// A row of activations as a sum of terms, each of which covers one GROUP of inputs. Every group has one term. A group
+// with an outlier has further terms, which hold what the rounding of the earlier ones lost.
+struct RoundedRow {
+  std::vector<uint32_t> terms;          // each group's first term, then the further ones
+  std::vector<Index> groups_of_others;  // the group of each further term
+};
+
+// `values` must be padded with zeros to a multiple of LANES groups. A group that is not finite gives NaN.
+void round_row(Code code, const float* values, Index groups, RoundedRow& to);
+
+// The most rows for which the codes are unpacked in registers. More share a panel of unpacked codes.
+constexpr Index STREAMED_INTEGER_ROWS = 8;
+
+// c[i][j] = sum over k of x[i][k] * weights[first + j][k]. `c` needs room for whole PANELs, and `scales` for
+// PANEL floats for each group.
+void integer_matmul(const RoundedRow* const* x, const PackedMatrix& weights, Index first, Matrix c, Index rows,
+                    Index columns, float* scales);
+
+}  // namespace mixpass
