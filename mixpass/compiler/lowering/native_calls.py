@@ -46,7 +46,7 @@ def _fused_experts(graph: Graph, named: dict[str, Any]) -> Call:
     return cpu.load().fused_experts, *tokens, *gate_up, *down, activation, named["limit"]
 
 
-NATIVE = {ops.dense_matmul: _dense_matmul, ops.routed_matmul: _routed_matmul}
+NATIVE = {ops.dense_matmul: _dense_matmul, ops.routed_matmul: _routed_matmul, ops.fused_experts: _fused_experts}
 
 
 def call_natively(module: GraphModule) -> GraphModule:

@@ -87,7 +87,7 @@ def _check(error: float, tolerance: float, offloaded: bool, custom: bool) -> Non
 
 
 def _check_replay(runner: Executor, ids: list[int]) -> None:
-    """A recording that missed a kernel would repeat the recorded step's values. Of three steps, the last is replayed."""
+    """A recording that missed a kernel would repeat its first values. Of three steps, the last is replayed."""
     logits = []
     for steps_before_recording in 0, len(ids):
         small = runner.unquantized(1, len(ids))
