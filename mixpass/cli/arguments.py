@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mixpass.cli import bench_flags, serve_flags
-from mixpass.cli.flags import add_answer, add_model, add_options, add_serving, count, keep_abbreviations
+from mixpass.cli.flags import add_answer, add_model, add_options, add_serving, count
 from mixpass.cli.prompts import read_text
 from mixpass.config import Options
 from mixpass.errors import ConfigError, RequestError
@@ -87,10 +87,6 @@ def _make_parser() -> argparse.ArgumentParser:
     serve_flags.add_parsers(generate)
     add_serving(generate)
     add_options(generate)
-    keep_abbreviations(generate, "assume_frozen_weights", "--a", "--as", "--ass", action="store_true")
-    keep_abbreviations(generate, "raw", "--r", action="store_true")
-    keep_abbreviations(generate, "json", "--j", "--js", "--jso", action="store_true")
-    keep_abbreviations(generate, "offload_folder", "--o")
 
     chat = commands.add_parser("chat", help="talk with a model in the terminal")
     add_model(chat)
@@ -110,7 +106,6 @@ def _make_parser() -> argparse.ArgumentParser:
     add_model(check)
     check.add_argument("--text", type=Path, help="a UTF-8 file; default: prose from Python's own documentation")
     check.add_argument("--tokens", type=count, default=768, metavar="N", help="of the text; default: 768")
-    keep_abbreviations(check, "tokens", "--to", "--tok", "--toke", "--token", type=count)
     check.add_argument(
         "--max-kl", type=float, help=f"mean nats a token; default: {MAX_KL[None]}, or {MAX_KL['int4']} in int4"
     )
@@ -119,8 +114,6 @@ def _make_parser() -> argparse.ArgumentParser:
     bench_flags.add(commands.add_parser("bench", help="replay timed arrivals, and report throughput and latency"))
     serve_flags.add(serve := commands.add_parser("serve", help="serve OpenAI's completion and chat API"))
     add_serving(serve)
-    keep_abbreviations(serve, "assume_frozen_weights", "--as", "--ass", action="store_true")
-    keep_abbreviations(serve, "tokenizer", "--to")
     return parser
 
 

@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from mixpass.cli.flags import add_model, add_options, count, keep_abbreviations
+from mixpass.cli.flags import add_model, add_options, count
 from mixpass.config import CHOICES, FALSE_WORDS, OPTIONAL_SIZES, SIZES, SWITCHES, TRUE_WORDS
 
 SYNTHETIC: dict[str, Any] = {"requests": 16, "prompt_tokens": 256, "new_tokens": 64, "rate": None}
@@ -62,7 +62,6 @@ def add(parser: argparse.ArgumentParser) -> None:
         flag = f"--{name.replace('_', '-')}"
         load.add_argument(flag, type=kind, metavar=metavar, help=meaning.format(SYNTHETIC[name]))
     load.add_argument("--trace", type=Path, metavar="FILE", help="JSON Lines of arrivals, in place of the four above")
-    keep_abbreviations(parser, "trace", "--t", "--tr", type=Path)
     load.add_argument("--concurrency", type=count, metavar="N", help="put arrivals off while N are unfinished")
     load.add_argument("--shared-prefix", type=_count_or_zero, default=0, metavar="N", help="tokens before each prompt")
     load.add_argument("--seed", type=int, default=0, help="of the times, lengths and token ids")
@@ -80,7 +79,6 @@ def add(parser: argparse.ArgumentParser) -> None:
     method.add_argument(
         "--warm-ups", type=_count_or_zero, default=0, metavar="N", help="unmeasured runs before each run"
     )
-    keep_abbreviations(parser, "warm_ups", "--w", type=_count_or_zero)
     method.add_argument("--steady", action="store_true", help="leave out the ramp-up and the drain")
     method.add_argument("--json", type=Path, metavar="FILE", help="write the figures and every token's time")
     method.add_argument("--plot", type=Path, metavar="FILE", help="draw a .png, .svg or .pdf; needs mixpass[plot]")

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from mixpass.cli.arguments import MAX_KL, compile_options
-from mixpass.cli.loading import compile_model, load_model, load_tokenizer
+from mixpass.cli.loading import compile_model, load_model
 from mixpass.cli.progress import waiting
 from mixpass.cli.prompts import read_text
+from mixpass.cli.tokenizer import load_tokenizer
 from mixpass.errors import ConfigError, RequestError
 from mixpass.hf.loading.footprint import TooLarge
 from mixpass.hf.model import borrowed, embedding_shape, model_device

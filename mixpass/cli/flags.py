@@ -39,11 +39,6 @@ def _memory_limit(text: str) -> tuple[int | str, int | str]:
     return int(device) if device.isdecimal() else device, int(size) if size.isdecimal() else size
 
 
-def keep_abbreviations(parser: argparse.ArgumentParser, dest: str, *prefixes: str, **kind: Any) -> None:
-    """Prefixes that mean the flag of `dest` although another begins with them too. Help does not list them."""
-    parser.add_argument(*prefixes, dest=dest, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **kind)
-
-
 def add_answer(parser: argparse.ArgumentParser, max_new_tokens: int | None) -> None:
     limit = f"default: {max_new_tokens or 'the rest of the context'}"
     parser.add_argument("--max-new-tokens", type=count, default=max_new_tokens, metavar="N", help=limit)
@@ -110,7 +105,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         "--trust-remote-code", action="store_true", help="run Python code that comes with the model or the tokenizer"
     )
     place = parser.add_mutually_exclusive_group()
-    place.add_argument("--device", "--dev", help="default: cuda if there is one, else cpu")
+    place.add_argument("--device", help="default: cuda if there is one, else cpu")
     place.add_argument(
         "--device-map",
         type=_device_map,

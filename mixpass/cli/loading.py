@@ -11,7 +11,6 @@ import mixpass
 from mixpass.cli.arguments import draft_settings
 from mixpass.cli.flags import LOOKUP_TOKENS
 from mixpass.cli.progress import shows_bars, waiting
-from mixpass.cli.tokenizer import load_tokenizer as load_tokenizer
 from mixpass.hf.loading import pretrained
 from mixpass.runtime.leader import LedEngine
 

@@ -43,16 +43,6 @@ def test_every_command_takes_the_flags(command):
     assert flags(*words) == ("T", Path("C"), True, "int4")
 
 
-def test_abbreviations_keep_their_meaning():
-    assert {parse(["check", "M", "--tokens"[:end], "5"]).tokens for end in range(4, 9)} == {5}
-    assert {parse(["bench", "M", "--trace"[:end], "f"]).trace for end in range(3, 8)} == {Path("f")}
-    given = parse(["generate", "M", "--r", "--ass", "--o", "f"])
-    assert (given.raw, given.assume_frozen_weights, given.offload_folder) == (True, True, "f")
-    assert parse(["generate", "M", "--js"]).json and parse(["serve", "M", "--to", "t"]).tokenizer == "t"
-    assert parse(["bench", "M", "--w=2"]).warm_ups == 2
-    assert (parse(["check", "M"]).tokens, parse(["bench", "M"]).warm_ups) == (768, 0)
-
-
 @pytest.mark.parametrize(
     ("flags", "sent", "notices"),
     [([], "{}", 1), (["--raw"], "{}", 0), (["--chat-template", "good.jinja"], "({})", 0)],
