@@ -2,7 +2,7 @@ import pytest
 
 from mixpass.cli import loading, main
 from tests import oracle
-from tests.cli.test_cli import byte_tokenizer
+from tests.cli.support import byte_tokenizer
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ from mixpass.cli import loading, progress
 from mixpass.cli.prompts import read_rows
 from mixpass.errors import RequestError
 from tests import oracle
-from tests.cli.test_cli import byte_tokenizer
+from tests.cli.support import byte_tokenizer
 
 PROMPTS = ["one", "two", "thrée", "four", "five", "six"]
 JOB = ("generate", "--file", "in.jsonl", "--output", "out.jsonl")

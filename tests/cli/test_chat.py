@@ -3,8 +3,10 @@ import re
 import signal
 from pathlib import Path
 
+import pytest
+
 from tests import oracle
-from tests.cli.test_cli import byte_tokenizer
+from tests.cli.support import byte_tokenizer
 from tests.serving import support
 
 
@@ -14,6 +16,15 @@ def answer(*turns, new=6):
     return tokenizer.decode(oracle.greedy(oracle.shared_model("deepseek_v3"), ids, new)[0])
 
 
+@pytest.fixture
+def interruptible():
+    """A background job inherits an ignored SIGINT."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+@pytest.mark.usefixtures("interruptible")
 def test_a_conversation_reuses_its_prefix_and_outlives_ctrl_c(command, shared_engine, monkeypatch, capsys):
     def step(real=shared_engine.step):
         done = real()

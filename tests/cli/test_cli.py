@@ -3,24 +3,13 @@ import logging
 
 import pytest
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from mixpass.cli import main
 from mixpass.cli.arguments import parse
 from mixpass.cli.prompts import read_prompts
 from mixpass.errors import RequestError
 from tests import oracle, zoo
-
-QUICK = ["--compiler", "eager", "--backend", "reference", "--device", "cpu"]
-
-
-def byte_tokenizer():
-    tokenizer = Tokenizer(
-        models.BPE({symbol: i for i, symbol in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
-    )
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    template = "{% for message in messages %}<{{ message.content }}>{% endfor %}"
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template)
+from tests.cli.support import QUICK, byte_tokenizer, expected_text
 
 
 @pytest.fixture(scope="module")
@@ -29,11 +18,6 @@ def folder(tmp_path_factory):
     oracle.one_layer().save_pretrained(path)
     byte_tokenizer().save_pretrained(path)
     return str(path)
-
-
-def expected_text(text):
-    tokenizer = byte_tokenizer()
-    return tokenizer.decode(oracle.greedy(oracle.one_layer(), tokenizer(text).input_ids, 6)[0])
 
 
 def test_generate_continues_a_raw_prompt(folder, capsys):

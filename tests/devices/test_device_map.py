@@ -13,7 +13,7 @@ from mixpass.compiler.trace import capture
 from mixpass.hf.placement import Offloaded
 from tests import oracle, zoo
 from tests.agreement import EXACT, PROMPTS, assert_agrees
-from tests.cli.test_cli import byte_tokenizer
+from tests.cli.support import byte_tokenizer
 from tests.devices.pretend_gpus import pretend_gpus
 from tests.hf.test_checkpoints import as_on_a_gpu, experts_layer
 

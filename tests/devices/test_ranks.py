@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from transformers.distributed import DistributedConfig
 
 from tests import oracle
-from tests.cli.test_cli import byte_tokenizer
+from tests.cli.support import byte_tokenizer
 from tests.hf import released, test_checkpoints
 
 ROOT = Path(__file__).parents[2]

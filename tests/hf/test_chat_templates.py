@@ -13,7 +13,7 @@ from mixpass.cli.arguments import parse
 from mixpass.cli.prompts import token_ids
 from mixpass.cli.tokenizer import load_tokenizer as load_for_command
 from mixpass.hf.tokenizer import load_tokenizer, template_variables
-from tests.cli.test_cli import byte_tokenizer
+from tests.cli.support import byte_tokenizer
 
 BOS, END, USER, ASSISTANT = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜User｜>", "<｜Assistant｜>"
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "é <b>"}}]

@@ -8,7 +8,7 @@ import transformers
 
 from mixpass.errors import ConfigError
 from mixpass.hf.tokenizer import load_tokenizer
-from tests.cli.test_cli import byte_tokenizer
+from tests.cli.support import byte_tokenizer
 
 pytest.importorskip("tiktoken")
 from tests.hf import tiktoken_folder

@@ -9,7 +9,7 @@ import torch
 from mixpass.cli import main
 from mixpass.cli.arguments import parse
 from tests import oracle
-from tests.cli.test_cli import QUICK, byte_tokenizer, expected_text
+from tests.cli.support import QUICK, byte_tokenizer, expected_text
 
 EXACT = ["--max-new-tokens", "6", "--kv-cache-dtype", "auto", *QUICK]
 

@@ -17,7 +17,7 @@ from mixpass.runtime.engine import Engine
 from mixpass.runtime.intake import make_request
 from mixpass.serving.server import Server
 from tests import oracle
-from tests.cli.test_cli import byte_tokenizer
+from tests.cli.support import byte_tokenizer
 
 END, CONTEXT, ORIGIN = 256, 512, "http://localhost:3000"
 TEMPLATE = (

@@ -14,7 +14,7 @@ from mixpass.serving.chats import template_arguments
 from mixpass.serving.protocol import ApiError, ChatBody
 from mixpass.serving.reader import MessageReader
 from mixpass.serving.tools import Answering
-from tests.cli.test_cli import byte_tokenizer
+from tests.cli.support import byte_tokenizer
 
 ARGUMENTS = {"city": ' "Köln" <b>\n', "zip": "50667", "days": 3, "at": {"x": [1.5, None]}}
 PROPERTIES = {"city": {"type": "string"}, "zip": {"type": "string"}, "days": {"type": "integer"}}
