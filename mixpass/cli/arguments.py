@@ -1,4 +1,4 @@
-"""The command line's grammar."""
+"""The command line's parser, and the settings that its flags stand for."""
 
 import argparse
 import dataclasses
@@ -19,16 +19,18 @@ MAX_KL = {None: 0.02, "int8": 0.02, "int4": 0.25}  # of `check`, by --weights
 
 
 def compile_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Those that were given, checked before any model is loaded."""
+    """The options of `compile` that were given, checked before any model is loaded."""
     names = {option.name for option in dataclasses.fields(Options)}
     given = {name: setting for name, setting in vars(arguments).items() if name in names}
     Options(**given)
     return given
 
 
-def _response_format(given: str | None) -> dict[str, Any] | None:
+def _response_format(given: str | None) -> Any:
     if given is None:
         return None
+    from mixpass.chat.params import ResponseFormat  # pydantic is slow to import
+
     text = given if given.lstrip().startswith("{") else read_text(Path(given))
     try:
         schema = json.loads(text)
@@ -36,11 +38,11 @@ def _response_format(given: str | None) -> dict[str, Any] | None:
         raise RequestError(f"--json-schema is not JSON: {error}") from None
     if not isinstance(schema, dict):
         raise RequestError("--json-schema must be a JSON object")
-    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+    return ResponseFormat.of({"type": "json_schema", "json_schema": {"schema": schema}})
 
 
 def answer_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The flags of `add_answer` that were given, by the server's names."""
+    """The flags of `add_answer` that were given, by the chat layer's names."""
     named = {name: getattr(arguments, name) for name in ("temperature", "top_p", "top_k")}
     sampling = {name: setting for name, setting in named.items() if setting is not None}
     for name, setting in sampling.items():
@@ -54,7 +56,7 @@ def answer_settings(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def draft_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The engine's, but for the assistant itself."""
+    """The request settings that the drafting flags stand for. The assistant model is added once it has loaded."""
     width = arguments.num_draft_tokens
     if arguments.use_mtp:
         return {"use_mtp": width or True}

@@ -43,12 +43,10 @@ def _messages() -> Iterator[str]:
             yield text
 
 
-def _stream(reader: Any, engine: Any, messages: list[dict[str, str]]) -> str:
-    """Prints the answer as it comes, and returns it."""
-    from mixpass.cli.rows import read_on
-
+def _stream(reader: Any, engine: Any, messages: list[dict[str, Any]]) -> dict[str, Any]:
+    """Prints the answer as it comes, and returns it as a message."""
     # The answer stops between two steps: an exception inside one would drop the cached conversation.
-    stopped, parts = threading.Event(), []
+    stopped, deltas = threading.Event(), []
     usual = signal.signal(signal.SIGINT, lambda *_: stopped.set())
     start = time.perf_counter()
     try:
@@ -58,9 +56,9 @@ def _stream(reader: Any, engine: Any, messages: list[dict[str, str]]) -> str:
                 choice.request.cancel()
             else:
                 engine.step()
-            read_on(choice)
-            parts.append(choice.take().text)
-            print(parts[-1], end="", flush=True)
+            choice.read()
+            deltas.append(delta := choice.take())
+            print(delta.raw if choice.params.response_format.type == "text" else delta.text, end="", flush=True)
     finally:
         signal.signal(signal.SIGINT, usual)
     print(flush=True)
@@ -70,17 +68,8 @@ def _stream(reader: Any, engine: Any, messages: list[dict[str, str]]) -> str:
     end = {"cancelled": "stopped; ", "length": "cut at the limit; "}.get(choice.finish_reason, "")
     figures = f"{request.new_tokens} tokens in {time.perf_counter() - start:.1f} s"
     print(f"[{end}{figures}; {cached} of the prompt's {request.prompt_length} were cached]", file=sys.stderr)
-    return "".join(parts)
-
-
-def _as_message(answer: str, tokenizer: Any) -> dict[str, str]:
-    """A template that has a key for reasoning would take what is left in the content for part of the answer."""
-    from mixpass.runtime.grammar import THINK, THOUGHT
-
-    reasoning, found, content = answer.partition(THOUGHT)
-    if not (found and "reasoning_content" in str(tokenizer.chat_template)):
-        return {"role": "assistant", "content": answer}
-    return {"role": "assistant", "content": content.lstrip("\n"), "reasoning_content": reasoning.removeprefix(THINK)}
+    content, reasoning = "".join(each.text for each in deltas), "".join(each.reasoning for each in deltas)
+    return {"role": "assistant", "content": content, "reasoning_content": reasoning or None}
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -90,11 +79,11 @@ def run(arguments: argparse.Namespace) -> int:
     flags |= thinking_settings(arguments, tokenizer)
     from mixpass.cli.loading import start_engine  # slow, so after the checks above
     from mixpass.cli.rows import Rows, check_schema
-    from mixpass.serving.prompts import Prompts
 
     check_schema(flags, tokenizer)
-    engine, settings = start_engine(arguments, options, tokenizer)
-    reader = Rows(Prompts(engine, tokenizer, settings), flags)
+    # A template with no key for reasoning gets it back as part of the content.
+    splits = "reasoning_content" in str(tokenizer.chat_template)
+    inputs = start_engine(arguments, options, tokenizer, splits_reasoning=splits)
     opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
     history, failed = opening, False
     print(HELP, file=sys.stderr)
@@ -104,7 +93,7 @@ def run(arguments: argparse.Namespace) -> int:
             continue
         asked = [*history, {"role": "user", "content": text}]
         try:
-            history = [*asked, _as_message(_stream(reader, engine, asked), tokenizer)]
+            history = [*asked, _stream(Rows(inputs, flags), inputs.engine, asked)]
         except RequestError as error:
             failed = True
             print(f"mixpass: {error}. That message is left out; {CLEAR} starts again.", file=sys.stderr)

@@ -16,6 +16,7 @@ from mixpass.cli.arguments import answer_settings, compile_options
 from mixpass.cli.progress import waiting
 from mixpass.cli.prompts import STANDARD_INPUT, Row, name_of, read_rows
 from mixpass.cli.results import Results, open_results, result_line
+from mixpass.cli.serve_flags import parsers
 from mixpass.cli.tokenizer import load_tokenizer, thinking_settings
 from mixpass.errors import RequestError
 
@@ -42,7 +43,7 @@ def _read(arguments: argparse.Namespace) -> list[Row]:
 
 def _answers(reader: Any, engine: Any, rows: list[Row], todo: deque[int]) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each row's index and result, as it finishes. A row is read only shortly before there is room to run it."""
-    from mixpass.cli.rows import failure, read_on, result_of
+    from mixpass.cli.rows import failure, result_of
 
     live: dict[Any, tuple[int, Any, list[Any]]] = {}
     while todo or live:
@@ -58,10 +59,12 @@ def _answers(reader: Any, engine: Any, rows: list[Row], todo: deque[int]) -> Ite
                 live |= {choice.request: (index, choice, choices) for choice in choices}
         for request in engine.step().requests:
             index, choice, choices = live[request]
-            read_on(choice)
+            choice.read()
             if choice.finish_reason:
                 del live[request]
                 if all(each.finish_reason for each in choices):
+                    if choices[0].finish_reason == "length" and choice.params.response_format.type != "text":
+                        tqdm.write(f"mixpass: {rows[index].place}: {CUT_SHORT}", file=sys.stderr)
                     yield index, result_of(choices)
 
 
@@ -75,7 +78,7 @@ def _write(arguments: argparse.Namespace, rows: list[Row], index: int, result: d
 
 
 def _run_rows(arguments: argparse.Namespace, rows: list[Row], results: Results | None, failed: dict[int, bool]) -> None:
-    """It runs the rows that `failed` lacks, and enters each there."""
+    """Runs the rows that are not in `failed` yet, and records there whether each one failed."""
     options, flags = compile_options(arguments), answer_settings(arguments)
     tokenizer = load_tokenizer(arguments)
     if not (arguments.raw or tokenizer.chat_template):
@@ -83,19 +86,14 @@ def _run_rows(arguments: argparse.Namespace, rows: list[Row], results: Results |
     flags |= thinking_settings(arguments, tokenizer)
     from mixpass.cli.loading import start_engine  # slow, so after the checks above
     from mixpass.cli.rows import Rows, check_schema, misspelled_settings
-    from mixpass.hf.tool_formats import read_override
-    from mixpass.serving.prompts import Prompts
 
     for key, name in misspelled_settings(row.record for row in rows if not row.fault).items():
         print(f'mixpass: "{key}" is only copied to the results. The setting is named "{name}"', file=sys.stderr)
     check_schema(flags, tokenizer)
-    parsers: dict[str, Any] = {"splits_reasoning": arguments.reasoning_parser is not None}
-    parsers["tool_call_parser"] = read_override(arguments.tool_call_parser) if arguments.tool_call_parser else None
-    engine, settings = start_engine(arguments, options, tokenizer)
-    reader = Rows(Prompts(engine, tokenizer, settings, past_context=True, **parsers), flags, arguments.raw)
+    inputs = start_engine(arguments, options, tokenizer, past_context=True, **parsers(arguments))
     todo = deque(index for index in range(len(rows)) if index not in failed)
     with waiting("Generating", len(rows), len(failed)) as bar:
-        for index, result in _answers(reader, engine, rows, todo):
+        for index, result in _answers(Rows(inputs, flags, arguments.raw), inputs.engine, rows, todo):
             failed[index] = "error" in result
             if results:
                 results.add(index, result)
@@ -103,8 +101,6 @@ def _run_rows(arguments: argparse.Namespace, rows: list[Row], results: Results |
                 _write(arguments, rows, index, result)
             if failed[index]:
                 tqdm.write(f"mixpass: {rows[index].place}: {result['error']}", file=sys.stderr)
-            elif result["finish_reason"] == "length" and reader.asks_for_json(rows[index].record):
-                tqdm.write(f"mixpass: {rows[index].place}: {CUT_SHORT}", file=sys.stderr)
             bar.update()
 
 
@@ -128,17 +124,17 @@ def run(arguments: argparse.Namespace) -> int:
         if failed:
             print(f"mixpass: {arguments.output} already has {len(failed)} of {len(rows)} rows", file=sys.stderr)
 
-        def take_stock(cause: str) -> None:
+        def report_progress(cause: str) -> None:
             done = f"{len(failed)} of {len(rows)} rows are done"
             print(f"mixpass: {cause}, and {done}. {_how_to_resume(arguments)}", file=sys.stderr)
 
         if "watchdog" in arguments:
-            arguments.watchdog.last_words = take_stock
+            arguments.watchdog.last_words = report_progress
         try:
             if len(failed) < len(rows):
                 _run_rows(arguments, rows, results, failed)
         except KeyboardInterrupt:
-            take_stock("the job was interrupted")
+            report_progress("the job was interrupted")
             raise
     if (failures := sum(failed.values())) and len(rows) > 1:
         print(f"mixpass: {failures} of {len(rows)} rows failed", file=sys.stderr)

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import mixpass
+from mixpass.chat.inputs import InputProcessor
 from mixpass.cli.arguments import draft_settings
 from mixpass.cli.flags import LOOKUP_TOKENS
 from mixpass.cli.progress import shows_bars, waiting
@@ -88,8 +89,8 @@ def _default_drafts(engine: Any) -> dict[str, Any]:
     return {} if own or config.guidance_scale not in (None, 1) or not most else {"prompt_lookup_num_tokens": most}
 
 
-def start_engine(arguments: argparse.Namespace, options: dict[str, Any], tokenizer: Any) -> tuple[Any, dict[str, Any]]:
-    """The engine of a command that answers prompts, and the settings that each of its requests gets."""
+def start_engine(arguments: argparse.Namespace, options: dict[str, Any], tokenizer: Any, **chat: Any) -> InputProcessor:
+    """The chat layer of a command that answers prompts, on its engine. `chat` are its further options."""
     if arguments.replicate_experts and "watchdog" not in arguments:
         raise mixpass.ConfigError("--replicate-experts is for several ranks: start this with torchrun")
     settings, resident = draft_settings(arguments), {"tokenizer": tokenizer}
@@ -105,4 +106,4 @@ def start_engine(arguments: argparse.Namespace, options: dict[str, Any], tokeniz
         engine.make_request([0], max_new_tokens=2, max_length=None, stop_strings=None, **settings)
     elif not arguments.no_prompt_lookup:
         settings = _default_drafts(engine)
-    return engine, settings
+    return InputProcessor(engine, tokenizer, settings, **chat)

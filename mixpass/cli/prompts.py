@@ -147,15 +147,12 @@ def read_prompts(path: Path) -> list[Prompt]:
 
 def token_ids(tokenizer: Any, record: dict[str, Any], raw: bool = False) -> list[int]:
     """For a program that submits the records itself. A row's own settings are not read."""
-    from mixpass.cli.rows import RowChat, read_body  # slow
-    from mixpass.serving.chats import template_arguments
+    from mixpass.chat.params import blaming  # These are slow to import.
+    from mixpass.chat.template import chat_ids
+    from mixpass.cli.rows import RowChat, read_params
 
-    body = read_body({key: record.get(key) for key in ("prompt", "messages")}, tokenizer, raw)
-    try:
-        if not isinstance(body, RowChat):
-            return list(tokenizer(record["prompt"]).input_ids)
-        # Kimi's tokenizer gives text unless it is asked for ids.
-        chat = template_arguments(body, tokenizer)
-        return list(tokenizer.apply_chat_template(**chat, tokenize=True, return_dict=False))
-    except Exception as error:
-        raise RequestError(f"the tokenizer rejects it: {error}") from error
+    params = read_params({key: record.get(key) for key in ("prompt", "messages")}, tokenizer, raw)
+    with blaming(None, Exception):
+        return (
+            chat_ids(params, tokenizer) if isinstance(params, RowChat) else list(tokenizer(record["prompt"]).input_ids)
+        )

@@ -94,7 +94,7 @@ def join() -> Watchdog:
 
 
 def follow(arguments: argparse.Namespace) -> NoReturn:
-    engine, _ = start_engine(arguments, compile_options(arguments), load_tokenizer(arguments))
+    engine: Any = start_engine(arguments, compile_options(arguments), load_tokenizer(arguments)).engine
     for number in signal.SIGINT, signal.SIGTERM:  # torchrun signals every rank, and the first decides when to stop.
         signal.signal(number, signal.SIG_IGN)
     try:

@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from mixpass.cli.arguments import compile_options
-from mixpass.cli.serve_flags import KEY_VARIABLE
+from mixpass.cli.serve_flags import KEY_VARIABLE, parsers
 from mixpass.cli.tokenizer import load_tokenizer, read_template
 from mixpass.errors import ConfigError
 
@@ -82,26 +82,20 @@ def run(arguments: argparse.Namespace) -> int:
     name = arguments.served_model_name or arguments.model
     with listen(arguments.host, arguments.port) as listener:
         from mixpass.cli.loading import start_engine  # slow, so after the checks above
-        from mixpass.hf.tool_formats import read_override
         from mixpass.serving.server import Server
 
         host, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(host).is_loopback:
             print(f"mixpass: with no --api-key, anyone who reaches port {port} can use the model", file=sys.stderr)
-        tool_call_parser = read_override(arguments.tool_call_parser) if arguments.tool_call_parser else None
+        parsing = parsers(arguments)
         _check_template(tokenizer := load_tokenizer(arguments, template))
-        engine, settings = start_engine(arguments, options, tokenizer)
         server = Server(
-            engine,
-            tokenizer,
+            start_engine(arguments, options, tokenizer, **parsing),
             name=name,
             api_key=api_key,
             max_body_bytes=arguments.max_body_bytes,
             max_queued_requests=arguments.max_queued_requests,
             log_level=arguments.log_level,
-            settings=settings,
-            tool_call_parser=tool_call_parser,
-            splits_reasoning=arguments.reasoning_parser is not None,
             allowed_origins=arguments.allowed_origins,
         )
         if "watchdog" in arguments:

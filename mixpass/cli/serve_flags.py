@@ -1,7 +1,8 @@
-"""The grammar of `mixpass serve`."""
+"""The flags of `mixpass serve`."""
 
 import argparse
 import re
+from typing import Any
 
 from mixpass.cli.flags import add_model, add_options, count
 
@@ -56,7 +57,7 @@ def add(parser: argparse.ArgumentParser) -> None:
 
 
 def add_parsers(parser: argparse.ArgumentParser) -> None:
-    """`generate` has these too, since its rows are read as calls."""
+    """The flags that say how answers are parsed. `generate` has them too."""
     parser.add_argument(
         "--tool-call-parser",
         metavar="NAME|FILE",
@@ -71,3 +72,11 @@ def add_parsers(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="give every chat's reasoning a field of its own; vLLM's names for <think> are accepted, and mean the same",
     )
+
+
+def parsers(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The chat layer's options for the flags of `add_parsers`."""
+    from mixpass.hf.tool_formats import read_override  # slow
+
+    parser = read_override(arguments.tool_call_parser) if arguments.tool_call_parser else None
+    return {"tool_call_parser": parser, "splits_reasoning": arguments.reasoning_parser is not None}

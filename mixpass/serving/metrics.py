@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from mixpass.chat.choice import Choice
 from mixpass.runtime.engine import Engine
-from mixpass.serving.choice import Choice
 
 SECONDS = [float(f"{digit}e{power}") for power in range(-3, 3) for digit in (1, 1.5, 2, 3, 5, 7)]
 COUNTERS = {

@@ -6,12 +6,12 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from mixpass.serving.choice import Choice, Delta
+from mixpass.chat.choice import Choice, Delta
+from mixpass.chat.params import blaming
+from mixpass.chat.reader import ToolCall
 from mixpass.serving.protocol import ApiError
-from mixpass.serving.reader import ToolCall
 from mixpass.serving.replies import dumps
 from mixpass.serving.responses import ResponsesBody
-from mixpass.serving.tools import blaming
 
 ECHOED = {"instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p"}
 ECHOED |= {"tools", "tool_choice", "parallel_tool_calls"}

@@ -5,12 +5,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from mixpass.serving.choice import Choice
-from mixpass.serving.prompts import Prompts
-from mixpass.serving.protocol import MOST_TOOLS, ApiError, Body, ChatBody, Count, Fields, Text, items
+from mixpass.chat.choice import Choice
+from mixpass.chat.inputs import InputProcessor
+from mixpass.chat.params import MOST_TOOLS, ChatParams, Content, Count, FieldError, Fields, Params, Text, items
+from mixpass.serving.protocol import GenerationBody
 
-TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
-# For errors: the fields of a chat, and those that they came from.
+# An error names a chat's field. These patterns rewrite that as the field which the client sent.
 ORIGINS = {
     r"^messages.*": "input",
     r"^max_completion_tokens": "max_output_tokens",
@@ -18,32 +18,19 @@ ORIGINS = {
     r"^reasoning_effort": "reasoning.effort",
     r"\.(function|allowed_tools)\b": "",
 }
-SHARED = Body.model_fields.keys() - {"response_format"} | {"parallel_tool_calls", "chat_template_kwargs"}
-
-
-def _joined(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    if not all(
-        isinstance(it, dict) and it.get("type") in TEXT_PARTS and isinstance(it.get("text"), str) for it in content
-    ):
-        raise ValueError("each part must be a text: images, audio and files are not served")
-    return "\n".join(part["text"] for part in content)
-
-
-Parts = Annotated[Text | None, BeforeValidator(_joined)]
+SHARED = Params.model_fields.keys() - {"response_format"} | {"parallel_tool_calls", "chat_template_kwargs"}
 
 
 class Item(Fields):
     labels = ("id", "status", "phase", "encrypted_content", "parsed_arguments")
     type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: Parts = None
-    summary: Parts = None
+    content: Content = None
+    summary: Content = None
     call_id: Text | None = None
     name: Text | None = None
     arguments: Text | None = None
-    output: Parts = None
+    output: Content = None
 
 
 class TextOptions(Fields):
@@ -56,7 +43,7 @@ class Reasoning(Fields):
     effort: Text | None = None
 
 
-class ResponsesBody(Body):
+class ResponsesBody(GenerationBody):
     input: Annotated[
         list[Item],
         items(least=1),
@@ -76,20 +63,20 @@ class ResponsesBody(Body):
     conversation: Any = None
 
 
-def choices_of(prompts: Prompts, body: ResponsesBody) -> list[Choice]:
+def choices_of(inputs: InputProcessor, body: ResponsesBody) -> list[Choice]:
     for name in {"previous_response_id", "conversation"} & body.model_fields_set:
-        raise ApiError(
+        raise FieldError(
             "this server stores nothing: send the earlier items in input", name, code="unsupported_parameter"
         )
     if "response_format" in body.model_fields_set:
-        raise ApiError("this route takes it as text.format", "response_format", code="unsupported_parameter")
+        raise FieldError("this route takes it as text.format", "response_format", code="unsupported_parameter")
     try:
-        return prompts.chat(ChatBody.of(_as_chat(body)), splits_reasoning=True)
-    except ApiError as error:
+        return inputs.chat(ChatParams.of(_as_chat(body)), splits_reasoning=True)
+    except FieldError as error:
         param = error.param
         for pattern, origin in ORIGINS.items():
             param = param and re.sub(pattern, origin, param)
-        raise ApiError(error.cause, param, status=error.status, code=error.code) from error
+        raise FieldError(error.cause, param, code=error.code) from error
 
 
 def _as_chat(body: ResponsesBody) -> dict[str, Any]:

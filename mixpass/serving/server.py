@@ -8,8 +8,7 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import prometheus_client
 import uvicorn
@@ -19,14 +18,21 @@ from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from mixpass.hf.tool_formats import ToolFormat
-from mixpass.runtime.engine import Engine
-from mixpass.serving.choice import Choice
+from mixpass.chat.choice import Choice
+from mixpass.chat.inputs import InputProcessor
+from mixpass.chat.params import FieldError
 from mixpass.serving.connection import WatchedConnection
 from mixpass.serving.metrics import ServerMetrics
-from mixpass.serving.prompts import Prompts
-from mixpass.serving.protocol import ApiError, Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from mixpass.serving.replies import AnyReply, ChatReply, CompletionReply, dumps
+from mixpass.serving.protocol import (
+    ApiError,
+    Body,
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    GenerationBody,
+    TokenizeBody,
+)
+from mixpass.serving.replies import CompletionReply, Reply, dumps
 from mixpass.serving.response_events import ResponseReply
 from mixpass.serving.responses import ResponsesBody, choices_of
 from mixpass.serving.worker import ApiCall, Worker
@@ -38,36 +44,29 @@ ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 SWITCH_SECONDS = 1e-4
 JSON = "application/json"
 B = TypeVar("B", bound=Body)
-Read = TypeVar("Read", bound=Body | DetokenizeBody)
+G = TypeVar("G", bound=GenerationBody)
 
 
 class Server:
     def __init__(
         self,
-        engine: Engine,
-        tokenizer: Any,
+        inputs: InputProcessor,
         *,
         name: str,
         api_key: str | None,
         max_body_bytes: int,
         max_queued_requests: int,
         log_level: str,
-        settings: dict[str, Any] | None = None,
-        tool_call_parser: ToolFormat | dict[str, Any] | None = None,
-        splits_reasoning: bool = False,
         allowed_origins: Sequence[str] = (),
     ) -> None:
         self._name, self._key = name, None if api_key is None else api_key.encode()
         self._max_body_bytes, self._max_queued = max_body_bytes, max_queued_requests
         self._created = int(time.time())
-        self._prompts = Prompts(
-            engine, tokenizer, settings, tool_call_parser=tool_call_parser, splits_reasoning=splits_reasoning
-        )
-        self._metrics = ServerMetrics(engine)
-        self._worker = Worker(engine, self._metrics)
+        self._inputs, self._metrics = inputs, ServerMetrics(inputs.engine)
+        self._worker = Worker(inputs.engine, self._metrics)
         self._watchers: set[asyncio.Task[None]] = set()
         self._closed = threading.Event()
-        self._worker.try_out()
+        self._worker.smoke_test()
         app: Any = self._app()
         if allowed_origins:  # It goes around the whole app, so that errors have its headers too.
             app = CORSMiddleware(app, allowed_origins, allow_methods=["GET", "POST"], allow_headers=["*"])
@@ -113,38 +112,38 @@ class Server:
         app.include_router(api)
         app.api_route("/health", methods=["GET", "HEAD"])(self._health)
         app.get("/metrics")(self._report)
-        for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
+        for kind in (FieldError, HTTPException, ClientDisconnect, Exception):
             app.add_exception_handler(kind, self._refuse)
         return app
 
     async def _completions(self, request: Request) -> Response:
-        body, arrival = await self._read(request, CompletionBody)
-        return await self._answer(request, body, arrival, self._prompts.completion, CompletionReply)
+        return await self._answer(request, CompletionBody, InputProcessor.completion, CompletionReply)
 
     async def _chat_completions(self, request: Request) -> Response:
-        body, arrival = await self._read(request, ChatBody)
-        return await self._answer(request, body, arrival, self._prompts.chat, ChatReply)
+        return await self._answer(request, ChatBody, InputProcessor.chat, CompletionReply)
 
     async def _responses(self, request: Request) -> Response:
-        body, arrival = await self._read(request, ResponsesBody)
-        shape = partial(ResponseReply, body=body)
-        return await self._answer(request, body, arrival, partial(choices_of, self._prompts), shape)
+        return await self._answer(request, ResponsesBody, choices_of, ResponseReply)
 
     async def _tokenize(self, request: Request) -> Response:
         def answer() -> str:
-            ids = self._prompts.tokenize(body)
-            names = list(map(self._prompts.spellings.name, ids)) if body.return_token_strs else None
-            return dumps(
-                {"count": len(ids), "max_model_len": self._prompts.context, "tokens": ids, "token_strs": names}
+            ids = self._inputs.tokenize(
+                body if body.prompt is None else body.prompt, body.add_special_tokens is not False
             )
+            names = list(map(self._inputs.spellings.name, ids)) if body.return_token_strs else None
+            return dumps({"count": len(ids), "max_model_len": self._inputs.context, "tokens": ids, "token_strs": names})
 
-        body, _ = await self._read(request, TokenizeBody)
+        body = await self._read(request, TokenizeBody)
+        if (body.prompt is None) == (not body.messages):
+            raise ApiError("give either it or messages", "prompt")
+        if body.messages and body.add_special_tokens:
+            raise ApiError("a chat has the special tokens that its template writes", "add_special_tokens")
         return Response(await asyncio.to_thread(answer), media_type=JSON)
 
     async def _detokenize(self, request: Request) -> Response:
-        body, _ = await self._read(request, DetokenizeBody)
+        body = await self._read(request, DetokenizeBody)
         return Response(
-            dumps({"prompt": await asyncio.to_thread(self._prompts.detokenize, body.tokens)}), media_type=JSON
+            dumps({"prompt": await asyncio.to_thread(self._inputs.detokenize, body.tokens)}), media_type=JSON
         )
 
     async def _models(self) -> dict[str, Any]:
@@ -153,7 +152,7 @@ class Server:
     async def _model(self, name: str) -> dict[str, Any]:
         self._check_name(name)
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "mixpass"}
-        return card | {"max_model_len": self._prompts.context}
+        return card | {"max_model_len": self._inputs.context}
 
     async def _health(self) -> dict[str, str]:
         if fault := self._worker.fault:
@@ -167,14 +166,15 @@ class Server:
     async def _answer(
         self,
         request: Request,
-        body: B,
-        arrival: float,
-        make_choices: Callable[[B], list[Choice]],
-        shape: Callable[[str, list[Choice]], AnyReply],
+        kind: type[G],
+        make_choices: Callable[[InputProcessor, G], list[Choice]],
+        make_reply: Callable[[str, list[Choice], G], Reply],
     ) -> Response:
-        self._check_room(body)  # so that a full server spends nothing on tokenising
-        call = ApiCall(await asyncio.to_thread(make_choices, body), arrival)
-        reply = await asyncio.to_thread(shape, self._name, call.choices)
+        """An API is its body's class, a function from that to choices, and its reply's class."""
+        arrival, body = time.perf_counter(), await self._read(request, kind)
+        self._check_room(body)  # so that a full server spends nothing on tokenizing
+        call = ApiCall(await asyncio.to_thread(make_choices, self._inputs, body), arrival, body.stream)
+        reply = await asyncio.to_thread(make_reply, self._name, call.choices, body)
         self._check_room(body)
         self._worker.start(call)
         self._watchers.add(watcher := asyncio.create_task(self._cancel_when_over(request, call)))
@@ -193,12 +193,10 @@ class Server:
             pass
         self._worker.cancel(call)
 
-    async def _read(self, request: Request, kind: type[Read]) -> tuple[Read, float]:
-        """The body, and when it began to arrive."""
-        arrival = time.perf_counter()
-        body = cast(Read, await asyncio.to_thread(kind.parse, await self._read_bytes(request)))
+    async def _read(self, request: Request, kind: type[B]) -> B:
+        body = await asyncio.to_thread(kind.parse, await self._read_bytes(request))
         self._check_name(body.model)
-        return body, arrival
+        return body
 
     async def _read_bytes(self, request: Request) -> bytes:
         raw, limit = bytearray(), self._max_body_bytes
@@ -221,7 +219,7 @@ class Server:
         if name not in (None, self._name):
             raise ApiError(f"this server has only {self._name!r}", "model", status=404, code="model_not_found")
 
-    def _check_room(self, body: Body) -> None:
+    def _check_room(self, body: GenerationBody) -> None:
         prompts = len(body.prompt) if isinstance(body, CompletionBody) else 1
         wanted, limit = prompts * body.n, f"the queue takes {self._max_queued} sequences (--max-queued-requests)"
         if wanted > self._max_queued:
@@ -236,6 +234,8 @@ class Server:
             error = ApiError(f"{error.detail}: {request.method} {request.url.path}", status=error.status_code)
         elif isinstance(error, ClientDisconnect):
             error = ApiError("the client hung up", status=499)
+        elif type(error) is FieldError:
+            error = ApiError(error.cause, error.param, code=error.code)
         elif not isinstance(error, ApiError):
             headers = {"Connection": "close"}  # uvicorn closes it, and would reset a next call that the client sent.
             error = ApiError("the server failed, and its log has the cause", status=500)
@@ -244,7 +244,7 @@ class Server:
         return Response(dumps(error.body()), error.status, headers, media_type=JSON)
 
 
-async def _events(call: ApiCall, reply: AnyReply) -> AsyncIterator[str]:
+async def _events(call: ApiCall, reply: Reply) -> AsyncIterator[str]:
     try:
         if opening := reply.opening():
             yield opening

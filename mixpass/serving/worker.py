@@ -9,10 +9,10 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from weakref import WeakSet
 
+from mixpass.chat.choice import Choice, Delta
 from mixpass.errors import RequestError
 from mixpass.runtime.engine import Engine
 from mixpass.runtime.request import Request
-from mixpass.serving.choice import Choice, Delta
 from mixpass.serving.metrics import ServerMetrics
 from mixpass.serving.protocol import ApiError
 
@@ -24,10 +24,11 @@ log = logging.getLogger("uvicorn.error")
 class ApiCall:
     choices: list[Choice]
     arrival: float
+    stream: bool
     inbox: asyncio.Queue[Delta | ApiError] = field(default_factory=asyncio.Queue)
 
     async def deltas(self) -> AsyncIterator[Delta]:
-        """Until every choice has ended. A call that does not stream gets one delta for each."""
+        """Yields until every choice has ended. A call that does not stream gets one delta for each."""
         unfinished = len(self.choices)
         while unfinished:
             if not self.inbox.empty():
@@ -47,13 +48,13 @@ class ApiCall:
 
 
 class Worker:
-    """`start` and `cancel` belong to the event loop, and only leave orders: the loop never waits for the engine."""
+    """`start` and `cancel` run on the event loop. They only queue tasks, so the loop never waits for the engine."""
 
     def __init__(self, engine: Engine, metrics: ServerMetrics) -> None:
         self.unfinished = 0  # choices whose reply is not yet sent; the event loop keeps this count
         self.fault: str | None = None  # of the last step, if it raised
         self._engine, self._metrics = engine, metrics
-        self._orders: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._live: dict[Request, tuple[ApiCall, Choice]] = {}
         self._outbox: list[tuple[ApiCall, Delta]] = []
         self._calls: WeakSet[ApiCall] = WeakSet()
@@ -65,15 +66,15 @@ class Worker:
             raise ApiError(self._lost, status=503)
         self._calls.add(call)
         self.unfinished += len(call.choices)
-        self._orders.put(partial(self._admit, call))
+        self._tasks.put(partial(self._admit, call))
 
     def cancel(self, call: ApiCall) -> None:
-        """Once for each call, when its reply has been sent or its client has left."""
+        """Call it once for each call, when its reply has been sent or its client has left."""
         self.unfinished -= len(call.choices)
-        self._orders.put(partial(self._abort, call.choices, "cancelled"))
+        self._tasks.put(partial(self._abort, call.choices, "cancelled"))
 
     def fail(self, cause: str) -> None:
-        """Ends every call, from any thread, without the engine's."""
+        """Ends every call with an error. Any thread may call it, even while the engine's thread is stuck."""
         self._lost = message = f"the server is stopping: {cause}"
 
         def tell() -> None:
@@ -83,8 +84,8 @@ class Worker:
         with suppress(AttributeError, RuntimeError):  # There has been no call, or the loop has closed.
             self._event_loop.call_soon_threadsafe(tell)
 
-    def try_out(self) -> None:
-        """Runs a prefill and a decode, or raises what stands in their way."""
+    def smoke_test(self) -> None:
+        """Runs a prefill and a decode, and raises their error if they fail."""
         request = self._engine.make_request([0], max_new_tokens=2, max_length=None, stop_strings=None)
         self._engine.enqueue([request])
         try:
@@ -95,7 +96,7 @@ class Worker:
     def run(self, serving: Callable[[], bool]) -> None:
         while serving():
             try:
-                self._turn()
+                self._iterate()
             except Exception as error:
                 if self.fault != repr(error):
                     log.exception("A step failed")
@@ -109,18 +110,18 @@ class Worker:
                     self._event_loop.call_soon_threadsafe(self._deliver, self._outbox)
                 self._outbox = []
 
-    def _turn(self) -> None:
+    def _iterate(self) -> None:
         if not self._live:
             with suppress(Empty):
-                self._orders.get(timeout=IDLE_SECONDS)()
-        for _ in range(self._orders.qsize()):
-            self._orders.get()()
+                self._tasks.get(timeout=IDLE_SECONDS)()
+        for _ in range(self._tasks.qsize()):
+            self._tasks.get()()
         if self._live:
             for request in self._engine.step().requests:
                 if request in self._live:
                     self._report(*self._live[request])
         elif self.fault:
-            self.try_out()  # a load balancer sends no call to a server that reports a fault
+            self.smoke_test()  # a load balancer sends no call to a server that reports a fault
         self.fault = None
 
     def _admit(self, call: ApiCall) -> None:
@@ -133,21 +134,16 @@ class Worker:
     def _abort(self, choices: list[Choice], reason: str, error: Exception | None = None) -> None:
         for choice in choices:
             if choice.request in self._live:
-                choice.finish_reason, choice.error = reason, error
+                choice.end(reason, error)
                 self._report(*self._live[choice.request])
 
     def _report(self, call: ApiCall, choice: Choice) -> None:
         seen = len(choice.offsets)
         if not choice.finish_reason:
-            try:
-                choice.read()
-            except Exception as error:
-                log.exception("An answer could not be read")
-                choice.finish_reason, choice.error = "error", error
+            choice.read()
         if choice.finish_reason:
-            self._engine.finish(choice.request, choice.finish_reason, choice.error)
             del self._live[choice.request]
-        if choice.finish_reason or choice.body.stream:
+        if choice.finish_reason or call.stream:
             self._outbox.append((call, choice.take()))
         self._metrics.observe(choice, seen, call.arrival)
 

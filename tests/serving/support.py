@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from benchmarks.soak import metrics
+from mixpass.chat.inputs import InputProcessor
 from mixpass.cli.serve import listen
 from mixpass.runtime.engine import Engine
 from mixpass.runtime.intake import make_request
@@ -23,6 +24,12 @@ END, CONTEXT, ORIGIN = 256, 512, "http://localhost:3000"
 TEMPLATE = (
     "{% for m in messages %}{% if m.content == 'bad' %}{{ raise_exception('not that') }}{% endif %}"
     "<{{ m.role }}>{{ m.content }}{% endfor %}{% if add_generation_prompt %}<assistant>{{ opening }}{% endif %}"
+)
+TOOLS_TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool.function.name }};{% endfor %}"
+    "{% for m in messages %}<{{ m.role }}>{{ m.reasoning_content }}{{ m.tool_call_id is defined or '' }}{{ m.content }}"
+    "{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}{% endfor %}"
+    "<assistant>{{ '<think>' if thinking }}{# <tool_call> </think> #}"
 )
 
 
@@ -83,12 +90,13 @@ def wait_until(condition):
 
 
 @contextmanager
-def serving(api_key=None, flags=None, **options):
+def serving(api_key=None, splits_reasoning=False, **options):
     engine = oracle.exact(
         model(), **{"page_size": 4, "max_cache_tokens": 4096, "batch_max_tokens": 32} | options
     ).engine
-    limits = {"max_body_bytes": 100_000, "max_queued_requests": 8, "allowed_origins": [ORIGIN]} | (flags or {})
-    server = Server(engine, tokenizer(), name="org/tiny", api_key=api_key, log_level="error", **limits)
+    limits = {"max_body_bytes": 100_000, "max_queued_requests": 8, "allowed_origins": [ORIGIN]}
+    inputs = InputProcessor(engine, tokenizer(), splits_reasoning=splits_reasoning)
+    server = Server(inputs, name="org/tiny", api_key=api_key, log_level="error", **limits)
     with listen("127.0.0.1", 0) as listener:
         address = listener.getsockname()
         url = "http://{}:{}".format(*address)

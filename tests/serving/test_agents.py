@@ -8,14 +8,8 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
-from tests.serving.support import expected, ids_of, script, serving, text_of, tokenizer
+from tests.serving.support import TOOLS_TEMPLATE, expected, ids_of, script, serving, text_of, tokenizer
 
-TEMPLATE = (
-    "{% for tool in tools or [] %}{{ tool.function.name }};{% endfor %}"
-    "{% for m in messages %}<{{ m.role }}>{{ m.reasoning_content }}{{ m.tool_call_id is defined or '' }}{{ m.content }}"
-    "{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}{% endfor %}"
-    "<assistant>{{ '<think>' if thinking }}{# <tool_call> </think> #}"
-)
 THINKS = {"extra_body": {"chat_template_kwargs": {"thinking": True}}}
 ASK = [{"role": "user", "content": "Q"}]
 
@@ -43,7 +37,7 @@ ROUND_TRIP = (
 
 @pytest.fixture(autouse=True)
 def template(monkeypatch):
-    monkeypatch.setattr(tokenizer(), "chat_template", TEMPLATE)
+    monkeypatch.setattr(tokenizer(), "chat_template", TOOLS_TEMPLATE)
 
 
 def chat(served, stream=False, **asked):
@@ -170,7 +164,7 @@ def test_each_choice_after_reasoning(served, monkeypatch, asked, said, content, 
 def test_a_plain_chat_keeps_its_reasoning_in_content_unless_asked(served, monkeypatch):
     plain = respond(served, max_output_tokens=9)
     assert plain.output_text == text_of(expected("<user>Q<assistant>", 9))
-    with serving(flags={"splits_reasoning": True}) as splitting:
+    with serving(splits_reasoning=True) as splitting:
         script(monkeypatch, "hm</think>\n A\n")
         kept, split = chat(served, **THINKS).message, chat(splitting, **THINKS).message
     assert (kept.content, kept.model_extra) == ("hm</think>\n A\n", {})
@@ -179,7 +173,7 @@ def test_a_plain_chat_keeps_its_reasoning_in_content_unless_asked(served, monkey
 
 def test_special_tokens_reach_the_parser(monkeypatch):
     marked = type(tokenizer())(
-        tokenizer_object=tokenizer().backend_tokenizer, eos_token="<end>", chat_template=TEMPLATE
+        tokenizer_object=tokenizer().backend_tokenizer, eos_token="<end>", chat_template=TOOLS_TEMPLATE
     )
     marked.add_tokens(["<tool_call>", "</tool_call>", "<hidden>"], special_tokens=True)
     monkeypatch.setattr("tests.serving.support.tokenizer", lambda: marked)

@@ -8,12 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from mixpass.serving import connection, prompts, protocol
-from mixpass.serving.choice import Choice
-from mixpass.serving.protocol import ApiError, ChatBody, CompletionBody
+from mixpass.chat import inputs
+from mixpass.chat.choice import Choice
+from mixpass.chat.params import FieldError
+from mixpass.serving import connection, protocol
+from mixpass.serving.protocol import ChatBody, CompletionBody
 from mixpass.serving.responses import ResponsesBody
-from tests.serving.support import expected, serving, text_of, tokenizer, wait_until
-from tests.serving.test_agents import TEMPLATE
+from tests.serving.support import TOOLS_TEMPLATE, expected, serving, text_of, tokenizer, wait_until
 
 SCHEMA = {
     "type": "object",
@@ -75,7 +76,7 @@ def test_any_body_is_answered_or_refused_beside_a_neighbour(served, monkeypatch)
         while not statuses or statuses[-1]:
             assert served.complete(prompt="ok", max_tokens=30).choices[0].text == answer
 
-    monkeypatch.setattr(tokenizer(), "chat_template", TEMPLATE)
+    monkeypatch.setattr(tokenizer(), "chat_template", TOOLS_TEMPLATE)
     draw, statuses, answer = random.Random(0), [], text_of(expected("ok", 30))
     with ThreadPoolExecutor(1) as pool:
         beside = pool.submit(neighbour)
@@ -104,7 +105,7 @@ def test_a_body_of_too_many_values_is_refused_unparsed(monkeypatch, value, words
     text = json.dumps(value)
     assert CompletionBody.parse(json.dumps({"prompt": text + "\\"}).encode()).prompt == [text + "\\"]
     monkeypatch.setattr(json, "loads", None)
-    with pytest.raises(ApiError, match=f"number of {words} in the body is over the limit"):
+    with pytest.raises(FieldError, match=f"number of {words} in the body is over the limit"):
         CompletionBody.parse(f'{{"user": "\\\\", "prompt": {text}}}'.encode())
 
 
@@ -127,19 +128,19 @@ def test_a_body_of_too_many_values_is_refused_unparsed(monkeypatch, value, words
 )
 def test_products_are_checked_before_any_request_is_made(served, monkeypatch, fields, param):
     monkeypatch.setattr(served.engine, "make_request", None)
-    with pytest.raises(ApiError, match=f"^{param}: .* over the limit"):
-        prompts.Prompts(served.engine, tokenizer()).completion(CompletionBody.of(fields))
+    with pytest.raises(FieldError, match=f"^{param}: .* over the limit"):
+        inputs.InputProcessor(served.engine, tokenizer()).completion(CompletionBody.of(fields))
 
 
 def test_a_chat_without_a_limit_ends_where_its_logprobs_must(served, monkeypatch):
-    monkeypatch.setattr(prompts, "MOST_REPORTED_LOGPROBS", 30)
+    monkeypatch.setattr(inputs, "MOST_REPORTED_LOGPROBS", 30)
     reply = served.chat(messages=[{"role": "user", "content": "a"}], logprobs=True, top_logprobs=2, n=2)
     assert [len(choice.logprobs.content) for choice in reply.choices] == [5, 5]
 
 
 def test_an_answer_that_cannot_be_read_ends_only_its_own_call(served, monkeypatch):
-    read = Choice.read
-    monkeypatch.setattr(Choice, "read", lambda choice: 1 / 0 if choice.body.user else read(choice))
+    read = Choice._read
+    monkeypatch.setattr(Choice, "_read", lambda choice: 1 / 0 if choice.params.user else read(choice))
     stream = served.complete(prompt="ok", max_tokens=60, stream=True)
     assert served.http.post("/v1/completions", json={"prompt": "a", "user": "unlucky"}).status_code == 500
     assert "".join(chunk.choices[0].text for chunk in stream) == text_of(expected("ok", 60))

@@ -6,9 +6,9 @@ import random
 import pytest
 import transformers
 
+from mixpass.chat.text import Transcript
 from mixpass.hf.spellings import Spellings
 from mixpass.hf.tokenizer import load_tokenizer
-from mixpass.serving.text import Transcript
 from tests import oracle
 from tests.serving import support
 

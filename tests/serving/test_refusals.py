@@ -119,7 +119,7 @@ def test_a_body_from_a_file_with_a_bom(served):
 
 
 def test_an_unforeseen_fault_costs_the_clients_next_call_nothing(served, monkeypatch):
-    monkeypatch.setattr("mixpass.serving.prompts.Prompts.detokenize", None)
+    monkeypatch.setattr("mixpass.chat.inputs.InputProcessor.detokenize", None)
     response = served.http.post("/detokenize", json={"tokens": []})
     assert (response.status_code, response.headers.get("Connection")) == (500, "close")
 

@@ -6,8 +6,8 @@ import pytest
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from mixpass.chat.text import Transcript
 from mixpass.hf.spellings import Spellings
-from mixpass.serving.text import Transcript
 
 PROSE = "so naïve a café, 日本語の文 👩‍👩‍👧 and\n two  spaces \ufffd. "
 

@@ -8,12 +8,12 @@ import re
 import pytest
 from transformers.utils.chat_parsing import parse_response
 
+from mixpass.chat.params import ChatParams, FieldError
+from mixpass.chat.reader import MessageReader
+from mixpass.chat.template import chat_ids
+from mixpass.chat.tools import AnswerSpec
 from mixpass.hf.tool_formats import formats, tool_format
 from mixpass.runtime.grammar import vocabulary_of
-from mixpass.serving.chats import template_arguments
-from mixpass.serving.protocol import ApiError, ChatBody
-from mixpass.serving.reader import MessageReader
-from mixpass.serving.tools import Answering
 from tests.cli.support import byte_tokenizer
 
 ARGUMENTS = {"city": ' "Köln" <b>\n', "zip": "50667", "days": 3, "at": {"x": [1.5, None]}}
@@ -74,11 +74,11 @@ TOKENIZER = byte_tokenizer()
 
 
 def body(**fields):
-    return ChatBody.of({"messages": [{"role": "user", "content": "Q"}], "tools": TOOLS} | fields)
+    return ChatParams.of({"messages": [{"role": "user", "content": "Q"}], "tools": TOOLS} | fields)
 
 
 def shape_of(calling, prompt="", **fields):
-    return Answering(body(**fields), TOKENIZER, calling).reply_format(TOKENIZER.encode(prompt))
+    return AnswerSpec(body(**fields), TOKENIZER, calling).reply_format(TOKENIZER.encode(prompt))
 
 
 def read(shape, chunks, cut_short=False):
@@ -130,7 +130,7 @@ def test_forced_calls_pass_their_grammar_and_are_read_back(name, added):
     tokenizer.add_tokens(
         sorted(set(re.findall(r"｜DSML｜|<[|｜]tool.*?>|</?tool_call>", text))) * added, special_tokens=True
     )
-    answering = Answering(body(tool_choice="required"), tokenizer, calling)
+    answering = AnswerSpec(body(tool_choice="required"), tokenizer, calling)
     compiled = vocabulary_of(tokenizer, len(tokenizer)).compile(answering.grammar, "none")
     assert accepts(text) and read(answering.reply_format([]), text) == ("", "", CALLS)
     assert not any(map(accepts, [text[:-1], text.replace(": 3", ': "3"'), calling.spell([("get", '{"a": 1}')]), "a"]))
@@ -157,7 +157,7 @@ def rendered(calls, start="{{ tools | length if tools }}", **fields):
     tokenizer = byte_tokenizer()
     each_call = "{% for call in m.tool_calls %}{% set a = call.function.arguments %}" + calls + "{% endfor %}"
     tokenizer.chat_template = start + "{% for m in messages %}[{{ m.content }}]" + each_call + "{% endfor %}"
-    return tokenizer.apply_chat_template(**template_arguments(body(**fields), tokenizer), tokenize=False)
+    return tokenizer.decode(chat_ids(body(**fields), tokenizer))
 
 
 @pytest.mark.parametrize(
@@ -177,7 +177,7 @@ def test_earlier_calls_reach_any_template(calls, prompt):
 def test_templates_that_lack_something():
     listed = rendered("", "{# <｜tool▁sep｜> #}")
     assert '{"name": "get"}' in listed and "tool_name<｜tool▁sep｜>" in listed and listed.endswith("][Q]")
-    with pytest.raises(ApiError, match="leaves out tools' results"):
+    with pytest.raises(FieldError, match="leaves out tools' results"):
         rendered("", "{% set messages = messages | rejectattr('role', 'eq', 'tool') %}", messages=HISTORY)
 
 

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from benchmarks import soak
-from mixpass.serving import prompts
+from mixpass.chat import inputs
 from tests.serving.support import expected, text_of, wait_until
 
 LONG = {"prompt": "a", "max_tokens": 500, "ignore_eos": True}
@@ -57,7 +57,7 @@ def test_a_full_queue_and_clients_that_leave(served, monkeypatch, stream):
 @pytest.mark.parametrize("slow", ["step", "intake"])
 def test_slow_work_holds_up_no_other_route(served, monkeypatch, slow):
     entered, release = threading.Event(), threading.Event()
-    owner, name = (served.engine.runner, "run") if slow == "step" else (prompts.Prompts, "_completion_prompt")
+    owner, name = (served.engine.runner, "run") if slow == "step" else (inputs.InputProcessor, "_completion_prompt")
     work = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *given: (entered.set(), release.wait(60), work(*given))[2])
     with ThreadPoolExecutor(1) as pool:
@@ -104,7 +104,7 @@ def test_a_step_that_raises_spares_those_that_wait(served, monkeypatch):
 
 
 def test_a_sequence_that_fails_ends_only_its_own_call(served, monkeypatch):
-    monkeypatch.setattr("mixpass.serving.sampling.Penalties.__call__", lambda self, ids, scores: scores * torch.nan)
+    monkeypatch.setattr("mixpass.chat.sampling.Penalties.__call__", lambda self, ids, scores: scores * torch.nan)
     stream = served.complete(prompt="ok", max_tokens=60, stream=True)
     with pytest.raises(openai.InternalServerError, match="NaN"):
         served.complete(prompt="a", presence_penalty=1)
@@ -113,8 +113,8 @@ def test_a_sequence_that_fails_ends_only_its_own_call(served, monkeypatch):
 
 
 def test_nothing_of_a_call_is_kept(served, monkeypatch):
-    made, choice = [], prompts.Choice
-    monkeypatch.setattr(prompts, "Choice", lambda *a, **k: (made.append(weakref.ref(new := choice(*a, **k))), new)[1])
+    made, choice = [], inputs.Choice
+    monkeypatch.setattr(inputs, "Choice", lambda *a, **k: (made.append(weakref.ref(new := choice(*a, **k))), new)[1])
     with served.complete(prompt="a", max_tokens=500, stream=True, extra_body={"ignore_eos": True}):
         assert answers_well(served) and len(made) == 2
     wait_until(lambda: gc.collect() >= 0 and not any(alive() for alive in made))

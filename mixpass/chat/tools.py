@@ -1,67 +1,60 @@
-"""What a chat's tools and response format ask of its answer: a grammar to write it by, and a format to read it by."""
+"""From a chat's tools and response format to the grammar that constrains its answer, and the format that parses it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
+from mixpass.chat.params import ChatParams, FieldError, Function, Params, Tool, blaming
+from mixpass.chat.reader import ReplyFormat
 from mixpass.errors import RequestError
 from mixpass.hf.tool_formats import ToolFormat
 from mixpass.runtime.grammar import NEWLINES, THINK, reasoning_after
 from mixpass.runtime.lark import json_rule, text_rule
-from mixpass.serving.protocol import ApiError, Body, ChatBody, Function, Tool
-from mixpass.serving.reader import ReplyFormat
 
 MOST_FORCED_CALLS = 32  # so that a weak model still ends
 PREFIX_TOKENS = 256  # of the prompt's end, in which a checkpoint's response template looks for the answer's start
 
 
-@contextmanager
-def blaming(param: str | None, errors: type[Exception] = RequestError) -> Iterator[None]:
-    try:
-        yield
-    except errors as error:
-        raise ApiError(str(error), param) from error
+def offered_tools(params: ChatParams) -> list[Tool]:
+    """The tools that the prompt lists."""
+    allowed = params.tool_choice.allowed_tools
+    return _named(params, [tool.function.name for tool in allowed.tools]) if allowed else params.tools
 
 
-def offered_tools(body: ChatBody) -> list[Tool]:
-    """Those that the prompt lists."""
-    allowed = body.tool_choice.allowed_tools
-    return _named(body, [tool.function.name for tool in allowed.tools]) if allowed else body.tools
-
-
-def _named(body: ChatBody, names: list[str]) -> list[Tool]:
-    by_name = {tool.function.name: tool for tool in body.tools}
+def _named(params: ChatParams, names: list[str]) -> list[Tool]:
+    by_name = {tool.function.name: tool for tool in params.tools}
     if unknown := [name for name in names if name not in by_name]:
-        raise ApiError(f"{unknown[0]!r} is not among the tools", "tool_choice")
+        raise FieldError(f"{unknown[0]!r} is not among the tools", "tool_choice")
     return [by_name[name] for name in dict.fromkeys(names)]
 
 
-def format_grammar(body: Body) -> str | None:
-    schema = body.response_format.definition
+def format_grammar(params: Params) -> str | None:
+    schema = params.response_format.definition
     with blaming("response_format"):
         return None if schema is None else f"start: {json_rule(schema)}"
 
 
-class Answering:
-    """How one chat is to be answered."""
+class AnswerSpec:
+    """One chat's `grammar`, if its answer is constrained, and the format in which that answer is parsed."""
 
-    def __init__(self, body: ChatBody, tokenizer: Any, calling: ToolFormat) -> None:
-        self._body, self._tokenizer, self._calling = body, tokenizer, calling
-        choice = body.tool_choice
+    def __init__(self, params: ChatParams, tokenizer: Any, calling: ToolFormat) -> None:
+        self._params, self._tokenizer, self._calling = params, tokenizer, calling
+        choice = params.tool_choice
         mode = choice.allowed_tools.mode if choice.allowed_tools else choice.type
-        tools = _named(body, [choice.function.name]) if choice.function else offered_tools(body)
+        tools = _named(params, [choice.function.name]) if choice.function else offered_tools(params)
         self._functions = [] if mode == "none" else [tool.function for tool in tools]
-        self._required, self._single = mode not in ("none", "auto"), mode == "function" or not body.parallel_tool_calls
+        self._required, self._single = (
+            mode not in ("none", "auto"),
+            mode == "function" or not params.parallel_tool_calls,
+        )
         if self._required and not tools:
-            raise ApiError("it needs tools", "tool_choice")
-        self._earlier_calls = sum(len(message.tool_calls) for message in body.messages)
-        self._schema = None if self._required else body.response_format.definition
+            raise FieldError("it needs tools", "tool_choice")
+        self._earlier_calls = sum(len(message.tool_calls) for message in params.messages)
+        self._schema = None if self._required else params.response_format.definition
         self._forces_calls = self._required or bool(self._functions and self._schema is not None)
-        self.grammar = self._calls_grammar() if self._forces_calls else format_grammar(body)
-        self.param = "tools" if self._schema is None else "response_format"  # to blame for the grammar
+        self.grammar = self._calls_grammar() if self._forces_calls else format_grammar(params)
+        self.param = "tools" if self._schema is None else "response_format"  # what a grammar's error names
 
     def reply_format(self, prompt: list[int]) -> ReplyFormat:
         calling, most_calls = self._calling, 0 if not self._functions else 1 if self._single else None
@@ -73,7 +66,9 @@ class Answering:
             prefix = prefix if answer == tail else answer
         typed = [] if self._forces_calls else list(map(_with_plain_types, self._functions))
         first = self._earlier_calls
-        withheld = frozenset(tool.function.name for tool in self._body.tools) - {each.name for each in self._functions}
+        withheld = frozenset(tool.function.name for tool in self._params.tools) - {
+            each.name for each in self._functions
+        }
         return ReplyFormat(
             template, prefix, lambda name, at: calling.id_of(name, first + at), most_calls, typed, withheld
         )
@@ -91,12 +86,12 @@ class Answering:
             with blaming("tools"):
                 rules.append(f"arguments{number}: {json_rule(_arguments_schema(function), not function.strict)}")
         later = "" if self._single else f"later{{0,{MOST_FORCED_CALLS - 1}}}"
-        body = f"first {later} {text(calling.closing)}"
+        calls = f"first {later} {text(calling.closing)}"
         if self._schema is not None:
             with blaming("response_format"):
                 rules.append(f"answer: {json_rule(self._schema)}")
-            body = f"({body} | answer)"  # A line break before them must not decide between the two.
-        start = f"start: {NEWLINES} {body}"
+            calls = f"({calls} | answer)"  # A line break before them must not decide between the two.
+        start = f"start: {NEWLINES} {calls}"
         return "\n".join([start, *(f"{rule}: {' | '.join(each)}" for rule, each in options.items()), *rules])
 
 

@@ -1,13 +1,14 @@
-"""One of a call's answers: an engine request, read as deltas of text."""
+"""One answer to a chat or a completion: an engine request, read as deltas of text, reasoning and tool calls."""
 
+import logging
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from mixpass.chat.params import Params
+from mixpass.chat.reader import MessageReader, ReplyFormat, ToolCall
+from mixpass.chat.text import Transcript
 from mixpass.hf.spellings import Spellings
 from mixpass.runtime.request import Request
-from mixpass.serving.protocol import Body
-from mixpass.serving.reader import MessageReader, ReplyFormat, ToolCall
-from mixpass.serving.text import Transcript
 
 
 class Echo(NamedTuple):
@@ -18,6 +19,7 @@ class Echo(NamedTuple):
 @dataclass(frozen=True)
 class Delta:
     choice: "Choice"
+    raw: str  # as the model wrote it, before reasoning and calls are taken out
     text: str
     tokens: range  # counted among the new ones
     finish_reason: str | None
@@ -31,7 +33,7 @@ class Choice:
 
     index: int
     request: Request
-    body: Body
+    params: Params
     spellings: Spellings
     stops: list[str]
     echo: Echo | None = None
@@ -53,15 +55,28 @@ class Choice:
         return bool(self._reader and self._reader.calls)
 
     def read(self) -> None:
-        """Catch up with the request. A stop string ends the choice, and leaves the request for the caller to end."""
+        """Catches up with the request after a step. A stop string or the last tool call ends the request here."""
+        try:
+            self._read()
+        except Exception as error:
+            logging.getLogger(__name__).exception("An answer could not be read")
+            self.finish_reason, self.error = "error", error
+        if self.finish_reason:
+            self.end(self.finish_reason, self.error)
+
+    def end(self, reason: str, error: BaseException | None = None) -> None:
+        self.finish_reason, self.error = reason, error
+        self.request.engine.finish(self.request, reason, error)
+
+    def _read(self) -> None:
         request, transcript = self.request, self._transcript
-        if self.body.max_tokens == 0:  # the engine scores a prompt on its way to one token, which is dropped
+        if self.params.max_tokens == 0:  # the engine scores a prompt on its way to one token, which is dropped
             self.finish_reason, self.error = "error" if request.error else "length", request.error
             return
         ends = request.settings.end_tokens if request.settings else ()
         for token in request.ids[request.prompt_length + len(self.offsets) :]:
             self.offsets.append(transcript.length)
-            may_stop = len(self.offsets) > self.body.min_tokens
+            may_stop = len(self.offsets) > self.params.min_tokens
             if token not in ends and token not in self.skipped:
                 self._add(transcript.add(self.spellings[token], may_stop=may_stop))
             elif marker := self.skipped.get(token):
@@ -75,17 +90,17 @@ class Choice:
 
     def take(self) -> Delta:
         """All that was read since the last delta."""
-        text, reasoning, calls = self._reader.take() if self._reader else ("".join(self._untaken), "", ())
-        delta = Delta(self, text, range(self._taken, len(self.offsets)), self.finish_reason, reasoning, calls)
+        raw = "".join(self._untaken)
+        text, reasoning, calls = self._reader.take() if self._reader else (raw, "", ())
+        delta = Delta(self, raw, text, range(self._taken, len(self.offsets)), self.finish_reason, reasoning, calls)
         self._untaken, self._taken = [], len(self.offsets)
         return delta
 
     def _add(self, text: str) -> None:
+        self._untaken.append(text)
         if self._reader:
             self.reasoning_tokens += bool(text) and self._reader.is_reasoning
             self._reader.feed(text)
-        else:
-            self._untaken.append(text)
 
     def _finish(self, reason: str) -> None:
         if self._reader and not self.finish_reason:

@@ -27,7 +27,7 @@ class Transcript:
         self._held = ""  # it may yet turn out to begin a stop string
 
     def add(self, spelling: bytes, *, may_stop: bool = True, last: bool = False) -> str:
-        """The text that this makes certain. `may_stop` is about the stop strings that it completes."""
+        """Takes a token's bytes, and returns the text that is now final. Stop strings count only if `may_stop`."""
         new = self._decoder.decode(spelling, last)
         self.length += len(new)
         return self._release(new, may_stop, last).translate(WITHOUT_MARKERS)

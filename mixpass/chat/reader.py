@@ -26,7 +26,7 @@ class ToolCall(NamedTuple):
 
 @dataclass(frozen=True)
 class ReplyFormat:
-    """What the choices of one call share."""
+    """How to parse an answer. The choices of one chat share it."""
 
     template: dict[str, Any]
     prefix: str  # the part of the answer that the prompt holds, such as <think>
@@ -37,7 +37,7 @@ class ReplyFormat:
 
     @cached_property
     def markup(self) -> str:
-        """Holds every special token that the parser must see."""
+        """A text that holds every special token that the parser must see."""
         return json.dumps(self.template["fields"], ensure_ascii=False).replace("\\", "")
 
     @cached_property
@@ -53,7 +53,7 @@ class ReplyFormat:
         return load_response_template(self.template | {"fields": fields})
 
     def calls_in(self, text: str) -> list[tuple[str, str]]:
-        """Their names and arguments; none if any of them cannot be read, or is withheld."""
+        """The names and arguments of the calls in a text; none if any of them cannot be read, or is withheld."""
         template = self.template | {"defaults": {}, "fields": {CALLS: self.template["fields"][CALLS]}}
         try:
             found = parse_response(text, template, prefix="", tools=self.tools)[CALLS]
@@ -74,10 +74,10 @@ def _name_and_arguments(name: Any, arguments: Any = None, **rest: Any) -> tuple[
 
 
 class MessageReader:
-    def __init__(self, shape: ReplyFormat) -> None:
+    def __init__(self, reply_format: ReplyFormat) -> None:
         self.calls: list[ToolCall] = []
         self.is_reasoning = False
-        self._shape, self._parser = shape, ResponseParser(shape.regions, prefix=shape.prefix)
+        self._format, self._parser = reply_format, ResponseParser(reply_format.regions, prefix=reply_format.prefix)
         self._reasoning: list[str] = []
         self._content: list[str] = []
         self._taken_calls = 0
@@ -88,7 +88,7 @@ class MessageReader:
 
     @property
     def has_all_calls(self) -> bool:
-        return bool(self.calls) and len(self.calls) == self._shape.most_calls
+        return bool(self.calls) and len(self.calls) == self._format.most_calls
 
     def feed(self, text: str) -> None:
         for event in self._parser.feed(text) if text else ():
@@ -117,21 +117,21 @@ class MessageReader:
         elif name not in (CALLS, END_OF_CALLS):
             self._say(event.get("text", ""))
         elif kind == "region_close":
-            closing = self._shape.template["fields"][name].get("close")
+            closing = self._format.template["fields"][name].get("close")
             text = "".join(event["value"]) + (closing if closed and isinstance(closing, str) else "")
             if (
                 name == CALLS
-                and self._shape.most_calls != 0
+                and self._format.most_calls != 0
                 and not cut_short
-                and (found := self._shape.calls_in(text))
+                and (found := self._format.calls_in(text))
             ):
                 self._add_calls(found)
             elif name == CALLS or not self._follows_call:
                 self._say(text)
 
     def _add_calls(self, found: list[tuple[str, str]]) -> None:
-        for place, (name, arguments) in enumerate(found[: self._shape.most_calls], len(self.calls)):
-            self.calls.append(ToolCall(place, self._shape.name_call(name, place), name, arguments))
+        for place, (name, arguments) in enumerate(found[: self._format.most_calls], len(self.calls)):
+            self.calls.append(ToolCall(place, self._format.name_call(name, place), name, arguments))
         self._blank, self._follows_call = "", True
 
     def _say(self, text: str) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import transformers as hf
 
-from mixpass.serving.protocol import Body
+from mixpass.chat.params import Params
 
 COLDEST = 1e-5  # a lower temperature is greedy: dividing by it could overflow
 # For what neither the call nor the model's generation config sets. transformers' own top_k would be 50.
@@ -30,20 +30,20 @@ def end_tokens(config: Any, tokenizer: Any) -> list[int]:
     return sorted({*named, tokenizer.eos_token_id} - {None})
 
 
-def settings(body: Body, config: Any, tokenizer: Any, prompt_length: int) -> dict[str, Any]:
+def settings(params: Params, config: Any, tokenizer: Any, prompt_length: int) -> dict[str, Any]:
     chosen: dict[str, Any] = {}
     for name, default in DEFAULTS.items():
-        given = (getattr(body, name), getattr(config, name))
+        given = (getattr(params, name), getattr(config, name))
         chosen[name] = next((value for value in given if value is not None), default)
     chosen["top_k"] = max(0, chosen["top_k"])
     if chosen["temperature"] < COLDEST:
         chosen = {"do_sample": False, "repetition_penalty": chosen["repetition_penalty"]}
-    if body.presence_penalty or body.frequency_penalty:
-        penalties = Penalties(body.presence_penalty, body.frequency_penalty, prompt_length)
+    if params.presence_penalty or params.frequency_penalty:
+        penalties = Penalties(params.presence_penalty, params.frequency_penalty, prompt_length)
         chosen["logits_processor"] = hf.LogitsProcessorList([penalties])
-    if body.logit_bias:
-        chosen["sequence_bias"] = {(token,): bias for token, bias in body.logit_bias.items()}
-    ends = body.stop_token_ids + ([] if body.ignore_eos else end_tokens(config, tokenizer))
-    if ends and body.min_tokens:
-        chosen["min_new_tokens"] = body.min_tokens
+    if params.logit_bias:
+        chosen["sequence_bias"] = {(token,): bias for token, bias in params.logit_bias.items()}
+    ends = params.stop_token_ids + ([] if params.ignore_eos else end_tokens(config, tokenizer))
+    if ends and params.min_tokens:
+        chosen["min_new_tokens"] = params.min_tokens
     return {"do_sample": True, "eos_token_id": ends or None} | chosen

@@ -1,52 +1,62 @@
-"""A chat's messages, tools and settings, as the tokenizer's template takes them."""
+"""Applies the tokenizer's chat template to a chat's messages, tools and settings."""
 
 import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
+from mixpass.chat.params import ChatParams, FieldError, Message, blaming
+from mixpass.chat.tools import offered_tools
 from mixpass.hf import tokenizer as hf
 from mixpass.hf.tool_formats import ToolFormat, tool_format
-from mixpass.serving.protocol import ApiError, ChatBody, Message
-from mixpass.serving.tools import offered_tools
 
 TOOLS_PROMPT = "## Tools\n\nYou may call these tools:\n\n{tools}\n\nWrite a call in exactly this form:\n\n{example}"
 
 
-def template_variables(tokenizer: Any) -> set[str]:
-    """Those that a call may set. It raises if the template is not valid Jinja."""
-    return hf.template_variables(tokenizer.get_chat_template())
-
-
-def chat_template(body: ChatBody, tokenizer: Any) -> str:
-    """A tokenizer may have a second one, for chats with tools."""
+def chat_template(params: ChatParams, tokenizer: Any) -> str:
+    """A tokenizer may have a second template, for chats with tools."""
     if not tokenizer.chat_template:
-        raise ApiError("this model has no chat template: use /v1/completions, or --chat-template", "messages")
-    return str(tokenizer.get_chat_template(tools=body.tools or None))
+        raise FieldError("this model has no chat template: ask for a completion, or give --chat-template", "messages")
+    return str(tokenizer.get_chat_template(tools=params.tools or None))
 
 
-def template_arguments(body: ChatBody, tokenizer: Any, calling: ToolFormat | None = None) -> dict[str, Any]:
-    """The keywords of `apply_chat_template`."""
-    template = chat_template(body, tokenizer)
+def chat_ids(
+    params: ChatParams, tokenizer: Any, calling: ToolFormat | None = None, check: Callable[[str], object] = len
+) -> list[int]:
+    """`check` sees the prompt's text first, and can refuse one that would take too long to tokenize."""
+    apply = partial(tokenizer.apply_chat_template, **_template_arguments(params, tokenizer, calling))
+    with blaming("messages", Exception):  # A template raises what it likes.
+        text = apply(tokenize=False)
+        text.encode()  # A template's settings may hold half of a surrogate pair.
+    check(text)
+    with blaming("messages", Exception):
+        # Not the ids of `text`: a tokenizer may ask that special tokens which a message spells out stay text.
+        return list(apply(tokenize=True, return_dict=False, tokenizer_kwargs={"verbose": False}))
+
+
+def _template_arguments(params: ChatParams, tokenizer: Any, calling: ToolFormat | None) -> dict[str, Any]:
+    template = chat_template(params, tokenizer)
     calling = calling or tool_format(tokenizer, template)
-    effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
-    variables = body.chat_template_kwargs | effort
+    effort = {"reasoning_effort": params.reasoning_effort} if params.reasoning_effort else {}
+    variables = params.chat_template_kwargs | effort
     if unread := variables.keys() - hf.template_variables(template):
         param = name if (name := min(unread)) in effort else f"chat_template_kwargs.{name}"
-        raise ApiError("this model's chat template has no such setting", param, code="unsupported_parameter")
+        raise FieldError("this model's chat template has no such setting", param, code="unsupported_parameter")
     roles = {} if re.search("""['"]developer['"]""", template) else {"developer": "system"}
-    messages = [_plain(each) | {"role": roles.get(each.role, each.role)} for each in body.messages]
-    if any(each.tool_calls or each.role == "tool" for each in body.messages):
+    messages = [_plain(each) | {"role": roles.get(each.role, each.role)} for each in params.messages]
+    if any(each.tool_calls or each.role == "tool" for each in params.messages):
         _write_calls(messages, _form_of_calls(tokenizer, template), calling)
-    if (tools := [tool.as_given() for tool in offered_tools(body)]) and hf.takes_tools(template):
+    if (tools := [tool.as_given() for tool in offered_tools(params)]) and hf.takes_tools(template):
         variables["tools"] = tools
     elif tools:
         _describe_tools(messages, tools, calling)
-    opens = not body.continue_final_message if body.add_generation_prompt is None else body.add_generation_prompt
+    opens = not params.continue_final_message if params.add_generation_prompt is None else params.add_generation_prompt
     return variables | {
         "conversation": messages,
         "add_generation_prompt": opens,
-        "continue_final_message": body.continue_final_message,
+        "continue_final_message": params.continue_final_message,
     }
 
 
@@ -71,7 +81,7 @@ def _form_of_calls(tokenizer: Any, template: str) -> type | None:
             if shows_results and "trial_key" in text and "'trial_key'" not in text:
                 return form
     if not shows_results:
-        raise ApiError("this model's chat template leaves out tools' results: give --chat-template", "messages")
+        raise FieldError("this model's chat template leaves out tools' results: give --chat-template", "messages")
     return None
 
 
@@ -87,7 +97,7 @@ def _write_calls(messages: list[dict[str, Any]], form: type | None, calling: Too
             with suppress(ValueError, RecursionError):
                 function["arguments"] = json.loads(function["arguments"] or "{}")
             if not isinstance(function["arguments"], dict):
-                raise ApiError(
+                raise FieldError(
                     "it must hold a JSON object", f"messages[{number}].tool_calls[{place}].function.arguments"
                 )
 
@@ -96,7 +106,7 @@ def _describe_tools(messages: list[dict[str, Any]], tools: list[dict[str, Any]],
     """The templates of DeepSeek V3 and V3.1 write calls, but leave the list of tools to the system message."""
     if calling.guessed:
         advice = "give another by --chat-template, or name the model's format by --tool-call-parser"
-        raise ApiError(f"this model's chat template does not support tools: {advice}", "tools")
+        raise FieldError(f"this model's chat template does not support tools: {advice}", "tools")
     listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     text = TOOLS_PROMPT.format(tools=listing, example=calling.spell([("tool_name", '{"argument": "value"}')]))
     if messages[0]["role"] == "system":
