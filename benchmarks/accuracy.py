@@ -65,7 +65,7 @@ def report(folder: Path, parts: bool) -> None:
     def ours(weights: str | None, path: str, dtype: torch.dtype = torch.bfloat16, **options: Any) -> float:
         engine = mixpass.load(folder, weights, dtype=dtype, **options).engine
         label = f"{weights or 'plain'}, {dtype}, {engine.options.kv_cache_dtype} cache, {path}"
-        return row(label, torch.cat(list(cached_logits(engine.runner, token_ids, decode=path == "decode"))))
+        return row(label, torch.cat(list(cached_logits(engine, token_ids, decode=path == "decode"))))
 
     row("fp32 transformers", reference)
     q4_0 = row("Q4_0 in fp32", fp32_logits(folder, token_ids, 4))

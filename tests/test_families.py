@@ -49,10 +49,10 @@ def test_family(name):
         torch.testing.assert_close(
             oracle.exact(model, backend="cpu")(torch.tensor([text])).logits[0], reference, atol=1e-4, rtol=0
         )
-    runner = oracle.exact(model, backend="cpu", kv_cache_dtype="fp8", batch_max_tokens=29).engine.runner
+    engine = oracle.exact(model, backend="cpu", kv_cache_dtype="fp8", batch_max_tokens=29).engine
     limit = FP8_MAX_KL_TOP_K if "index_topk" in zoo.CONFIGS[name] else FP8_MAX_KL
     for decode in (False, True):
-        logits = torch.cat(list(cached_logits(runner, text, decode)))
+        logits = torch.cat(list(cached_logits(engine, text, decode)))
         assert logits.isfinite().all() and 0 < agreement(reference, logits, text).kl < limit
     assert_a_gap_in_the_mask_is_kept(model, on_the_engine=name not in COUNT_PLACES)
 

@@ -37,7 +37,7 @@ def _arrivals() -> Iterator[dict["Request", float]]:
 
 
 def _check(engine: "Engine", workload: Workload) -> None:
-    """What `submit` would refuse, perhaps minutes into the run."""
+    """Refuses now what `submit` would refuse, perhaps minutes into the run."""
     capacity, vocab_size = engine.stats.total_pages * engine.options.page_size, engine.vocab_size
     for number, (_, prompt, new_tokens) in enumerate(workload.arrivals, start=1):
         tokens = workload.shared_prefix + (prompt if isinstance(prompt, int) else len(prompt)) + new_tokens
@@ -67,8 +67,6 @@ def replay(engine: "Engine", workload: Workload, *, steady: bool = False, name: 
     A request can be submitted only between steps, but its latency counts from when it was due. With `steady`, the
     window opens once a request has ended and the first batch is full; the run stops at the last request's first token.
     """
-    from mixpass.runtime.intake import make_request  # it loads torch, which the command's checks do not wait for
-
     if engine.busy:
         raise MixpassError("a benchmark needs the engine to itself, and this one has unfinished requests")
     settings = EXACT_LENGTH | settings
@@ -95,7 +93,7 @@ def replay(engine: "Engine", workload: Workload, *, steady: bool = False, name: 
             while pending and vacancies and pending[0][0] <= now:
                 due, prompt, new_tokens = pending.popleft()
                 # Not `submit`, whose checksum of the weights would be timed.
-                request = make_request(engine, prompt, max_new_tokens=new_tokens, **settings)
+                request = engine.make_request(prompt, max_new_tokens=new_tokens, **settings)
                 arrived[request] = max(due, vacancies.popleft())
                 engine.enqueue([request])
             if not engine.busy:

@@ -75,6 +75,7 @@ def _make_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
 
     demo = commands.add_parser("demo", help="answer a few prompts with a small trained model, beside transformers")
+    demo.set_defaults(dtype="bfloat16", device=None)
     add_options(demo)
 
     generate = commands.add_parser("generate", help="continue or answer prompts")

@@ -1,4 +1,4 @@
-"""The grammar of `mixpass bench`."""
+"""The flags of `mixpass bench`."""
 
 import argparse
 import math
@@ -40,7 +40,7 @@ def _setting(name: str, word: str) -> Any:
 
 
 def comparison(text: str) -> tuple[str, dict[str, Any]]:
-    """An option's name, and its settings by the words that gave them."""
+    """Parses OPTION=A,B into the option's name, and a dict from each word to its value."""
     name, _, listed = text.partition("=")
     name, words = name.replace("-", "_"), [word.strip() for word in listed.split(",")]
     if name not in (known := (*CHOICES, *SWITCHES, *SIZES, *OPTIONAL_SIZES)):

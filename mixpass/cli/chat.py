@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from mixpass.cli.arguments import answer_settings, compile_options
-from mixpass.cli.tokenizer import load_tokenizer, thinking_settings
+from mixpass.cli.tokenizer import load_tokenizer
 from mixpass.errors import ConfigError, RequestError
 
 CLEAR, EXIT = "/clear", "/exit"
@@ -43,7 +43,7 @@ def _messages() -> Iterator[str]:
             yield text
 
 
-def _stream(reader: Any, engine: Any, messages: list[dict[str, Any]]) -> dict[str, Any]:
+def _stream(reader: Any, messages: list[dict[str, Any]]) -> dict[str, Any]:
     """Prints the answer as it comes, and returns it as a message."""
     # The answer stops between two steps: an exception inside one would drop the cached conversation.
     stopped, deltas = threading.Event(), []
@@ -55,7 +55,7 @@ def _stream(reader: Any, engine: Any, messages: list[dict[str, Any]]) -> dict[st
             if stopped.is_set():
                 choice.request.cancel()
             else:
-                engine.step()
+                reader.engine.step()
             choice.read()
             deltas.append(delta := choice.take())
             print(delta.raw if choice.params.response_format.type == "text" else delta.text, end="", flush=True)
@@ -76,14 +76,11 @@ def run(arguments: argparse.Namespace) -> int:
     options, flags, tokenizer = compile_options(arguments), answer_settings(arguments), load_tokenizer(arguments)
     if not tokenizer.chat_template:
         raise ConfigError("chat needs a chat template, and the tokenizer has none: give one with --chat-template FILE")
-    flags |= thinking_settings(arguments, tokenizer)
-    from mixpass.cli.loading import start_engine  # slow, so after the checks above
-    from mixpass.cli.rows import Rows, check_schema
+    from mixpass.cli.loading import start_rows  # slow, so after the checks above
 
-    check_schema(flags, tokenizer)
     # A template with no key for reasoning gets it back as part of the content.
     splits = "reasoning_content" in str(tokenizer.chat_template)
-    inputs = start_engine(arguments, options, tokenizer, splits_reasoning=splits)
+    reader = start_rows(arguments, options, flags, tokenizer, splits_reasoning=splits)
     opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
     history, failed = opening, False
     print(HELP, file=sys.stderr)
@@ -93,7 +90,7 @@ def run(arguments: argparse.Namespace) -> int:
             continue
         asked = [*history, {"role": "user", "content": text}]
         try:
-            history = [*asked, _stream(Rows(inputs, flags), inputs.engine, asked)]
+            history = [*asked, _stream(reader, asked)]
         except RequestError as error:
             failed = True
             print(f"mixpass: {error}. That message is left out; {CLEAR} starts again.", file=sys.stderr)

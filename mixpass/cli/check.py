@@ -25,7 +25,7 @@ def _own_logits(model: Any, token_ids: list[int], description: str) -> torch.Ten
 
 
 def _before_packing(arguments: argparse.Namespace, token_ids: list[int]) -> torch.Tensor:
-    """The checkpoint as it is stored. It is freed before the packed model is loaded."""
+    """The logits of the checkpoint as it is stored. That model is freed before the packed model is loaded."""
     try:
         model = load_model(argparse.Namespace(**vars(arguments) | {"weights": None}))
     except TooLarge as error:
@@ -47,18 +47,18 @@ def run(arguments: argparse.Namespace) -> int:
         logits["unmodified"] = _before_packing(arguments, token_ids)
         gc.collect()
     model, own = load_model(arguments), arguments.weights or "unmodified"
-    runner = compile_model(model, options).engine.runner
+    engine = compile_model(model, options).engine
     logits[own] = _own_logits(model, token_ids, f"Running the {own} model")
     for path in ("prefill", "decode"):
         parts = []
         with waiting(f"Running the {path} path", len(token_ids)) as bar:
-            for part in cached_logits(runner, token_ids, decode=path == "decode"):
+            for part in cached_logits(engine, token_ids, decode=path == "decode"):
                 parts.append(part)
                 bar.update(len(part))
         logits[path] = torch.cat(parts)
     results = {name: agreement(logits["unmodified"], each, token_ids) for name, each in logits.items()}
     weights = arguments.weights or model.dtype
-    print(f"{len(token_ids)} tokens, {weights} weights, kv_cache_dtype={runner.options.kv_cache_dtype}")
+    print(f"{len(token_ids)} tokens, {weights} weights, kv_cache_dtype={engine.options.kv_cache_dtype}")
     print(f"{'':12}{'KL':>10}{'top-1':>10}{'perplexity':>12}")
     for path, result in results.items():
         print(f"{path:12}{result.kl:10.5f}{result.top1:10.1%}{result.perplexity:12.3f}")

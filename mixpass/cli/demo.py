@@ -6,10 +6,10 @@ import time
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, logging
+from transformers import AutoTokenizer, logging
 
 from mixpass.cli.arguments import compile_options
-from mixpass.cli.loading import compile_model
+from mixpass.cli.loading import compile_model, load_model
 from mixpass.cli.progress import shows_bars, waiting
 from mixpass.hf.demo_model import SOURCE, demo_model_folder
 
@@ -27,7 +27,7 @@ NEW_TOKENS = 96
 
 
 def fastest_dtype(device: torch.device) -> torch.dtype:
-    """For torch's matmul, which on many CPUs is far slower in bf16 than in fp32."""
+    """The dtype in which torch's matmul is faster here. On many CPUs bf16 is far slower than fp32."""
 
     def seconds(dtype: torch.dtype) -> float:
         square = torch.ones(1024, 1024, dtype=dtype, device=device)
@@ -50,27 +50,24 @@ def _answer(name: str, model: Any, tokenizer: Any, inputs: Any) -> tuple[list[st
 
 def run(arguments: argparse.Namespace) -> int:
     options = compile_options(arguments)
-    if not shows_bars():
+    if not shows_bars():  # The conversion loads a model too.
         logging.disable_progress_bar()
     print(
         f"The demo model is {SOURCE}, converted to DeepSeek's latent attention. It is not a DeepSeek model.", flush=True
     )
     with waiting("Downloading and converting it (270 MB, the first time only)"):
-        folder = demo_model_folder()
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(device)
+        folder = arguments.model = demo_model_folder()
+    device = (model := load_model(arguments)).device
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
-    inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt").to(
-        device
-    )
+    inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
 
-    answers, ours = _answer("mixpass", compile_model(model, options), tokenizer, inputs)
+    answers, ours = _answer("mixpass", compile_model(model, options), tokenizer, inputs.to(device))
     for question, answer in zip(QUESTIONS, answers, strict=True):
         print(f"\n> {question}\n{answer.strip()}", flush=True)
     print()
     dtype = fastest_dtype(device)
-    _, theirs = _answer("transformers", copy.deepcopy(model).to(dtype), tokenizer, inputs)
+    _, theirs = _answer("transformers", copy.deepcopy(model).to(dtype), tokenizer, inputs.to(device))
     print(f"\n{len(QUESTIONS)} prompts at once on {device.type}, up to {NEW_TOKENS} new tokens each:")
     print(f"  transformers {theirs:8.1f} tokens/s  (in {str(dtype).removeprefix('torch.')}, its faster type here)")
     print(f"  mixpass      {ours:8.1f} tokens/s  ({ours / theirs:.1f} times as fast)")

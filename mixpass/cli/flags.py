@@ -53,7 +53,7 @@ def add_answer(parser: argparse.ArgumentParser, max_new_tokens: int | None) -> N
 
 
 def add_serving(parser: argparse.ArgumentParser) -> None:
-    """For the commands that answer prompts."""
+    """The flags for drafting and sharding, of the commands that answer prompts."""
     speculation = parser.add_argument_group("speculative decoding (see docs/engine.md)")
     drafts = speculation.add_mutually_exclusive_group()
     drafts.add_argument(
@@ -74,7 +74,7 @@ def add_serving(parser: argparse.ArgumentParser) -> None:
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    """Each in both spellings: `--batch-max-tokens`, and `--batch_max_tokens` as other serving systems have it."""
+    """A flag for each option of `compile`, with dashes, and with underscores as LightLLM spells it."""
     group = parser.add_argument_group("options of mixpass.compile (see docs/options.md)")
     kinds: dict[str, dict[str, Any]] = {name: {"choices": choices} for name, choices in CHOICES.items()}
     kinds |= {name: {"action": argparse.BooleanOptionalAction} for name in SWITCHES}

@@ -17,7 +17,7 @@ from mixpass.cli.progress import waiting
 from mixpass.cli.prompts import STANDARD_INPUT, Row, name_of, read_rows
 from mixpass.cli.results import Results, open_results, result_line
 from mixpass.cli.serve_flags import parsers
-from mixpass.cli.tokenizer import load_tokenizer, thinking_settings
+from mixpass.cli.tokenizer import load_tokenizer
 from mixpass.errors import RequestError
 
 CUT_SHORT = "the answer reached its limit, so its JSON may be cut short: raise --max-new-tokens or max_tokens"
@@ -41,13 +41,13 @@ def _read(arguments: argparse.Namespace) -> list[Row]:
     return rows
 
 
-def _answers(reader: Any, engine: Any, rows: list[Row], todo: deque[int]) -> Iterator[tuple[int, dict[str, Any]]]:
+def _answers(reader: Any, rows: list[Row], todo: deque[int]) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each row's index and result, as it finishes. A row is read only shortly before there is room to run it."""
     from mixpass.cli.rows import failure, result_of
 
     live: dict[Any, tuple[int, Any, list[Any]]] = {}
     while todo or live:
-        while todo and len(live) < 2 * engine.options.max_running_requests:
+        while todo and len(live) < 2 * reader.engine.options.max_running_requests:
             row = rows[index := todo.popleft()]
             try:
                 if row.fault:
@@ -57,7 +57,7 @@ def _answers(reader: Any, engine: Any, rows: list[Row], todo: deque[int]) -> Ite
                 yield index, failure(error)
             else:
                 live |= {choice.request: (index, choice, choices) for choice in choices}
-        for request in engine.step().requests:
+        for request in reader.engine.step().requests:
             index, choice, choices = live[request]
             choice.read()
             if choice.finish_reason:
@@ -83,17 +83,15 @@ def _run_rows(arguments: argparse.Namespace, rows: list[Row], results: Results |
     tokenizer = load_tokenizer(arguments)
     if not (arguments.raw or tokenizer.chat_template):
         print(NO_TEMPLATE, file=sys.stderr)
-    flags |= thinking_settings(arguments, tokenizer)
-    from mixpass.cli.loading import start_engine  # slow, so after the checks above
-    from mixpass.cli.rows import Rows, check_schema, misspelled_settings
+    from mixpass.cli.loading import start_rows  # slow, so after the checks above
+    from mixpass.cli.rows import misspelled_settings
 
     for key, name in misspelled_settings(row.record for row in rows if not row.fault).items():
         print(f'mixpass: "{key}" is only copied to the results. The setting is named "{name}"', file=sys.stderr)
-    check_schema(flags, tokenizer)
-    inputs = start_engine(arguments, options, tokenizer, past_context=True, **parsers(arguments))
+    reader = start_rows(arguments, options, flags, tokenizer, past_context=True, **parsers(arguments))
     todo = deque(index for index in range(len(rows)) if index not in failed)
     with waiting("Generating", len(rows), len(failed)) as bar:
-        for index, result in _answers(Rows(inputs, flags, arguments.raw), inputs.engine, rows, todo):
+        for index, result in _answers(reader, rows, todo):
             failed[index] = "error" in result
             if results:
                 results.add(index, result)
@@ -129,7 +127,7 @@ def run(arguments: argparse.Namespace) -> int:
             print(f"mixpass: {cause}, and {done}. {_how_to_resume(arguments)}", file=sys.stderr)
 
         if "watchdog" in arguments:
-            arguments.watchdog.last_words = report_progress
+            arguments.watchdog.on_failure = report_progress
         try:
             if len(failed) < len(rows):
                 _run_rows(arguments, rows, results, failed)

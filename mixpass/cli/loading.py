@@ -12,6 +12,8 @@ from mixpass.chat.inputs import InputProcessor
 from mixpass.cli.arguments import draft_settings
 from mixpass.cli.flags import LOOKUP_TOKENS
 from mixpass.cli.progress import shows_bars, waiting
+from mixpass.cli.rows import Rows, check_schema
+from mixpass.cli.tokenizer import thinking_settings
 from mixpass.hf.loading import pretrained
 from mixpass.runtime.leader import LedEngine
 
@@ -19,7 +21,7 @@ COMPUTED_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
 def _placement(arguments: argparse.Namespace) -> dict[str, Any]:
-    """accelerate's keywords of `from_pretrained`."""
+    """The keywords of `from_pretrained` for --device-map and its two companions."""
     device_map, limits, folder = (vars(arguments).get(name) for name in ("device_map", "max_memory", "offload_folder"))
     if limits and device_map not in COMPUTED_MAPS:
         raise mixpass.ConfigError(f"--max-memory needs --device-map to be one of {', '.join(COMPUTED_MAPS)}")
@@ -71,7 +73,7 @@ def _load(name: str, arguments: argparse.Namespace, weights: str | None, placeme
 
 
 def load_model(arguments: argparse.Namespace) -> Any:
-    """As `mixpass.load` does before it compiles."""
+    """Loads the model as `mixpass.load` does, and does not compile it."""
     placement = _sharding(arguments) if "watchdog" in arguments else _placement(arguments)
     placement = placement or {"device_map": _device(arguments)}
     return _load(arguments.model, arguments, vars(arguments).get("weights"), placement)
@@ -107,3 +109,13 @@ def start_engine(arguments: argparse.Namespace, options: dict[str, Any], tokeniz
     elif not arguments.no_prompt_lookup:
         settings = _default_drafts(engine)
     return InputProcessor(engine, tokenizer, settings, **chat)
+
+
+def start_rows(
+    arguments: argparse.Namespace, options: dict[str, Any], flags: dict[str, Any], tokenizer: Any, **chat: Any
+) -> Rows:
+    """Starts the engine of `generate` or `chat`, once the flags that depend on the tokenizer have been checked."""
+    flags = flags | thinking_settings(arguments, tokenizer)
+    if "response_format" in flags:
+        check_schema(flags["response_format"].definition, tokenizer)
+    return Rows(start_engine(arguments, options, tokenizer, **chat), flags, vars(arguments).get("raw", False))

@@ -13,17 +13,17 @@ FIRST_GAP, LONGEST_GAP = 5, 60  # seconds between two lines of a log; each gap i
 COUNTED = "{desc}: {n_fmt}/{total_fmt} ({percentage:.0f}%) [{elapsed}<{remaining}]"
 
 
-def _speaks() -> bool:
-    return os.environ.get("RANK", "0") == "0"  # Under torchrun, one rank does for all.
+def _is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"  # Under torchrun, only that one shows progress.
 
 
 def shows_bars() -> bool:
-    return _speaks() and sys.stderr.isatty()
+    return _is_first_rank() and sys.stderr.isatty()
 
 
 @contextmanager
 def waiting(description: str, total: int | None = None, done: int = 0) -> Iterator[tqdm]:
-    """A running clock. With a `total` it also counts the calls of the result's `update`."""
+    """Shows the time that the block has taken. With a `total`, it also counts the calls of the bar's `update`."""
     ended, on_terminal = threading.Event(), shows_bars()
     style: dict[str, Any] = {"bar_format": COUNTED if total else "{desc} [{elapsed}]", "smoothing": 0}
     with (
@@ -32,7 +32,7 @@ def waiting(description: str, total: int | None = None, done: int = 0) -> Iterat
     ):
 
         def log() -> None:
-            if _speaks() and not on_terminal:
+            if _is_first_rank() and not on_terminal:
                 print(bar, file=sys.stderr, flush=True)
 
         def tick() -> None:

@@ -1,4 +1,4 @@
-"""Reads prompts and text from files, as people have them."""
+"""Reads prompts from text, JSON, JSON Lines and CSV files."""
 
 import csv
 import io
@@ -74,7 +74,7 @@ def _row(item: Any, place: str) -> Row:
 
 
 def _json_rows(text: str, name: str) -> Iterator[Row]:
-    """Of an array, of one object, or else of one value on each line."""
+    """The rows of a JSON array, of a single object, or else of JSON Lines."""
     try:
         whole = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -91,7 +91,7 @@ def _json_rows(text: str, name: str) -> Iterator[Row]:
 
 
 def _delimiter(header: str) -> str | None:
-    """The one that gives a table's first line a column named "prompt"."""
+    """The delimiter that gives a table's first line a column named "prompt"."""
     for delimiter in DELIMITERS:
         if "prompt" in (names := [name.strip(' "').lower() for name in header.split(delimiter)]):
             return delimiter if len(names) > 1 else "\0"  # With one column, a comma is only text.
@@ -146,7 +146,7 @@ def read_prompts(path: Path) -> list[Prompt]:
 
 
 def token_ids(tokenizer: Any, record: dict[str, Any], raw: bool = False) -> list[int]:
-    """For a program that submits the records itself. A row's own settings are not read."""
+    """A record's prompt as ids, for a program that submits it itself. A row's own settings are not read."""
     from mixpass.chat.params import blaming  # These are slow to import.
     from mixpass.chat.template import chat_ids
     from mixpass.cli.rows import RowChat, read_params

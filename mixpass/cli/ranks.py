@@ -19,7 +19,7 @@ from mixpass.cli.tokenizer import load_tokenizer
 from mixpass.errors import ConfigError
 from mixpass.runtime.leader import LedEngine
 
-BEAT_SECONDS = 1
+HEARTBEAT_SECONDS = 1
 SILENCE = timedelta(seconds=60)  # A process that dies closes its sockets, and is missed at once.
 LOADING = timedelta(hours=2)  # One rank's disk may be far slower than another's.
 RUNNING = -1
@@ -29,7 +29,7 @@ class Watchdog:
     """The ranks swap their exit statuses in a thread, since the main one may be stuck in a collective."""
 
     def __init__(self) -> None:
-        self.last_words: Callable[[str], None] = lambda cause: None
+        self.on_failure: Callable[[str], None] = lambda cause: None
         self._group: Any = dist.new_group(backend="gloo", timeout=SILENCE)
         self._status, self._hurry = RUNNING, threading.Event()
         self._broken = False
@@ -43,22 +43,22 @@ class Watchdog:
         raise SystemExit(status)
 
     def give_up(self, error: Exception) -> NoReturn:
-        # If another rank has ended, that is the cause, and the next beat ends this one with no traceback.
+        # If another rank has ended, that is the cause, and the next heartbeat ends this one with no traceback.
         self._hurry.set()
-        self._thread.join(2 * BEAT_SECONDS)
+        self._thread.join(2 * HEARTBEAT_SECONDS)
         traceback.print_exception(error)
         self._broken = True
         self.exit(1)
 
     def _first_to_end(self) -> tuple[int, int]:
-        """Its rank and its status."""
+        """Waits for a rank to end, and returns its number and its exit status."""
         while True:
             statuses = torch.empty(dist.get_world_size(), 1, dtype=torch.int64)
             dist.all_gather(list(statuses), torch.tensor([self._status]), self._group)
             for rank, status in enumerate(statuses.flatten().tolist()):
                 if status != RUNNING:
                     return rank, status
-            self._hurry.wait(BEAT_SECONDS)
+            self._hurry.wait(HEARTBEAT_SECONDS)
 
     def _watch(self) -> None:
         status = 1
@@ -74,7 +74,7 @@ class Watchdog:
                 if rank not in (None, dist.get_rank()) and os.environ.get("LOCAL_RANK") == "0":  # once a machine
                     print(f"mixpass: rank {dist.get_rank()}: {cause}", file=sys.stderr)
                 if rank != dist.get_rank() or self._broken:
-                    self.last_words(cause)
+                    self.on_failure(cause)
             sys.stdout.flush()
         finally:
             os._exit(status)  # Python's own exit would wait for the collectives.

@@ -18,25 +18,25 @@ def result_line(index: int, row: Row, result: dict[str, Any]) -> str:
     return json.dumps({"index": index, "input": row.record, **result})
 
 
-def _spelled(record: Any) -> str:
+def _canonical(record: Any) -> str:
     return json.dumps(record, sort_keys=True)
 
 
 class Results:
-    """`failed` has an entry for each row that the file holds."""
+    """The open output file. `failed` says of each row that it holds whether that row failed."""
 
     def __init__(self, file: BinaryIO, rows: list[Row]) -> None:
         self._file, self._rows = file, rows
         # Of the rows and not of the input's bytes, so that saving it again with other line ends changes nothing.
-        self._job = hashlib.sha256(_spelled([row.record for row in rows]).encode()).hexdigest()[:16]
+        self._job = hashlib.sha256(_canonical([row.record for row in rows]).encode()).hexdigest()[:16]
         self.failed: dict[int, bool] = {}
 
     def add(self, index: int, result: dict[str, Any]) -> None:
         self._file.write(f"{result_line(index, self._rows[index], result | {'job': self._job})}\n".encode())
         self._file.flush()
 
-    def take_up(self, path: Path) -> None:
-        """Nothing is changed unless every whole line is a result of these rows."""
+    def resume(self, path: Path) -> None:
+        """Reads the finished rows, and drops a last line that was cut. A file of other rows is refused, unchanged."""
         end, last = 0, b"\n"
         with path.open("rb") as stored:
             for number, line in enumerate(stored, start=1):
@@ -58,7 +58,7 @@ class Results:
 
     def _count(self, result: dict[str, Any], place: str) -> None:
         index, record = result["index"], result["input"]
-        same = 0 <= index < len(self._rows) and _spelled(record) == _spelled(self._rows[index].record)
+        same = 0 <= index < len(self._rows) and _canonical(record) == _canonical(self._rows[index].record)
         if not same or result.get("job", self._job) != self._job:
             raise RequestError(f"cannot resume: {place} was made from another input. Give that, or another --output")
         if index in self.failed:
@@ -76,7 +76,7 @@ def open_results(path: Path, rows: list[Row], resume: bool) -> Iterator[Results]
             except BlockingIOError:
                 raise RequestError(f"another job is still writing {path}") from None
             if resume:
-                results.take_up(path)
+                results.resume(path)
             elif path.stat().st_size:
                 raise RequestError(f"{path} is not empty: add --resume to go on with it, or name another file")
         yield results

@@ -9,7 +9,6 @@ from pydantic import AfterValidator, ConfigDict, Field
 from transformers import GenerationConfig
 
 from mixpass.chat.choice import Choice
-from mixpass.chat.inputs import InputProcessor
 from mixpass.chat.outputs import choice_json, usage_json
 from mixpass.chat.params import ChatParams, CompletionParams, Message
 from mixpass.errors import RequestError
@@ -42,7 +41,7 @@ class RowChat(ChatParams):
 
 
 def read_params(record: dict[str, Any], tokenizer: Any, raw: bool) -> RowChat | CompletionParams:
-    """An empty cell counts as absent."""
+    """A row's settings as a chat, or as a completion if it gets no chat template. An empty cell counts as absent."""
     fields = {key: value for key, value in record.items() if key in SETTINGS and value not in (None, "", {})}
     if not fields.keys() & {"prompt", "messages"}:
         raise RequestError("the prompt is empty")
@@ -61,21 +60,18 @@ def misspelled_settings(records: Iterable[dict[str, Any]]) -> dict[str, str]:
     return {key: name for key in keys if (name := names.get(re.sub("[ -]", "_", key.lower())))}
 
 
-def check_schema(flags: dict[str, Any], tokenizer: Any) -> None:
-    """Call it before the model loads, so that a broken schema is reported at once, and not by every row."""
-    if "response_format" in flags:
-        constraints = {"json_schema": flags["response_format"].definition}
-        try:
-            make_matcher(constraints, tokenizer, len(tokenizer), GenerationConfig(eos_token_id=0), [])
-        except RequestError as error:
-            raise RequestError(f"--json-schema: {error}") from error
+def check_schema(schema: dict[str, Any], tokenizer: Any) -> None:
+    try:
+        make_matcher({"json_schema": schema}, tokenizer, len(tokenizer), GenerationConfig(eos_token_id=0), [])
+    except RequestError as error:
+        raise RequestError(f"--json-schema: {error}") from error
 
 
 class Rows:
     """A setting is the row's own, or else one of `flags`, or else that of the model's generation config."""
 
-    def __init__(self, inputs: InputProcessor, flags: dict[str, Any], raw: bool = False) -> None:
-        self._inputs, self._flags, self._raw = inputs, flags, raw
+    def __init__(self, inputs: InputProcessor, flags: dict[str, Any], raw: bool) -> None:
+        self.engine, self._inputs, self._flags, self._raw = inputs.engine, inputs, flags, raw
 
     def start(self, record: dict[str, Any], index: int = 0) -> list[Choice]:
         """Queues the row's sequences, or raises RequestError."""
@@ -84,11 +80,11 @@ class Rows:
         choices = inputs.chat(params) if isinstance(params, RowChat) else inputs.completion(params)
         if isinstance(params, RowChat):
             self._check_roles(params, choices[0].request.prompt)
-        inputs.engine.enqueue([choice.request for choice in choices])
+        self.engine.enqueue([choice.request for choice in choices])
         return choices
 
     def _defaults(self, given: set[str], index: int) -> dict[str, Any]:
-        config, flags = self._inputs.engine.model.generation_config, dict(self._flags)
+        config, flags = self.engine.model.generation_config, dict(self._flags)
         if "seed" in flags:
             flags["seed"] += index
         if "max_completion_tokens" in given:
@@ -100,14 +96,14 @@ class Rows:
         return {name: value for name, value in flags.items() if name not in given}
 
     def _check_roles(self, params: RowChat, ids: list[int]) -> None:
-        """Many templates pass over a role that they do not know."""
+        """Refuses a message that the template dropped, as many do with a role that they do not know."""
         for message in (message for message in params.messages if message.role not in ROLES):
             if (message.content or "").strip() not in self._inputs.tokenizer.decode(ids):
                 raise RequestError(f'the chat template leaves out a message whose role is "{message.role}"')
 
 
 def result_of(choices: list[Choice]) -> dict[str, Any]:
-    """The first choice's fields stand at the top."""
+    """A row's result, with the first choice's fields at the top."""
     if error := next((choice.error for choice in choices if choice.error), None):
         return failure(error)
     answers, usage = [], usage_json(choices, sum(len(choice.offsets) for choice in choices))

@@ -47,7 +47,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def _allow_connections(calls: int) -> None:
-    """At the usual limit of 1,024 open files, the server would stop accepting long before its queue was full."""
+    """Raises the limit on open files. At the usual 1,024, the server would stop accepting with its queue unfilled."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, calls + SPARE_FILES)), hard))
     if hard < calls:
@@ -63,7 +63,7 @@ def _check_template(tokenizer: Any) -> None:
 
 
 def _on_first_signal(action: Callable[[], None]) -> None:
-    """A second one ends the process at once."""
+    """Runs `action` on the first SIGINT or SIGTERM. A second one ends the process at once."""
 
     def handle(*_: object) -> None:
         for number in STOP_SIGNALS:
@@ -99,7 +99,7 @@ def run(arguments: argparse.Namespace) -> int:
             allowed_origins=arguments.allowed_origins,
         )
         if "watchdog" in arguments:
-            arguments.watchdog.last_words = server.fail
+            arguments.watchdog.on_failure = server.fail
         gc.collect()
         gc.freeze()  # or each full collection would stall every stream while it goes through all of torch
         _on_first_signal(server.drain)

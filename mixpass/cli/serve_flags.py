@@ -17,7 +17,7 @@ def _port(text: str) -> int:
 
 
 def _origins(text: str) -> list[str]:
-    """vLLM takes them as a JSON list, which reads the same once its brackets and quotes are gone."""
+    """Origins that are separated by commas, or in a JSON list as vLLM takes them."""
     origins = [each.strip(' "').rstrip("/") for each in re.sub(r'^\[(.*")\]$', r"\1", text).split(",")]
     for origin in origins:
         if not re.fullmatch(r"\*|[\w+.-]+://[^/\s]+", origin):

@@ -34,7 +34,7 @@ def load_tokenizer(arguments: argparse.Namespace, template: str | None = None) -
 
 
 def thinking_settings(arguments: argparse.Namespace, tokenizer: Any) -> dict[str, Any]:
-    """--thinking, by the names that the chat template has for it."""
+    """The chat template's variables that --thinking or --no-thinking sets."""
     from mixpass.hf.tokenizer import template_variables, using_template
 
     if arguments.thinking is None:

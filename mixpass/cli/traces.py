@@ -37,7 +37,7 @@ def _prompt(record: dict[str, Any], place: str, tokenize: Callable[[str], list[i
 
 
 def read_trace(path: Path, tokenize: Callable[[str], list[int]]) -> list[Arrival]:
-    """Times count from the earliest one, so a log's own timestamps will do."""
+    """The arrivals in a file. Times count from the earliest one, so a log's own timestamps will do."""
     arrivals = []
     for line, place in read_lines(path):
         record = parse_json(line, place)

@@ -85,12 +85,12 @@ def read_tokenizer(name: Name, trust_remote_code: bool = False, **hub: Any) -> A
 
 
 def known_ids(tokenizer: Any) -> set[int]:
-    """A model's vocabulary is often padded beyond these, and a tokenizer written in Python cannot decode the rest."""
+    """The ids that the tokenizer can decode. A model's vocabulary is often padded beyond them."""
     return {*tokenizer.get_vocab().values(), *tokenizer.added_tokens_decoder}
 
 
 def template_variables(template: str) -> set[str]:
-    """Those that a caller may set. It raises if the template is not valid Jinja."""
+    """The template's variables that a caller may set. It raises if the template is not valid Jinja."""
     # Not the tokenizer's own method: Kimi's hides these parameters, and lists variables of its template.
     reserved = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters
     return set(transformers_private.get_template_variables(template)) - {"messages", *reserved}
@@ -130,7 +130,7 @@ def _loading(what: str) -> Iterator[None]:
 
 
 def _stand_in_config(name: Name, hub: dict[str, Any]) -> Any:
-    """AutoTokenizer fails on the rope settings of a model type that it does not know, such as `kimi_k2`."""
+    """A bare config for a model type that transformers lacks, such as `kimi_k2`, whose rope settings would fail."""
     config, _ = PreTrainedConfig.get_config_dict(name, **hub)
     if config.get("model_type") in CONFIG_MAPPING:
         return None
@@ -138,14 +138,14 @@ def _stand_in_config(name: Name, hub: dict[str, Any]) -> Any:
 
 
 def _remote_class(settings: dict[str, Any]) -> str | None:
-    """`auto_map` lists a Python class and a fast one, under "AutoTokenizer" except in old checkpoints."""
+    """The checkpoint's own tokenizer class, if `auto_map` names one. Of a Python class and a fast one, the latter."""
     classes = settings.get("auto_map")
     classes = classes.get("AutoTokenizer") if isinstance(classes, dict) else classes
     return classes if isinstance(classes, str) else next(filter(None, reversed(classes or [])), None)
 
 
 def _run_remote_class(remote: str, name: Name, hub: dict[str, Any]) -> Any:
-    """Not through AutoTokenizer, which has overridden the class for some model types, and runs the config's code."""
+    """Loads the checkpoint's class. AutoTokenizer overrides it for some model types, and runs the config's code."""
     # Moonshot's classes import this function from where transformers 4 had it.
     vars(tokenization_gpt2).setdefault("bytes_to_unicode", bytes_to_unicode)
     kind = get_class_from_dynamic_module(remote, name, **hub)

@@ -28,7 +28,7 @@ class ToolFormat:
     guessed: bool = False
 
     def id_of(self, name: str, index: int) -> str:
-        """`index` counts the calls of the whole conversation."""
+        """A new call's id. `index` counts the calls of the whole conversation."""
         return self.call_id.format(name=name, index=index, random=uuid.uuid4().hex[:24])
 
     def around_arguments(self, name: str, index: int) -> tuple[str, str]:
@@ -36,7 +36,7 @@ class ToolFormat:
         return before.replace("{name}", name).replace("{id}", self.id_of(name, index)), after
 
     def spell(self, calls: list[tuple[str, str]], first: int = 0) -> str:
-        """Each call is a name and its arguments."""
+        """The text in which the model writes these calls, each of which is a name and its arguments."""
         texts = [text.join(self.around_arguments(name, index)) for index, (name, text) in enumerate(calls, first)]
         return self.opening + self.between.join(texts) + self.closing
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from mixpass.errors import RequestError
+from mixpass.runtime.engine import Engine
 from mixpass.runtime.execution.batch import Batch, Chunk
-from mixpass.runtime.execution.runner import Runner
 
 
 def sample_prose() -> str:
@@ -32,11 +32,12 @@ def agreement(reference: Tensor, logits: Tensor, token_ids: list[int]) -> Agreem
     return Agreement(kl.item(), (expected.argmax(-1) == actual.argmax(-1)).float().mean().item(), loss.exp().item())
 
 
-def cached_logits(runner: Runner, token_ids: list[int], decode: bool) -> Iterator[Tensor]:
+def cached_logits(engine: Engine, token_ids: list[int], decode: bool) -> Iterator[Tensor]:
     """Every token's logits, step by step: all through the prefill path, or all through the decode path.
 
-    It writes over the runner's cache, so no engine may have requests or prefixes there.
+    It writes over the engine's cache, so that must hold no requests or prefixes.
     """
+    runner = engine.runner
     if len(token_ids) > runner.num_pages * runner.options.page_size:
         raise RequestError(f"{len(token_ids)} tokens do not fit the cache: raise max_cache_tokens")
     size = 1 if decode else runner.batch_max_tokens

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-STALL_SECONDS, LOOKS = 20.0, 4
+STALL_SECONDS, CHECKS = 20.0, 4
 UNSENT_BYTES = 2**17
 
 
@@ -19,21 +19,21 @@ class WatchedConnection(H11Protocol):
         super().connection_made(transport)
         with suppress(OSError):  # The kernel would otherwise take megabytes, and hide whether they are read.
             transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
-        self._look(None, 0)
+        self._check(None, 0)
 
     def data_received(self, data: bytes) -> None:
         self._received += len(data)
         super().data_received(data)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._next_look.cancel()
+        self._next_check.cancel()
         super().connection_lost(exc)
 
-    def _look(self, before: tuple[int, int] | None, idle_looks: int) -> None:
+    def _check(self, before: tuple[int, int] | None, idle_checks: int) -> None:
         now = self._received, self.transport.get_write_buffer_size()
         between_calls = self.cycle is None or self.cycle.response_complete
         owes = self.timeout_keep_alive_task is None if between_calls else self.cycle.more_body
-        idle_looks = idle_looks + 1 if now == before and (owes or now[1]) else 0
-        self._next_look = self.loop.call_later(STALL_SECONDS / LOOKS, self._look, now, idle_looks)
-        if idle_looks >= LOOKS:
+        idle_checks = idle_checks + 1 if now == before and (owes or now[1]) else 0
+        self._next_check = self.loop.call_later(STALL_SECONDS / CHECKS, self._check, now, idle_checks)
+        if idle_checks >= CHECKS:
             self.transport.abort()

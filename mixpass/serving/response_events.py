@@ -27,7 +27,7 @@ def _new_id(prefix: str) -> str:
 
 
 class ResponseReply:
-    """A whole reply is what a stream would end with."""
+    """Builds the response event by event. A call that does not stream gets its final state."""
 
     has_logprobs = False
 

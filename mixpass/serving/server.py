@@ -94,7 +94,7 @@ class Server:
         self._http.should_exit = True
 
     def fail(self, cause: str, seconds: float = 5) -> None:
-        """For an engine that will never step again: every open call gets an error, and this long to read it."""
+        """Stops after a fatal fault. Every open call gets an error, and `seconds` to read it."""
         self._worker.fail(cause)
         self.drain()
         self._closed.wait(seconds)
@@ -188,7 +188,7 @@ class Server:
         return Response(await asyncio.to_thread("".join, parts), media_type=JSON)
 
     async def _cancel_when_over(self, request: Request, call: ApiCall) -> None:
-        """ASGI reports a disconnect both when the client leaves and when the response has been sent."""
+        """Frees the call on a disconnect, which ASGI reports when the client leaves and after the response."""
         while (await request.receive())["type"] != "http.disconnect":
             pass
         self._worker.cancel(call)

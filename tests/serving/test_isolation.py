@@ -157,7 +157,7 @@ def test_stalled_clients_hold_their_places_until_they_are_dropped(monkeypatch):
 
     body = json.dumps({"prompt": "a" * 300, "n": 8, "echo": True, "logprobs": 100, "max_tokens": 1, "stream": True})
     whole = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-    monkeypatch.setattr(connection, "LOOKS", 10**6)
+    monkeypatch.setattr(connection, "CHECKS", 10**6)
     monkeypatch.setattr(connection, "STALL_SECONDS", 10**5)
     with serving(batch_max_tokens=512) as served:
         unread, half_body, half_head = start(whole), start(whole[:-9]), start(whole[:9])
@@ -166,7 +166,7 @@ def test_stalled_clients_hold_their_places_until_they_are_dropped(monkeypatch):
         )
         assert served.http.post("/v1/completions", json={"prompt": "a"}).status_code == 429
         monkeypatch.setattr(connection, "STALL_SECONDS", 0.4)
-        monkeypatch.setattr(connection, "LOOKS", 4)
+        monkeypatch.setattr(connection, "CHECKS", 4)
         wait_until(lambda: served.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1}).is_success)
         assert half_body.recv(1) == half_head.recv(1) == b""
         with unread, half_body, half_head:
