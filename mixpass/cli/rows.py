@@ -9,6 +9,7 @@ from pydantic import AfterValidator, ConfigDict, Field
 from transformers import GenerationConfig
 
 from mixpass.chat.choice import Choice
+from mixpass.chat.inputs import InputProcessor
 from mixpass.chat.outputs import choice_json, usage_json
 from mixpass.chat.params import ChatParams, CompletionParams, Message
 from mixpass.errors import RequestError
