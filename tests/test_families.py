@@ -42,6 +42,9 @@ def test_family(name):
         engine = oracle.exact(model, backend="cpu", split_decode_attn=split, batch_max_tokens=chunk, **tight).engine
         oracle.assert_same(oracle.staggered(engine, batch, NEW), expected)
         assert engine.stats.mixed_steps and engine.stats.preemptions
+    code = "".join(subgraph.code for subgraph in engine.runner.program.partition.subgraphs)
+    has_experts = any(path.endswith("experts.down_proj") for path, _ in model.named_parameters())
+    assert ("fused_experts" in code) == has_experts and "routed_matmul" not in code
 
     text = batch[0] + batch[3]
     with torch.no_grad():

@@ -16,6 +16,7 @@ from mixpass.compiler.lowering.partition import Partition, partition
 from mixpass.compiler.lowering.place import place
 from mixpass.compiler.passes.bind_host_calls import bind_host_calls
 from mixpass.compiler.passes.fuse_attention import fuse_latent_attention
+from mixpass.compiler.passes.fuse_experts import fuse_experts
 from mixpass.compiler.passes.fuse_linears import fuse_linears
 from mixpass.compiler.passes.one_token import check_one_token
 from mixpass.compiler.passes.page_attention import page_attention
@@ -23,7 +24,6 @@ from mixpass.compiler.passes.page_groups import page_groups
 from mixpass.compiler.passes.positions import feed_positions
 from mixpass.compiler.passes.prove import check_collectives, check_guards, check_tokenwise
 from mixpass.compiler.passes.route_linears import route_linears
-from mixpass.compiler.passes.skip_idle_rows import skip_idle_rows
 from mixpass.compiler.passes.trim_logits import admit_embeddings, trim_logits
 from mixpass.compiler.report import PassRecord, Report, graph_text
 from mixpass.compiler.trace.capture import Capture, CaptureError, capture
@@ -47,8 +47,8 @@ REWRITES: tuple[Pass, ...] = (
     check_tokenwise,
     check_collectives,
     check_guards,
+    fuse_experts,
     route_linears,
-    skip_idle_rows,
     fuse_linears,
     admit_embeddings,
     trim_logits,

@@ -65,6 +65,7 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
     slow: dict[str, str] = field(default_factory=dict)  # by module, what runs as it was traced and should not
     passes: list[PassRecord] = field(default_factory=list)  # if they were asked for
+    experts: dict[str, str] = field(default_factory=dict)  # by module, how its experts were fused, or why not
 
     @property
     def supported(self) -> bool:
@@ -87,8 +88,9 @@ class Report:
         verdict = (
             f"{rewritten} attention layers run through the split op." if self.supported else "The model is refused."
         )
+        experts = (f"{path}: {outcome}" for path, outcome in self.experts.items())
         slow = (f"{path}: slow: {why}" for path, why in self.slow.items())
         passes = [f"{'pass':26}{'matches':>9}{'nodes':>9}{'ms':>10}", *self.passes, ""] if self.passes else []
-        return "\n".join(map(str, [*passes, *self.findings, *slow, verdict]))
+        return "\n".join(map(str, [*passes, *self.findings, *experts, *slow, verdict]))
 
     __repr__ = __str__

@@ -19,6 +19,7 @@ def test_explain():
         """\
 model.layers.0.self_attn: rewritten: MLA, dense causal; 4 heads, latent 32, rope 8, nope 16, value 20
 model.layers.1.self_attn: rewritten: MLA, dense causal; 4 heads, latent 32, rope 8, nope 16, value 20
+model.layers.1.mlp.experts: fused: MoE, top 2 of 4 experts; hidden 64, intermediate 32, silu, float32 weights
 2 attention layers run through the split op.""",
     )
 

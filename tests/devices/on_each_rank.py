@@ -61,7 +61,8 @@ def skips_the_other_ranks_experts(fast):
     nodes = [
         node for subgraph in fast.engine.runner.program.partition.subgraphs for node in subgraph.module.graph.nodes
     ]
-    return [arguments(node)["idle"] is not None for node in nodes if node.target is ops.routed_matmul] == [True] * 2
+    (ids,) = (arguments(node)["ids"] for node in nodes if node.target is ops.fused_experts)
+    return arguments(ids).get("value") == -1
 
 
 def equals_the_whole_model(fast, whole):

@@ -63,7 +63,7 @@ def test_fp8_modules():
     fast = mixpass.compile(as_on_a_gpu(oracle), **EXACT)
     assert_agrees(fast, oracle)
     code = "".join(subgraph.code for subgraph in fast.engine.runner.program.partition.subgraphs)
-    assert code.count("mixpass.routed_matmul") == 2 and "dequantize" not in code
+    assert code.count("mixpass.fused_experts") == 1 and "dequantize" not in code
 
 
 def test_fp8_checkpoint_dequantised_as_it_loads(tmp_path):

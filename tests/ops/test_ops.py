@@ -22,8 +22,8 @@ class Calls(TorchDispatchMode):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("deepseek_v3", {"split_attention", "dense_matmul", "routed_matmul"}),
-        ("deepseek_v4", {"split_attention", "dense_matmul", "routed_matmul", "select_keys", "group_tokens"}),
+        ("deepseek_v3", {"split_attention", "dense_matmul", "fused_experts"}),
+        ("deepseek_v4", {"split_attention", "dense_matmul", "fused_experts", "select_keys", "group_tokens"}),
     ],
 )
 def test_opcheck(name, expected):

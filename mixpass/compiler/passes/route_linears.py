@@ -23,7 +23,7 @@ from mixpass.patterns.linear import (
 )
 
 
-def _stored(weight: Node) -> tuple[Any, ...]:
+def stored_weight(weight: Node) -> tuple[Any, ...]:
     """The tensor, scales and format with which an op reads the weight where it lies."""
     return weight.args[:3] if weight.target is ops.dequantize else (weight, None, str(PLAIN))
 
@@ -34,7 +34,7 @@ def _routed(build: Builder, match: ExpertsMatch, backend: str) -> Node:
         weight = build(aten.contiguous.default, weight, example=value(weight).contiguous())
         weight.meta["hoisted"] = True
     x, experts = build.reshape(match.x, shape(match.x)[0], shape(weight)[2]), build.cast(match.experts, torch.int64)
-    return build(ops.routed_matmul, x, *_stored(weight), experts, None, backend)
+    return build(ops.routed_matmul, x, *stored_weight(weight), experts, None, backend)
 
 
 def _has_kernel(match: LinearMatch | GroupedMatch, backend: str) -> bool:
@@ -42,7 +42,7 @@ def _has_kernel(match: LinearMatch | GroupedMatch, backend: str) -> bool:
 
 
 def _dense(build: Builder, match: LinearMatch, backend: str, result: Any) -> Node:
-    weight, scales, form = _stored(match.weight)
+    weight, scales, form = stored_weight(match.weight)
     results = build(ops.dense_matmul, match.x, [weight], [scales], form, [match.bias], backend, example=[result])
     return build(operator.getitem, results, 0, example=result)
 
@@ -51,7 +51,7 @@ def _equal_parts(build: Builder, weight: Node, count: int) -> list[Node]:
     """Views of its rows. A packed weight stays packed, unless a block of its scales would be cut."""
     rows = len(value(weight)) // count
     if weight.target is ops.dequantize:
-        codes, scales, text = _stored(weight)
+        codes, scales, text = stored_weight(weight)
         if (form := WeightFormat.parse(text)).parts == 1 and rows % form.block[0] == 0:
             parts = zip(_equal_parts(build, codes, count), _equal_parts(build, scales, count), strict=True)
             return [build(ops.dequantize, *part, *weight.args[2:]) for part in parts]
