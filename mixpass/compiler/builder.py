@@ -139,6 +139,12 @@ class Builder:
     def cast(self, node: Node, dtype: torch.dtype) -> Node:
         return node if value(node).dtype == dtype else self(aten._to_copy.default, node, dtype=dtype)
 
+    def hoisted(self, node: Node) -> Node:
+        """A value that depends on weights alone, made contiguous. It is computed when they change, not in a step."""
+        result = self(aten.contiguous.default, node, example=value(node).contiguous())
+        result.meta["hoisted"] = True
+        return result
+
     def cat(self, parts: Sequence[Node], dim: int) -> Node:
         return parts[0] if len(parts) == 1 else self(aten.cat.default, list(parts), dim)
 

@@ -18,6 +18,7 @@ from mixpass.compiler.passes.bind_host_calls import bind_host_calls
 from mixpass.compiler.passes.fuse_attention import fuse_latent_attention
 from mixpass.compiler.passes.fuse_experts import fuse_experts
 from mixpass.compiler.passes.fuse_linears import fuse_linears
+from mixpass.compiler.passes.low_rank import hoist_merged_weights, split_low_rank
 from mixpass.compiler.passes.one_token import check_one_token
 from mixpass.compiler.passes.page_attention import page_attention
 from mixpass.compiler.passes.page_groups import page_groups
@@ -47,9 +48,11 @@ REWRITES: tuple[Pass, ...] = (
     check_tokenwise,
     check_collectives,
     check_guards,
+    split_low_rank,
     fuse_experts,
     route_linears,
     fuse_linears,
+    hoist_merged_weights,
     admit_embeddings,
     trim_logits,
     place,

@@ -11,7 +11,6 @@ from torch import nn
 
 from mixpass.errors import RequestError, UnsupportedModelError
 from mixpass.hf.model import twin_of
-from mixpass.hf.packed.tensor import PackedTensor
 
 
 def is_peft_model(model: Any) -> bool:
@@ -66,7 +65,9 @@ def settle_adapters(model: nn.Module) -> None:
 def _with_deltas(wrapper: Any, adapters: list[str]) -> Iterator[None]:
     layer, weight = wrapper.get_base_layer(), wrapper.get_param()
     for adapter in (adapter for adapter in adapters if adapter in wrapper.lora_A):
-        if isinstance(weight, PackedTensor):  # which keeps the factors apart
+        if weight.dtype.itemsize == 1:
+            raise RuntimeError("its LoRA would be added to FP8 codes without their scales; load it with mixpass.load")
+        if weight.ndim == 3:
             left, right, scale = wrapper.get_delta_factors(adapter)
             weight = torch.baddbmm(weight, left, right, alpha=scale)
         else:
@@ -78,7 +79,7 @@ def _with_deltas(wrapper: Any, adapters: list[str]) -> Iterator[None]:
 
 def use_traceable_adapters(model: nn.Module) -> None:
     """LoRA on a bare parameter, such as the experts', registers a parametrization in each forward, which no tracer
-    can follow. A borrowed model adds the same difference to the weight instead."""
+    can follow. A borrowed model adds the same update to the weight instead, and `split_low_rank` takes it out again."""
     for module in model.modules():
         if hasattr(type(module), "_activate_lora"):
             vars(module)["_activate_lora"] = functools.partial(_with_deltas, module)

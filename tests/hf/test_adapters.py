@@ -1,8 +1,10 @@
 import peft
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import mixpass
+from mixpass.hf.loading.pretrained import load_model
 from tests import zoo
 from tests.agreement import EXACT, PROMPTS, assert_agrees
 
@@ -57,14 +59,56 @@ def test_transformers_own_adapter_methods():
     assert (assert_agrees(fast, base()) - adapted).abs().max() > 0.1
 
 
-def test_lora_on_experts():
-    config = lora(["kv_b_proj"], target_parameters=["experts.gate_up_proj", "experts.down_proj"])
-    model = peft.get_peft_model(base(first_k_dense_replace=0), config).eval()
-    fast = mixpass.compile(model, **EXACT)
-    compilations = fast.engine.stats.compilations
-    assert_agrees(fast, model)
-    assert_agrees(fast, model)
+EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
+BARE = [*EXPERTS, "mlp.gate.weight", "q_a_proj.weight"]
+
+
+class Results(TorchDispatchMode):
+    """The sizes, in any order of axes, of the new tensors that ops make."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and not function.is_view:
+            self.sizes.add(tuple(sorted(result.shape)))
+        return result
+
+
+def assert_no_step_copies_a_weight(fast):
+    modules = fast.engine.runner.model.modules()
+    held = [getattr(module, name, None) for module in modules for name in ("weight", "gate_up_proj", "down_proj")]
+    sizes = {tuple(sorted(weight.shape)) for weight in held if isinstance(weight, torch.Tensor) and weight.ndim > 1}
+    request = fast.engine.submit([1, 2, 3], max_new_tokens=3)
+    fast.engine.step()
+    with Results() as made:
+        fast.engine.step()
+    request.cancel()
+    assert made.sizes and not made.sizes & sizes
+
+
+def test_lora_on_experts_and_other_bare_parameters():
+    config = lora(["kv_b_proj"], target_parameters=BARE)
+    model = peft.get_peft_model(base(first_k_dense_replace=0, attention_bias=True), config).eval()
+    model.add_adapter("other", lora(["o_proj"], target_parameters=BARE, lora_alpha=1))
+    model.base_model.set_adapter(["default", "other"])
+    fast = mixpass.compile(model.eval(), **EXACT | {"backend": "cpu", "cpu_graphs": False})
+    compilations, first = fast.engine.stats.compilations, assert_agrees(fast, model)
+    assert_no_step_copies_a_weight(fast)
+    with torch.no_grad():
+        model.base_model.model.model.layers[0].mlp.experts.lora_B["other"].weight.mul_(-3)
+    assert (assert_agrees(fast, model) - first).abs().max() > 0.01
     assert fast.engine.stats.compilations == compilations
+
+
+@pytest.mark.parametrize("settings", [{"target_parameters": EXPERTS}, {"use_dora": True}], ids=["lora", "dora"])
+def test_no_step_merges_an_adapter_into_a_packed_weight(tmp_path, settings):
+    base(first_k_dense_replace=0, v_head_dim=32).bfloat16().save_pretrained(tmp_path)
+    config = lora(["kv_b_proj", "o_proj", "q_a_proj"], **settings)
+    model = peft.get_peft_model(load_model(tmp_path, "int8"), config).eval()
+    assert_no_step_copies_a_weight(mixpass.compile(model, **EXACT))
 
 
 def test_an_adapter_for_each_row_is_refused():

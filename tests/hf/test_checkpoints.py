@@ -66,6 +66,13 @@ def test_fp8_modules():
     assert code.count("mixpass.fused_experts") == 1 and "dequantize" not in code
 
 
+def test_lora_on_the_codes_of_fp8_modules_is_refused():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["lm_head"], target_parameters=["experts.down_proj"])
+    with pytest.raises(mixpass.UnsupportedModelError, match=r"FP8 codes without their scales.*mixpass\.load"):
+        mixpass.compile(peft.get_peft_model(as_on_a_gpu(experts_layer()), config).eval(), **EXACT)
+
+
 def test_fp8_checkpoint_dequantised_as_it_loads(tmp_path):
     experts_layer().save_pretrained(tmp_path / "plain")
     experts_layer().save_pretrained(tmp_path / "fp8")

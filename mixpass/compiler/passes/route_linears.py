@@ -30,9 +30,8 @@ def stored_weight(weight: Node) -> tuple[Any, ...]:
 
 def _routed(build: Builder, match: ExpertsMatch, backend: str) -> Node:
     weight = build.permute(match.weight, 0, 2, 1) if match.transposed else match.weight
-    if 1 not in value(weight).stride()[1:]:  # as in LoRA's second factor
-        weight = build(aten.contiguous.default, weight, example=value(weight).contiguous())
-        weight.meta["hoisted"] = True
+    if 1 not in value(weight).stride()[1:]:
+        weight = build.hoisted(weight)
     x, experts = build.reshape(match.x, shape(match.x)[0], shape(weight)[2]), build.cast(match.experts, torch.int64)
     return build(ops.routed_matmul, x, *stored_weight(weight), experts, None, backend)
 

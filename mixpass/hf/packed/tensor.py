@@ -142,9 +142,8 @@ class Routed:
             return NotImplemented
         weight, experts, columns = args[0].weight, args[0].experts, args[1]
         if weight.backend == TRACED:
-            out = torch.bmm(_widened(weight.packed, weight.dtype, TRACED)[experts], columns)
-        else:
-            out = _Product.apply(columns[..., 0], weight.packed, experts.long(), weight.backend)[..., None]
+            return torch.bmm(weight.widened()[experts], columns)
+        out = _Product.apply(columns[..., 0], weight.packed, experts.long(), weight.backend)[..., None]
         for left, right, scale in weight.low_rank:
             out = out + torch.bmm(left[experts], torch.bmm(right[experts], columns)) * scale
         return out
