@@ -8,7 +8,7 @@ from mixpass.kernels.gpu.index_scores import index_scores
 from mixpass.kernels.gpu.linear import linear, linears
 from mixpass.kernels.gpu.prefill import prefill
 from mixpass.kernels.gpu.read_cache import read_cache
-from mixpass.kernels.gpu.routed_linear import routed_fp8_linear, routed_linear
+from mixpass.kernels.gpu.routed_linear import routed_linear
 from mixpass.kernels.gpu.write_cache import write_cache
 from mixpass.kernels.reference import head_linear
 
@@ -23,7 +23,6 @@ __all__ = [
     "linears",
     "prefill",
     "read_cache",
-    "routed_fp8_linear",
     "routed_linear",
     "write_cache",
 ]

@@ -2,16 +2,7 @@
 
 from mixpass.ops.attention import latent_attention, split_attention
 from mixpass.ops.library import FAKES, define, rows_dense
-from mixpass.ops.matmul import (
-    dense_matmul,
-    dequantize,
-    fused_experts,
-    linear,
-    linears,
-    routed_linear,
-    routed_linear_unless,
-    routed_matmul,
-)
+from mixpass.ops.matmul import dense_matmul, dequantize, fused_experts, routed_matmul
 
 __all__ = [
     "FAKES",
@@ -20,10 +11,6 @@ __all__ = [
     "dequantize",
     "fused_experts",
     "latent_attention",
-    "linear",
-    "linears",
-    "routed_linear",
-    "routed_linear_unless",
     "routed_matmul",
     "rows_dense",
     "split_attention",

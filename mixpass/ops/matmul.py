@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mixpass.kernels.interface import ACTIVATIONS, dense_shapes, routed_shape
-from mixpass.kernels.weights import PLAIN, Packed, Weight, WeightFormat
+from mixpass.kernels.weights import Packed, Weight, WeightFormat
 from mixpass.ops import warm_up
 from mixpass.ops.backends import load_backend
 from mixpass.ops.library import define, rows_dense
@@ -87,41 +87,3 @@ def fused_experts(
 def dequantize(codes: Tensor, scales: Tensor, form: str, dtype: torch.dtype, backend: str) -> Tensor:
     """The plain weight. In a graph, `route_linears` folds it into the products that read it."""
     return load_backend(backend).dequantize(Packed(codes, scales, WeightFormat.parse(form)), dtype)
-
-
-# The ops below are the two above, for callers who have plain or block-wise FP8 weights.
-
-
-@define(lambda x, weight, *_: dense_shapes(x, [weight])[0])
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -> Tensor:
-    return dense_matmul(x, [weight], [None], str(PLAIN), [bias], backend)[0]
-
-
-@define(dense_shapes)
-def linears(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
-    return dense_matmul(x, weights, [None] * len(weights), ",".join([str(PLAIN)] * len(weights)), biases, "cpu")
-
-
-@define(routed_shape)
-def routed_linear(x: Tensor, weight: Tensor, experts: Tensor, backend: str) -> Tensor:
-    return routed_matmul(x, weight, None, str(PLAIN), experts, None, backend)
-
-
-def fp8_operands(weight: Tensor, scales: Tensor, block: Sequence[int], parts: int) -> tuple[Tensor, Tensor, str]:
-    form = WeightFormat("e4m3", (block[0], block[1]), scales.dtype, parts)
-    return weight.contiguous(), scales.contiguous(), str(form)
-
-
-@define(lambda x, idle, experts, weight, *_: routed_shape(x, weight))
-def routed_linear_unless(
-    x: Tensor,
-    idle: Tensor,
-    experts: Tensor,
-    weight: Tensor,
-    scales: Tensor | None,
-    block: Sequence[int],
-    parts: int,
-    backend: str,
-) -> Tensor:
-    operands = (weight, None, str(PLAIN)) if scales is None else fp8_operands(weight, scales, block, parts)
-    return routed_matmul(x, *operands, experts, idle, backend)

@@ -133,12 +133,11 @@ def test_the_padding_of_a_tile_does_not_overflow(backend, device):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_fp8_experts_by_their_own_entry_point(backend, device):
+def test_fp8_experts_with_a_nan_code(backend, device):
     weight = packed(WeightFormat("e4m3", (28, 20), parts=2), 3, 2 * 30, 50)
     weight.codes[2, 7, 9] = 127  # NaN
     x, experts = torch.randn(5, 50).to(BF16), torch.tensor([2, 0, 0, 1, 2])
-    operands = (part.to(device) for part in (x, weight.codes.view(FP8), experts, weight.scales.view(F32)))
-    assert_product(backend.routed_fp8_linear(*operands, (28, 20), 2), x, weight, experts)
+    assert_product(backend.routed_linear(x.to(device), on(device, weight), experts.to(device)), x, weight, experts)
 
 
 def test_a_weights_first_launch_compiles_for_every_batch(backend, device, monkeypatch):
