@@ -14,7 +14,7 @@ from gpu_cases import Call, Case, Entry, entries
 from gpu_report import Report, verdict
 from torch import Tensor
 
-from mixpass.kernels.gpu.launch import card_of
+from mixpass.kernels.gpu.launch import gpu_of
 from mixpass.kernels.gpu.settings import rivals
 
 REPEATS = 15
@@ -73,7 +73,7 @@ def _ceilings(report: Report, tiny: bool) -> Ceilings:
     found = Ceilings(
         2 * source.nbytes / seconds(lambda: target.copy_(source)), 2 * side**3 / seconds(lambda: matrix @ matrix.T)
     )
-    gpu = "No GPU" if tiny else f"{torch.cuda.get_device_name()}, {card_of(source.device).processors} SMs"
+    gpu = "No GPU" if tiny else f"{torch.cuda.get_device_name()}, {gpu_of(source.device).processors} SMs"
     stack = ", ".join(f"{name} {version(name)}" for name in ("torch", "triton", "transformers"))
     report.say(f"{gpu}; {stack}. Copy: {found.bytes / 1e9:,.0f} GB/s. bf16 matmul: {found.flops / 1e12:,.0f} TFLOPS.\n")
     return found
@@ -121,7 +121,7 @@ def tiles(report: Report, tiny: bool) -> None:
     report.table("kernel", "rows, keys, warps, stages", *RATES)
     for entry, case, expected in _compared(report, tiny):
         assert case.shape is not None
-        runs = {tile: functools.partial(case.run, tile=tile) for tile in rivals(card_of(expected.device), case.shape)}
+        runs = {tile: functools.partial(case.run, tile=tile) for tile in rivals(gpu_of(expected.device), case.shape)}
         with ThreadPoolExecutor(1 if tiny else len(runs)) as compilers:
             results = {tile: compilers.submit(run) for tile, run in runs.items()}
         for tile, run in runs.items():

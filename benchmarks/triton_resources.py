@@ -23,7 +23,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 from mixpass.kernels.gpu import backend, linear, settings
-from mixpass.kernels.gpu.launch import card_of
+from mixpass.kernels.gpu.launch import gpu_of
 from mixpass.kernels.interface import PagedKeys, Rows, WorkspaceKeys
 from mixpass.kernels.layout import FP8, CacheLayout, CompactLayout, Layout
 from mixpass.kernels.weights import Packed, Weight, WeightFormat
@@ -79,7 +79,7 @@ ROW = "{:4}{:13}{:9}{:21}{:14}{:>9}{:>8}{:>8} {:12}{:6}{:>4}{:>7}"
 
 
 @contextmanager
-def compiling_for(card: settings.Card) -> Iterator[list[CompiledKernel]]:
+def compiling_for(card: settings.GPU) -> Iterator[list[CompiledKernel]]:
     """Gives the distinct kernels that the launches inside need."""
     kernels: list[CompiledKernel] = []
     run = triton.JITFunction.run
@@ -101,7 +101,7 @@ def compiling_for(card: settings.Card) -> Iterator[list[CompiledKernel]]:
         shared_memory_per_block_optin=card.shared_bytes,
     )
     triton.runtime.driver.set_active(driver)
-    card_of.cache_clear()
+    gpu_of.cache_clear()
     linear.compiled.clear()
     with (
         patch.object(triton.JITFunction, "run", compile_only),

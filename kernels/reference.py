@@ -1,4 +1,4 @@
-"""The plain torch twin of every kernel. `interface.Backend` has the shapes."""
+"""The reference implementation of every kernel, in plain torch. `interface.Backend` has the shapes."""
 
 import functools
 from collections.abc import Callable, Sequence

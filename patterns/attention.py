@@ -69,7 +69,7 @@ class AttentionMatch:
 
 
 def _not_over_keys(softmax: Node) -> Refusal:
-    return Refusal(softmax, "its softmax is not over the keys, the axis that the product with the values sums over")
+    return Refusal(softmax, "its softmax is not over the keys, the axis that the matmul with the values sums over")
 
 
 def _evaluator(softmax: Node, scores: Scores) -> Evaluator:

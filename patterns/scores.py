@@ -81,12 +81,12 @@ def _holds_product(node: Node) -> bool:
 
 
 def _follows_product(node: Node) -> bool:
-    """Whether the node is computed from a product of tokens with tokens, with no other matmul between."""
+    """Whether the node is computed from a matmul of tokens with tokens, with no other matmul between."""
     return any(map(_is_product, ancestors([node], lambda source: op(source) in (*MATMULS, aten.addmm))))
 
 
 def attention_softmaxes(graph: Graph) -> list[Node]:
-    """The softmaxes over products of tokens with tokens. A router's or a sampler's logits are products with weights."""
+    """The softmaxes over matmuls of tokens with tokens. A router's or a sampler's logits are matmuls with weights."""
     softmaxes = graph.find_nodes(op="call_function", target=aten._softmax.default)
     return [softmax for softmax in softmaxes if _follows_product(softmax)]
 
@@ -179,5 +179,5 @@ def weighted_sum(softmax: Node) -> tuple[Node, int]:
         entered += [(user, user.args.index(node)) for user in node.users if op(user) in MATMULS]
         pending += [user for user in node.users if op(user) in MOVES or is_float_cast(user)]
     if not entered:
-        raise Refusal(softmax, "its probabilities do not go straight into a product with values")
+        raise Refusal(softmax, "its probabilities do not go straight into a matmul with values")
     return min(entered)

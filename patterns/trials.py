@@ -26,7 +26,7 @@ def ratio_of(extent: Size, length: sympy.Symbol) -> int | None:
 
 
 class Trials:
-    """Identical layers repeat the same arithmetic, so each verdict is kept."""
+    """Caches the verdicts on index arithmetic, which identical layers repeat."""
 
     def __init__(self, length: sympy.Symbol) -> None:
         self.length = length

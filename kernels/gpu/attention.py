@@ -24,7 +24,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 def operand_dtype(query: torch.dtype, keys: torch.dtype) -> torch.dtype:
-    """The query's, unless that would cost the keys precision."""
+    """The dtype of the dots: the query's, unless that would round the keys."""
     return query if torch.finfo(query).eps <= torch.finfo(keys).eps else torch.float32
 
 

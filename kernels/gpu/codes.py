@@ -1,7 +1,7 @@
 """The exact values of a packed weight's codes.
 
 To keep up with its memory, an H100 has under five instructions for each 4-bit weight, and a plain form compiles to
-more. So a card runs PTX that makes two bf16 at a time, and only the interpreter runs the plain form.
+more. So a GPU runs PTX that makes two bf16 at a time, and only the interpreter runs the plain form.
 """
 
 import triton

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor, float32
 
 from mixpass.kernels.gpu.attention import ROW_ARGUMENTS, attend, find_work, operand_dtype, plan
-from mixpass.kernels.gpu.launch import Strided, card_of, launch, strided
+from mixpass.kernels.gpu.launch import Strided, gpu_of, launch, strided
 from mixpass.kernels.gpu.merge import merge
 from mixpass.kernels.gpu.read_cache import load_tokens
 from mixpass.kernels.gpu.settings import AttentionShape, LaunchSettings, for_attention, kv_splits
@@ -72,11 +72,11 @@ def decode_shape(query: Tensor, keys: PagedKeys, rows: Rows) -> AttentionShape:
 def decode(
     query: Tensor, query_rope: Tensor, keys: PagedKeys, rows: Rows, scale: float, tile: LaunchSettings | None = None
 ) -> tuple[Tensor, Tensor]:
-    (tokens, heads, _), layout, card = query.shape, keys.layout, card_of(query.device)
+    (tokens, heads, _), layout, gpu = query.shape, keys.layout, gpu_of(query.device)
     rank, shape = layout.rank, decode_shape(query, keys, rows)
-    tile = tile or for_attention(card, shape)
+    tile = tile or for_attention(gpu, shape)
     programs, most_keys, row_arguments = plan(rows, shape, tile)
-    splits = kv_splits(card, programs, most_keys, tile.resident)
+    splits = kv_splits(gpu, programs, most_keys, tile.resident)
     out = query.new_empty(tokens, heads, rank)
     merged = splits > 1 or not tokens  # a call on no rows is for compiling
     parts = query.new_empty((tokens, heads, splits, rank) if merged else 1, dtype=float32)

@@ -1,4 +1,4 @@
-"""Reads a stored weight and widens it: a tile at a time for the linear kernel, or the whole of it."""
+"""Reads a stored weight and dequantizes it: a tile at a time for the linear kernel, or the whole of it."""
 
 import math
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mixpass.kernels.gpu.codes import values_of
 from mixpass.kernels.gpu.launch import launch
-from mixpass.kernels.gpu.numerics import cast, multiply, widen
+from mixpass.kernels.gpu.numerics import cast, multiply, upcast
 from mixpass.kernels.gpu.settings import DEQUANTIZE, WeightShape
 from mixpass.kernels.gpu.tiles import within
 from mixpass.kernels.weights import PLAIN, Packed, Weight
@@ -29,15 +29,20 @@ def stored(weight: Weight) -> tuple[Tensor, Tensor | None, WeightShape]:
 
 @triton.jit
 def _load_scales(
-    scales: tl.tensor, expert: tl.tensor, columns: tl.tensor, turn: tl.tensor, shape: tl.constexpr, step: tl.constexpr
+    scales: tl.tensor,
+    expert: tl.tensor,
+    columns: tl.tensor,
+    k_iteration: tl.tensor,
+    shape: tl.constexpr,
+    step: tl.constexpr,
 ) -> tl.tensor:
-    """[columns, groups], for the groups of inputs in this turn. They are zero past the weight's edges."""
+    """[columns, groups], for the groups of inputs in this K-iteration. They are zero past the weight's edges."""
     group: tl.constexpr = min(shape.group, step)
     part: tl.constexpr = shape.outputs // shape.format.parts
     height: tl.constexpr = shape.format.block[0]
     width: tl.constexpr = min(shape.format.block[1], shape.inputs)
     down = (expert * shape.format.parts + columns // part) * tl.cdiv(part, height) + columns % part // height
-    groups = turn * (step // group) + tl.arange(0, step // group)
+    groups = k_iteration * (step // group) + tl.arange(0, step // group)
     places = scales + down[:, None] * tl.cdiv(shape.inputs, width) + groups[None, :] // (width // group)
     wanted = within(columns, shape.outputs)[:, None] & within(groups, shape.inputs // group)[None, :]
     loaded = tl.load(places, wanted, other=0)
@@ -55,26 +60,26 @@ def load_weights(
     scales: tl.tensor,
     expert: tl.tensor,
     columns: tl.tensor,
-    turn: tl.tensor,
+    k_iteration: tl.tensor,
     dtype: tl.constexpr,
     shape: tl.constexpr,
     step: tl.constexpr,
 ) -> tl.tensor:
-    """[columns, step] in `dtype`: the weights of these outputs, from input `turn * step` on. `expert` is int64."""
+    """[columns, step] in `dtype`: these outputs' weights, from input `k_iteration * step` on. `expert` is int64."""
     name: tl.constexpr = shape.format.codes
     per_byte: tl.constexpr = shape.format.per_byte
-    inner = turn * (step // per_byte) + tl.arange(0, step // per_byte)
+    inner = k_iteration * (step // per_byte) + tl.arange(0, step // per_byte)
     starts = weight + expert * shape.strides[0] + columns[:, None].to(tl.int64) * shape.strides[1]
     wanted = within(columns, shape.outputs)[:, None] & within(inner, shape.inputs // per_byte)[None, :]
     values = tl.load(starts + inner[None, :].to(tl.int64) * shape.strides[2], wanted, other=0)
     if scales is not None:
-        factors = _load_scales(scales, expert, columns, turn, shape, step)[:, :, None]
+        factors = _load_scales(scales, expert, columns, k_iteration, shape, step)[:, :, None]
         values = values_of(values, name, per_byte)
         values = values.reshape(columns.shape[0], factors.shape[1], step // factors.shape[1])
         if values.dtype == dtype and factors.dtype == dtype:  # The product is exact in fp32, so this rounds alike.
             values = multiply(values, factors)
         else:
-            values = cast(widen(values, paired=True) * widen(factors), dtype)
+            values = cast(upcast(values, paired=True) * upcast(factors), dtype)
         values = values.reshape(columns.shape[0], step)
     return values
 
@@ -83,11 +88,11 @@ def load_weights(
 def dequantize_kernel(
     out: tl.tensor, weight: tl.tensor, scales: tl.tensor, shape: tl.constexpr, tile: tl.constexpr
 ) -> None:
-    turns, across = tl.cdiv(shape.inputs, tile.step), tl.cdiv(shape.outputs, tile.columns)
-    turn, number = tl.program_id(0) % turns, tl.program_id(0) // turns
+    k_iterations, across = tl.cdiv(shape.inputs, tile.step), tl.cdiv(shape.outputs, tile.columns)
+    k_iteration, number = tl.program_id(0) % k_iterations, tl.program_id(0) // k_iterations
     expert, columns = (number // across).to(tl.int64), number % across * tile.columns + tl.arange(0, tile.columns)
-    inner = turn * tile.step + tl.arange(0, tile.step)
-    values = load_weights(weight, scales, expert, columns, turn, out.dtype.element_ty, shape, tile.step)
+    inner = k_iteration * tile.step + tl.arange(0, tile.step)
+    values = load_weights(weight, scales, expert, columns, k_iteration, out.dtype.element_ty, shape, tile.step)
     places = out + (expert * shape.outputs + columns[:, None]) * shape.inputs + inner[None, :]
     tl.store(places, values, within(columns, shape.outputs)[:, None] & within(inner, shape.inputs)[None, :])
 

@@ -11,7 +11,7 @@ from mixpass.kernels.gpu.gating import Gating
 from mixpass.kernels.gpu.group_rows import group_rows
 from mixpass.kernels.gpu.launch import launch
 from mixpass.kernels.gpu.linear import matmul
-from mixpass.kernels.gpu.numerics import cast, widen
+from mixpass.kernels.gpu.numerics import cast, upcast
 from mixpass.kernels.gpu.settings import SUM_EXPERTS
 from mixpass.kernels.gpu.tiles import within
 from mixpass.kernels.weights import Weight
@@ -35,7 +35,7 @@ def sum_experts_kernel(
         expert = tl.load(ids + row)
         written = (expert >= 0) & (expert < experts)
         output = tl.load(rows + row * width + columns, written & within(columns, width), other=0.0)
-        total += widen(output) * tl.load(routing + row, written, other=0.0)
+        total += upcast(output) * tl.load(routing + row, written, other=0.0)
     tl.store(out + token * width + columns, cast(total, out.dtype.element_ty), within(columns, width))
 
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mixpass.kernels.gpu import settings
-from mixpass.kernels.gpu.launch import Strided, card_of, launch, strided
+from mixpass.kernels.gpu.launch import Strided, gpu_of, launch, strided
 from mixpass.kernels.gpu.numerics import cast, dot, operand, triton_dtype
 from mixpass.kernels.gpu.read_cache import load_tokens
 from mixpass.kernels.gpu.slots import cache_stride, find_slots
@@ -25,7 +25,7 @@ def _score(
     dtype: tl.constexpr,
     tile: tl.constexpr,
 ) -> tl.tensor:
-    """Keys run down the dot, so that most of the sum over heads is within a thread."""
+    """The keys are the dot's rows, so that most of the sum over heads stays within a thread."""
     total = tl.full((tile.columns,), 0, tl.float32)
     for first in range(0, heads, tile.rows):
         some = first + tl.arange(0, tile.rows)
@@ -84,13 +84,13 @@ def index_scores_kernel(
 def index_scores(
     query: Tensor, weights: Tensor, keys: PagedKeys, requests: Tensor, counts: Tensor, width: int
 ) -> Tensor:
-    rows, heads, layout, card = len(requests), query.shape[1], keys.layout, card_of(query.device)
+    rows, heads, layout, gpu = len(requests), query.shape[1], keys.layout, gpu_of(query.device)
     if counts.shape != requests.shape:
         raise ValueError(f"there are {len(counts)} counts for {rows} rows")
     dtype = query.dtype if query.dtype == layout.workspace_dtype else torch.float32
-    tile = settings.for_indexer(card, heads, layout.workspace_dtype, dtype)
+    tile = settings.for_indexer(gpu, heads, layout.workspace_dtype, dtype)
     blocks = triton.cdiv(width, tile.columns)
-    share = settings.indexer_rows(card, rows, blocks)
+    share = settings.indexer_rows(gpu, rows, blocks)
     scores = query.new_empty(rows, width, dtype=torch.float32)
     queries = strided(query, rows, heads, layout.rank), strided(weights, rows, heads)
     pages = keys.cache, keys.page_table.contiguous(), keys.page_table.shape[1]

@@ -8,15 +8,15 @@ import triton
 from torch import Tensor
 
 from mixpass.kernels.gpu.numerics import INTERPRETED
-from mixpass.kernels.gpu.settings import H100, Card, LaunchSettings
+from mixpass.kernels.gpu.settings import GPU, H100, LaunchSettings
 
 
 @cache
-def card_of(device: torch.device) -> Card:
+def gpu_of(device: torch.device) -> GPU:
     if INTERPRETED:
         return H100
-    card: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack the last field
-    return Card(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
+    gpu: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack the last field
+    return GPU(10 * gpu.major + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
 
 
 class Strided(NamedTuple):

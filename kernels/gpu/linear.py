@@ -1,4 +1,4 @@
-"""The matmul kernel, for packed dense weights and for all experts. Weights are widened in registers."""
+"""The matmul kernel, for packed dense weights and for all experts. Weights are dequantized in registers."""
 
 from collections.abc import Hashable, Sequence
 
@@ -12,8 +12,8 @@ from mixpass.kernels.gpu import settings
 from mixpass.kernels.gpu.dequantize import load_weights, stored
 from mixpass.kernels.gpu.gating import Gating, gated
 from mixpass.kernels.gpu.group_rows import Routes
-from mixpass.kernels.gpu.launch import Strided, card_of, launch, strided
-from mixpass.kernels.gpu.numerics import cast, dot, widen
+from mixpass.kernels.gpu.launch import Strided, gpu_of, launch, strided
+from mixpass.kernels.gpu.numerics import cast, dot, upcast
 from mixpass.kernels.gpu.tiles import padded, row_starts, within
 from mixpass.kernels.weights import Packed, Weight
 
@@ -78,16 +78,16 @@ def linear_kernel(
     x_starts = row_starts(x, rows if gating is None else rows // gating.top_k, 0)[:, None]
     # The weights are the left operand, since wgmma takes only that one from registers.
     total = tl.full((tile.columns, tile.rows), 0, tl.float32)
-    for turn in range(split, tl.cdiv(shape.inputs, tile.step), splits):
-        inner = turn * tile.step + tl.arange(0, tile.step)
+    for k_iteration in range(split, tl.cdiv(shape.inputs, tile.step), splits):
+        inner = k_iteration * tile.step + tl.arange(0, tile.step)
         inputs = tl.load(x_starts + inner[None, :], valid[:, None] & within(inner, shape.inputs)[None, :], other=0.0)
-        weights = load_weights(weight, scales, expert, columns, turn, inputs.dtype, shape, tile.step)
+        weights = load_weights(weight, scales, expert, columns, k_iteration, inputs.dtype, shape, tile.step)
         total = dot(weights, inputs.T, total)
     if gating is not None:
         total, columns = gated(total, gating), left + tl.arange(0, span)
     in_width = within(columns, width)
     if bias is not None:
-        total += widen(tl.load(bias + columns, in_width & (split == 0), other=0.0))[:, None]
+        total += upcast(tl.load(bias + columns, in_width & (split == 0), other=0.0))[:, None]
     places = (rows * splits + split)[None, :] * width + columns[:, None]
     wanted = in_width[:, None] & valid[None, :]
     if splits == 1:
@@ -118,7 +118,7 @@ def matmul(
 
     In a `fused` MoE block such a row is not written, and the inputs are never split, so the call is one launch.
     """
-    (data, scales, shape), card = stored(weight), card_of(x.device)
+    (data, scales, shape), gpu = stored(weight), gpu_of(x.device)
     if len(weight.shape) != (3 if routes else 2):
         raise ValueError(f"a weight {list(weight.shape)} has the wrong rank for this kernel")
     if bias is not None and bias.shape != (shape.outputs,):
@@ -131,7 +131,7 @@ def matmul(
         # Each expert in use may end in a partial tile.
         tiles = count // tile.rows + min(shape.experts, count) if routes else triton.cdiv(count, tile.rows)
         programs = tiles * triton.cdiv(shape.outputs, tile.columns)
-        splits = 1 if fused else settings.input_splits(card, tile, programs, shape.inputs)
+        splits = 1 if fused else settings.input_splits(gpu, tile, programs, shape.inputs)
         summed = splits > 1 or not (count or fused)  # A call on no rows is for compiling.
         out = x.new_empty(count, shape.outputs // halves)
         parts = x.new_empty((count, splits, shape.outputs) if summed else 1, dtype=torch.float32)
@@ -144,9 +144,9 @@ def matmul(
             launch(sum_parts_kernel, grid, settings.SUM_PARTS, out, parts, splits, shape.outputs)
         return out
 
-    few, many = settings.for_linear(card, shape, x.dtype, gating is not None)
+    few, many = settings.for_linear(gpu, shape, x.dtype, gating is not None)
     # Triton compiles a kernel at its first launch, and no later batch may have to wait for that.
-    if (kind := (card, x.device, x.dtype, shape, bias is None, routes is None, fused, gating)) not in compiled:
+    if (kind := (gpu, x.device, x.dtype, shape, bias is None, routes is None, fused, gating)) not in compiled:
         run(0, few)
         run(0, many)
         compiled.add(kind)

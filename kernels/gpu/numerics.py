@@ -17,7 +17,7 @@ def triton_dtype(dtype: torch.dtype) -> tl.dtype:
 
 
 @triton.jit
-def widen(x: tl.tensor, paired: tl.constexpr = False) -> tl.tensor:
+def upcast(x: tl.tensor, paired: tl.constexpr = False) -> tl.tensor:
     """To fp32. For bf16 that are `paired` in registers, a shift takes fewer instructions than the conversion."""
     if (INTERPRETED or paired) and x.dtype == tl.bfloat16:
         x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
@@ -28,7 +28,7 @@ def widen(x: tl.tensor, paired: tl.constexpr = False) -> tl.tensor:
 def cast(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Rounds to nearest even."""
     if x.dtype != dtype:
-        x = widen(x)
+        x = upcast(x)
         if INTERPRETED and dtype == tl.bfloat16:
             bits = x.to(tl.uint32, bitcast=True)
             bits = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
@@ -38,12 +38,12 @@ def cast(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return cast(widen(a) * widen(b), a.dtype) if INTERPRETED else a * b
+    return cast(upcast(a) * upcast(b), a.dtype) if INTERPRETED else a * b
 
 
 @triton.jit
 def multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
-    return cast(widen(a) * widen(b) + widen(c), a.dtype) if INTERPRETED else tl.fma(a, b, c)
+    return cast(upcast(a) * upcast(b) + upcast(c), a.dtype) if INTERPRETED else tl.fma(a, b, c)
 
 
 # `from_e4m3` for the four codes in $2, in four instructions a pair. From the plain form the compiler makes eight.
@@ -72,7 +72,7 @@ def from_e4m3(codes: tl.tensor, opaque: tl.constexpr) -> tl.tensor:
     if INTERPRETED:
         # With its sign kept on top and the rest moved up by 4, a code is the bf16 of 2**-120 times its value.
         small = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 4 & -0x7810).to(tl.bfloat16, bitcast=True)
-        values = cast(widen(small) * 2.0**120, tl.bfloat16)
+        values = cast(upcast(small) * 2.0**120, tl.bfloat16)
     else:
         values = tl.inline_asm_elementwise(FROM_E4M3, "=r,=r,r", [codes], tl.bfloat16, is_pure=not opaque, pack=4)
     return values
@@ -81,7 +81,7 @@ def from_e4m3(codes: tl.tensor, opaque: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _plain_dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     if INTERPRETED:
-        a, b = widen(a), widen(b)
+        a, b = upcast(a), upcast(b)
     return tl.dot(a, b, total, input_precision="ieee")
 
 
@@ -89,9 +89,9 @@ def _plain_dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 def _pieces(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Three bf16 tensors that sum to an fp32 one, the least first."""
     high = cast(x, tl.bfloat16)
-    rest = x - widen(high)
+    rest = x - upcast(high)
     middle = cast(rest, tl.bfloat16)
-    return cast(rest - widen(middle), tl.bfloat16), middle, high
+    return cast(rest - upcast(middle), tl.bfloat16), middle, high
 
 
 @triton.jit

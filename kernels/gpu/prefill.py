@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor, float32
 
 from mixpass.kernels.gpu.attention import ROW_ARGUMENTS, attend, find_work, operand_dtype, plan
-from mixpass.kernels.gpu.launch import Strided, card_of, launch, strided
+from mixpass.kernels.gpu.launch import Strided, gpu_of, launch, strided
 from mixpass.kernels.gpu.settings import AttentionShape, LaunchSettings, for_attention
 from mixpass.kernels.gpu.tiles import load_rows, row_starts, store_rows
 from mixpass.kernels.interface import Rows, WorkspaceKeys
@@ -56,7 +56,7 @@ def prefill_kernel(
 
 
 def prefill_shape(query: Tensor, keys: WorkspaceKeys, rows: Rows) -> AttentionShape:
-    """An expanded one omits the number of heads: a long context comes a few at a time, and must not compile again."""
+    """An expanded shape omits the number of heads: long contexts come a few heads at a time, and must not recompile."""
     expanded, sparse = keys.values is not None, rows.indices is not None
     if expanded and sparse:
         raise ValueError("top-k indices need the absorbed form, but the workspace has values for each head")
@@ -71,7 +71,7 @@ def prefill(
 ) -> tuple[Tensor, Tensor]:
     shape = prefill_shape(query, keys, rows)
     (tokens, heads, key), (count, rope), value = query.shape, keys.rope.shape, shape.value_width
-    tile = tile or for_attention(card_of(query.device), shape)
+    tile = tile or for_attention(gpu_of(query.device), shape)
     programs, _, row_arguments = plan(rows, shape, tile)
     out, lse = query.new_empty(tokens, heads, value), query.new_empty(tokens, heads, dtype=float32)
     key_heads = heads // shape.group

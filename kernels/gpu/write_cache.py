@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mixpass.kernels import layout as formats
 from mixpass.kernels.gpu.launch import Strided, launch, strided
-from mixpass.kernels.gpu.numerics import widen
+from mixpass.kernels.gpu.numerics import upcast
 from mixpass.kernels.gpu.settings import for_rows
 from mixpass.kernels.gpu.slots import cache_stride, is_compact, slot_starts
 from mixpass.kernels.gpu.tiles import load_rows, row_starts, store_rows
@@ -48,7 +48,7 @@ def _best_factors(sizes: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def _quantize(latent: tl.tensor, scale_group: tl.constexpr, search: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Codes [rows, width] and scales [rows, groups]: powers of two without `search`, and NaN if not finite."""
     group: tl.constexpr = min(latent.shape[1], scale_group)
-    bits = widen(latent).reshape(latent.shape[0], latent.shape[1] // group, group).to(tl.int32, bitcast=True)
+    bits = upcast(latent).reshape(latent.shape[0], latent.shape[1] // group, group).to(tl.int32, bitcast=True)
     peak = tl.max(bits & 0x7FFFFFFF, axis=2, keep_dims=True)  # as integers, NaN is the greatest
     finite = peak < 0x7F800000
     # 448 is 1.75 * 2**8: a mantissa above 1.75 carries into the exponent.
@@ -104,7 +104,7 @@ def write_cache_kernel(
 
 
 def write_cache(cache: Tensor, layout: Layout, latent: Tensor, rope: Tensor, slots: Tensor) -> None:
-    # A product fused into `_round`'s addition would break ties unlike the twin.
+    # A fused multiply-add in `_round` would break ties unlike the reference.
     tile, count = replace(for_rows(layout.rank), fused=False), len(slots)
     tokens = strided(latent, count, layout.rank), strided(rope, count, layout.rope)
     arguments = *tokens, slots.contiguous(), count, cache_stride(cache, layout), layout

@@ -26,7 +26,7 @@ class Space(NamedTuple):
 
 
 def starts_of(counts: Ints) -> Ints:
-    """With the total as a last entry."""
+    """Where each run of `counts` items starts, and their total as a last entry."""
     return np.concatenate([[0], np.cumsum(counts)])
 
 
@@ -56,7 +56,7 @@ class Requests:
         return self.slots(*self.last_items(counts))
 
     def padded(self, spare: int) -> "Requests":
-        """With so many more requests, each of one row that reads nothing and writes nothing."""
+        """A copy with padding requests, each of one row that reads nothing and writes nothing."""
         ones = np.ones(spare, np.int64)
         counts = np.append(self.queries, ones), np.append(self.fresh, 0 * ones), np.append(self.lengths, 0 * ones)
         return Requests(*counts, np.pad(self.page_table, ((0, spare), (0, 0))), self.page_size)
@@ -90,7 +90,7 @@ class StepLayout:
         return self.tokens if space.ratio == 1 else self.tokens.entries(space.ratio)
 
     def padded(self, spare: int) -> "StepLayout":
-        """With so many more decode rows, at position -1."""
+        """A copy with padding decode rows, at position -1."""
         tokens, windows = self.tokens.padded(spare), {size: held.padded(spare) for size, held in self.windows.items()}
         return StepLayout(tokens, windows, self.decodes + spare, *tokens.last_items(tokens.queries))
 

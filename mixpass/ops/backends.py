@@ -25,12 +25,12 @@ def _interpreting() -> bool:
     return bool(triton.knobs.runtime.interpret)
 
 
-def _check_card(device: torch.device) -> None:
-    card = torch.cuda.get_device_properties(device)
-    if torch.version.hip or card.major < 8:  # The kernels hold PTX, and need bf16 tensor cores.
-        kind = "runs on ROCm" if torch.version.hip else f"is sm_{card.major}{card.minor}"
+def _check_gpu(device: torch.device) -> None:
+    gpu = torch.cuda.get_device_properties(device)
+    if torch.version.hip or gpu.major < 8:  # The kernels hold PTX, and need bf16 tensor cores.
+        kind = "runs on ROCm" if torch.version.hip else f"is sm_{gpu.major}{gpu.minor}"
         raise ConfigError(
-            f"mixpass's GPU kernels need an NVIDIA card of sm_80 (Ampere) or newer, and the {card.name} {kind}; "
+            f"mixpass's GPU kernels need an NVIDIA GPU of sm_80 (Ampere) or newer, and the {gpu.name} {kind}; "
             'backend="reference" runs on plain torch'
         )
 
@@ -44,7 +44,7 @@ def choose_backend(name: str, device: torch.device) -> str:
     if name == "cpu" and device.type != "cpu":
         raise ConfigError(f'backend="cpu" needs a model on the CPU, and this one is on {device}')
     if name == "triton" and device.type == "cuda":
-        _check_card(device)
+        _check_gpu(device)
     if name == "triton" and importlib.util.find_spec("triton") is None:
         raise ConfigError('backend="triton" needs the triton package, which runs on Linux only')
     if name == "triton" and device.type != "cuda" and not (device.type == "cpu" and _interpreting()):

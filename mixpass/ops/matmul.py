@@ -1,4 +1,4 @@
-"""Products with weights in any format. A weight is its stored tensor, its scales if any, and `str(WeightFormat)`."""
+"""Matmuls with weights in any format. A weight is its stored tensor, its scales if any, and `str(WeightFormat)`."""
 
 from collections.abc import Sequence
 
@@ -29,11 +29,11 @@ def dense_matmul(
     biases: Sequence[Tensor | None],
     backend: str,
 ) -> list[Tensor]:
-    """x [T, in] times each weight [out, in], plus its bias [out]. Commas part the `formats`."""
+    """x [T, in] times each weight [out, in], plus its bias [out]. Commas separate the `formats`."""
     described = list(map(_weight, weights, scales, formats.split(",")))
     if x.is_cuda:
         for weight, bias in zip(described, biases, strict=True):
-            warm_up.product(load_backend(backend), x, weight, bias)
+            warm_up.matmul(load_backend(backend), x, weight, bias)
     return load_backend(backend).linears(rows_dense(x), described, biases)
 
 
@@ -44,7 +44,7 @@ def routed_matmul(
     """Row `t` of x [T, in] times expert `experts[t]` of weight [E, out, in]. `idle` rows are zeros, at no cost."""
     kernel, described = load_backend(backend).routed_linear, _weight(weight, scales, form)
     if x.is_cuda:
-        warm_up.product(load_backend(backend), x, described)
+        warm_up.matmul(load_backend(backend), x, described)
     if idle is None:
         return kernel(rows_dense(x), described, experts.contiguous())
     if backend == "triton":  # Its kernel skips an expert that does not exist. Listing the rows would synchronize.
@@ -85,5 +85,5 @@ def fused_experts(
 
 @define(_dequantize_fake)
 def dequantize(codes: Tensor, scales: Tensor, form: str, dtype: torch.dtype, backend: str) -> Tensor:
-    """The plain weight. In a graph, `route_linears` folds it into the products that read it."""
+    """The plain weight. In a graph, `route_linears` folds it into the matmuls that read it."""
     return load_backend(backend).dequantize(Packed(codes, scales, WeightFormat.parse(form)), dtype)

@@ -11,7 +11,7 @@ from mixpass.ops.addressing import Ints, Requests, Space, StepLayout, starts_of
 
 
 class HostPlan(NamedTuple):
-    """Flat lists, since an operator can take those."""
+    """A plan's integers as flat lists, which an op's schema can hold."""
 
     arrays: list[Ints]
     counts: list[int]

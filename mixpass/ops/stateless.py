@@ -78,7 +78,7 @@ def attend(
     scale: float,
     bias: Tensor | None,
 ) -> Tensor:
-    """`ops.latent_attention`. Most CPUs multiply half precision far slower than fp32, so they work in fp32."""
+    """Implements `ops.latent_attention`. A CPU computes in fp32, since most are far slower in half precision."""
     dtype = query.dtype
     working = torch.promote_types(dtype, torch.float32) if query.is_cpu else dtype
     query, latent, rope = query.to(working), latent.to(working), rope.to(working)

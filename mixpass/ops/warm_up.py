@@ -1,4 +1,4 @@
-"""On a GPU, a layer's first step launches each kernel that it may ever need, and checks it against its twin.
+"""On a GPU, a layer's first step launches each kernel that it may ever need, and checks it against the reference.
 
 Triton compiles a kernel at its first launch. Otherwise the first request to outgrow a top-k would stall the others.
 The inputs are small, but have the model's own sizes, so these are the very kernels that will serve.
@@ -31,7 +31,7 @@ checked_weights: set[Any] = set()
 def _require(kernel: str, error: float, sizes: str) -> None:
     if not error <= 1:
         raise ConfigError(
-            f"the Triton kernel {kernel} differs from its torch twin on this device, for {sizes}: its error is "
+            f"the Triton kernel {kernel} differs from its reference on this device, for {sizes}: its error is "
             f'{error:.3g} times the tolerance. backend="reference" runs without it.'
         )
 
@@ -171,7 +171,7 @@ def _slack(x: Tensor) -> float:
     return 4e-7 * math.sqrt(x.shape[1])
 
 
-def product(kernels: Backend, x: Tensor, weight: Weight, bias: Tensor | None = None) -> None:
+def matmul(kernels: Backend, x: Tensor, weight: Weight, bias: Tensor | None = None) -> None:
     """Checks the tiles for few rows and for many on the first weight of each kind. Of experts, it takes the last."""
     routed, kind = len(weight.shape) == 3, (x.device, x.dtype, _kind(weight), bias is None)
     if kernels is reference or not (routed or isinstance(weight, Packed)) or kind in checked_weights:

@@ -39,7 +39,7 @@ class FakeCuda(FakeTensorMode):
         monkeypatch.setattr(FakeTensor, "data_ptr", lambda tensor: tensor.storage_offset() * tensor.itemsize)
         monkeypatch.setattr(torch.cuda, "device_of", lambda tensor: nullcontext())
         for name in "decode", "prefill", "index_scores", "linear":
-            monkeypatch.setattr(f"mixpass.kernels.gpu.{name}.card_of", lambda device: H100)
+            monkeypatch.setattr(f"mixpass.kernels.gpu.{name}.gpu_of", lambda device: H100)
         for kind in triton.JITFunction, InterpretedFunction:
             monkeypatch.setattr(kind, "run", lambda kernel, *arguments, **_: self._launch(kernel, arguments))
         monkeypatch.setattr(

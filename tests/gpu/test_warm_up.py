@@ -36,8 +36,8 @@ def check_a_layer(kernels, device):
     warm_up.attention(kernels, CompactLayout(32, 8, 1), 1, 1, BF16, device, True, None)
     warm_up.indexer(kernels, CacheLayout(16, 0, FP8), 16, 4, torch.float32, BF16, device)
     x = torch.empty(0, 64, dtype=BF16, device=device)
-    warm_up.product(kernels, x, moved(random_packed(FORMATS[0], 24, 64), device), x.new_ones(24))
-    warm_up.product(kernels, x, torch.randn(2, 24, 64).to(x))
+    warm_up.matmul(kernels, x, moved(random_packed(FORMATS[0], 24, 64), device), x.new_ones(24))
+    warm_up.matmul(kernels, x, torch.randn(2, 24, 64).to(x))
     weights = (moved(random_packed(FORMATS[5], 3, *shape), device) for shape in ((64, 64), (64, 32)))
     warm_up.experts(kernels, x, 2, *weights, ("silu", 7.0))
 
@@ -50,7 +50,7 @@ def test_the_triton_kernels_pass_and_draw_no_random_number_of_the_callers():
 
 
 class OneWrong:
-    """The twins, but the first tensor that one of them takes, other than a cache, is slightly off."""
+    """The reference kernels, but the first tensor that one of them takes, other than a cache, is slightly off."""
 
     def __init__(self, wrong):
         self.wrong = wrong
@@ -71,5 +71,5 @@ class OneWrong:
     ["write_cache", "read_cache", "decode", "prefill", "index_scores", "linear", "routed_linear", "fused_experts"],
 )
 def test_a_wrong_kernel_is_named(name):
-    with pytest.raises(mixpass.ConfigError, match=f"kernel {name} differs from its torch twin"):
+    with pytest.raises(mixpass.ConfigError, match=f"kernel {name} differs from its reference"):
         check_a_layer(OneWrong(name), torch.device("cpu"))

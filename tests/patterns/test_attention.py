@@ -106,7 +106,7 @@ def masked_with_zero(m, *parts):
         (user.softmax_over_queries, "softmax is not over the keys"),
         (user.multi_query, "separate projections that all heads share"),
         (keys_shuffled_by_a_reshape, "keys are shuffled"),
-        (heads_mixed_after_the_softmax, "do not go straight into a product with values"),
+        (heads_mixed_after_the_softmax, "do not go straight into a matmul with values"),
         (masked_with_zero, "does not hide them"),
     ],
 )

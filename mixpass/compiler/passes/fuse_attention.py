@@ -44,7 +44,7 @@ def _transposed(build: Builder, node: Node) -> Node:
 
 
 def _dtype_of_values(output: Product) -> torch.dtype:
-    """The narrowest that they pass through. Their columns may be made in fp32, and SDPA widens them again."""
+    """The narrowest dtype that the values pass through. They may be made in fp32, and SDPA upcasts them again."""
     path, width = Path.behind(operand(output.node, 1 - output.swapped)), operator.attrgetter("itemsize")
     made = max((value(column.leaf).dtype for column in output.columns), key=width)
     return min([made, *(value(node).dtype for node in (path.source, *path.steps))], key=width)
@@ -188,7 +188,7 @@ class _Fusion:
         return build(ops.latent_attention, query, latent, rope, key_up, value_up, sinks, float(scale), bias), value_bias
 
     def finish(self, out: Node, value_bias: Node | None) -> Node:
-        """The op's result, laid out as the model's own product with the values."""
+        """The op's result, laid out as the model's own matmul with the values."""
         build, match = self.build, self.match
         out = _scaled(build, build(aten.add.Tensor, out, value_bias) if value_bias else out, match.output.factor)
         out = build.permute(out, *((0, 2, 1)[axis] for axis in match.output.order), 3)
@@ -198,17 +198,17 @@ class _Fusion:
         return build.cast(build.reshape(out, *groups, height, width), value(match.output.node).dtype)
 
 
-def _skip_round_trip(build: Builder, widened: Node) -> None:
-    """SDPA's result is widened, moved and narrowed again. Inductor would make two transposed copies of that."""
+def _skip_round_trip(build: Builder, upcast: Node) -> None:
+    """SDPA's result is upcast, moved and downcast again. Inductor would make two transposed copies of that."""
     steps: list[Node] = []
-    node = widened
-    while is_float_cast(widened) and len(node.users) == 1:
-        (node,), source = node.users, operand(widened)
+    node = upcast
+    while is_float_cast(upcast) and len(node.users) == 1:
+        (node,), source = node.users, operand(upcast)
         if op(node) not in MOVES:
             if (
                 is_float_cast(node)
                 and value(node).dtype == value(source).dtype
-                and value(widened).dtype == torch.float32
+                and value(upcast).dtype == torch.float32
             ):
                 with build.before(node):
                     node.replace_all_uses_with(build.moved(source, steps))

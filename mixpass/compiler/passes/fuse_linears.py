@@ -11,7 +11,7 @@ from mixpass.patterns.graph import arguments, aten, op, operand, shape, value
 
 
 def _input(linear: Node) -> tuple[object, ...]:
-    """Each layer flattens the input for itself."""
+    """A key that is equal for layers with one input, though each flattens it with a reshape of its own."""
     x = operand(linear)
     return operand(x) if op(x) is aten.reshape else x, shape(x), linear.meta.get("layer")
 

@@ -16,7 +16,7 @@ Masks = dict[int, Any]  # a node or None, by the number of its attention
 
 
 def _input(node: Node, captured: Capture) -> Hashable:
-    """Each trace numbers the weights in its own order, and makes its own constants."""
+    """A key for an input that is equal in both traces, though each numbers its weights and makes its constants."""
     kind, key = node.meta["source"]
     if kind != "weights":
         return kind, key

@@ -79,7 +79,7 @@ def _page(node: Node, paging: Paging) -> AttentionKind:
         sizes = heads, rank, rope_width, width - rope_width, shape(node)[3]
         kind = AttentionKind(*sizes, named["key_up"] is not None, window, selected.top_k, ratio)
 
-        # Where keys are values too, rope turns the columns that were joined on last. Those are never quantised.
+        # Where keys are values too, rope rotates the columns that were joined on last. Those are never quantised.
         columns = _joined(latent, -1)
         tail = shape(columns[1])[-1] if len(columns) == 2 and not rope_width and not kind.expandable else 0
         dtype = value(latent).dtype

@@ -20,7 +20,7 @@ def check_tokenwise(graph: Graph, context: Context) -> int:
 
 
 def check_collectives(graph: Graph, context: Context) -> int:
-    """Each carries tokens, among the ranks that take the same steps. Those ranks later compare the descriptions."""
+    """Each collective must carry tokens among the model's own ranks. The ranks later compare their lists of them."""
     for node in graph.nodes:
         if op(node) in COLLECTIVES and "group_name" in arguments(node):
             members = dist.get_process_group_ranks(torch_private.resolve_process_group(arguments(node)["group_name"]))

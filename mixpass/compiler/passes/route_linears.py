@@ -47,7 +47,7 @@ def _dense(build: Builder, match: LinearMatch, backend: str, result: Any) -> Nod
 
 
 def _equal_parts(build: Builder, weight: Node, count: int) -> list[Node]:
-    """Views of its rows. A packed weight stays packed, unless a block of its scales would be cut."""
+    """Views of the weight's rows. A packed weight stays packed, unless a block of its scales would be cut."""
     rows = len(value(weight)) // count
     if weight.target is ops.dequantize:
         codes, scales, text = stored_weight(weight)
@@ -57,9 +57,9 @@ def _equal_parts(build: Builder, weight: Node, count: int) -> list[Node]:
     return [build.take(weight, 0, range(part * rows, (part + 1) * rows)) for part in range(count)]
 
 
-def _grouped(build: Builder, match: GroupedMatch, backend: str, product: Node) -> Node:
-    (groups, rows, outputs), results = shape(product), []
-    like = value(product)[0].contiguous()
+def _grouped(build: Builder, match: GroupedMatch, backend: str, matmul: Node) -> Node:
+    (groups, rows, outputs), results = shape(matmul), []
+    like = value(matmul)[0].contiguous()
     for group, weight in enumerate(_equal_parts(build, match.weight, int(groups))):
         x = build(aten.select.int, match.x, 0, group)
         results.append(_dense(build, LinearMatch(x, weight, None), backend, like))
@@ -67,9 +67,9 @@ def _grouped(build: Builder, match: GroupedMatch, backend: str, product: Node) -
 
 
 def route_linears(graph: Graph, context: Context) -> int:
-    """Experts are traced as a gather of one weight for each row, and a packed weight as its plain form.
+    """Replaces the traced forms that copy weights: a gather of one expert for each row, and a dequantized weight.
 
-    Neither should run as it stands. What is left of them goes into the report.
+    Any that remain go into the report.
     """
     build, backend, report = Builder(graph), context.backend, context.report
     for node in list(graph.nodes):
@@ -83,7 +83,7 @@ def route_linears(graph: Graph, context: Context) -> int:
     prune(graph)
     for node in graph.find_nodes(op="call_function", target=ops.dequantize):
         if value(node).ndim > 2:
-            report.refuse(scope(node), "it reads packed experts in a way that would widen them all")
+            report.refuse(scope(node), "it reads packed experts in a way that would dequantize them all")
         node.update_arg(4, backend)
         node.meta["hoisted"] = True
     for path, node in {scope(node): node for node in filter(gathers_experts, graph.nodes)}.items():

@@ -53,7 +53,7 @@ class PackedModule(nn.Module):
         for name in () if in_a_model else vars(clone).pop("weight_formats"):
             for each in name, name + CODES, name + SCALES:
                 delattr(clone, each)
-            clone.register_parameter(name, nn.Parameter(getattr(self, name).widened()))
+            clone.register_parameter(name, nn.Parameter(getattr(self, name).dequantized()))
         return clone
 
     def _apply(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:

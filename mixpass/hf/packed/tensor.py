@@ -1,4 +1,4 @@
-"""What a model's own code sees of a packed weight: a read-only tensor that is widened only when it has to be."""
+"""What a model's own code sees of a packed weight: a read-only tensor that is dequantized only when it has to be."""
 
 import functools
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from mixpass.kernels.weights import Packed
 from mixpass.ops.backends import choose_backend
 from mixpass.torch_private import pytree
 
-TRACED = "traced"  # In place of a backend: products are spelled with plain weights, for the compiler to match.
+TRACED = "traced"  # In place of a backend: matmuls are spelled with plain weights, for the compiler to match.
 FROZEN = (
     "a packed weight is frozen, so nothing can be written or merged into it. Leave an adapter unmerged, or merge it "
     "into the plain model and load that with `weights`"
@@ -33,7 +33,7 @@ class LowRank(NamedTuple):
 
 
 class PackedTensor(Tensor):
-    """It has the plain weight's shape and dtype. `F.linear` reads the codes in place, and any other op widens them."""
+    """Has the plain weight's shape and dtype. `F.linear` reads the codes in place; other ops dequantize them."""
 
     packed: Packed
     backend: str
@@ -48,8 +48,8 @@ class PackedTensor(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"PackedTensor({list(self.shape)}, {self.packed.format})"
 
-    def widened(self) -> Tensor:
-        plain = _widened(self.packed, self.dtype, self.backend)
+    def dequantized(self) -> Tensor:
+        plain = _dequantized(self.packed, self.dtype, self.backend)
         return sum((term.left @ term.right * term.scale for term in self.low_rank), plain)
 
     @classmethod
@@ -73,7 +73,7 @@ class PackedTensor(Tensor):
                 raise MixpassError(FROZEN)
         if isinstance(kwargs.get("out"), cls):
             raise MixpassError(FROZEN)
-        args, kwargs = pytree.tree_map_only(cls, cls.widened, (args, kwargs))
+        args, kwargs = pytree.tree_map_only(cls, cls.dequantized, (args, kwargs))
         return function(*args, **kwargs)
 
     @classmethod
@@ -86,13 +86,13 @@ def _kernels(backend: str, device: torch.device) -> str:
     return "reference" if backend == TRACED else choose_backend(backend, device)
 
 
-def _widened(weight: Packed, dtype: torch.dtype, backend: str) -> Tensor:
+def _dequantized(weight: Packed, dtype: torch.dtype, backend: str) -> Tensor:
     return ops.dequantize(
         weight.codes, weight.scales, str(weight.format), dtype, _kernels(backend, weight.codes.device)
     )
 
 
-class _Product(torch.autograd.Function):
+class _PackedMatmul(torch.autograd.Function):
     """x [T, in] times a packed matrix, or times each row's expert. Only x gets a gradient."""
 
     @staticmethod
@@ -110,18 +110,18 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         weight, experts, backend = ctx.saved
         if experts is None:
-            return gradient @ _widened(weight, gradient.dtype, backend), None, None, None
+            return gradient @ _dequantized(weight, gradient.dtype, backend), None, None, None
         result = gradient.new_empty(len(gradient), weight.shape[-1])
         for expert in experts.unique().tolist():
             routed = experts == expert
-            result[routed] = gradient[routed] @ _widened(weight.expert(expert), gradient.dtype, backend)
+            result[routed] = gradient[routed] @ _dequantized(weight.expert(expert), gradient.dtype, backend)
         return result, None, None, None
 
 
 def _linear(x: Tensor, weight: PackedTensor, bias: Tensor | None = None) -> Tensor:
     if weight.backend == TRACED:
-        return F.linear(x, weight.widened(), bias)
-    out = _Product.apply(x.reshape(-1, x.shape[-1]), weight.packed, None, weight.backend)
+        return F.linear(x, weight.dequantized(), bias)
+    out = _PackedMatmul.apply(x.reshape(-1, x.shape[-1]), weight.packed, None, weight.backend)
     out = out.view(*x.shape[:-1], weight.shape[0])
     return out if bias is None else out + bias.to(out.dtype)
 
@@ -142,8 +142,8 @@ class Routed:
             return NotImplemented
         weight, experts, columns = args[0].weight, args[0].experts, args[1]
         if weight.backend == TRACED:
-            return torch.bmm(weight.widened()[experts], columns)
-        out = _Product.apply(columns[..., 0], weight.packed, experts.long(), weight.backend)[..., None]
+            return torch.bmm(weight.dequantized()[experts], columns)
+        out = _PackedMatmul.apply(columns[..., 0], weight.packed, experts.long(), weight.backend)[..., None]
         for left, right, scale in weight.low_rank:
             out = out + torch.bmm(left[experts], torch.bmm(right[experts], columns)) * scale
         return out

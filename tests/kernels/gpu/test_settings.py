@@ -47,7 +47,7 @@ def test_a_width_that_fits_no_tile_is_refused():
 def test_other_cards_tiles_give_the_same_answers(backend, monkeypatch, card, size):
     """The interpreter otherwise stands for an H100."""
     for kernel in "decode", "prefill":
-        monkeypatch.setattr(f"mixpass.kernels.gpu.{kernel}.card_of", lambda device: card)
+        monkeypatch.setattr(f"mixpass.kernels.gpu.{kernel}.gpu_of", lambda device: card)
     size, requests = SIZES[size], [(3, 70)]
     decode_case(size, requests, window=40).check(backend, "cpu")
     prefill_case(size, requests).check(backend, "cpu")
@@ -56,7 +56,7 @@ def test_other_cards_tiles_give_the_same_answers(backend, monkeypatch, card, siz
 
 def test_an_indexers_rows_share_a_program(backend, device, monkeypatch):
     """On a card of one SM few rows are enough. Runs of a request end inside a program's share, and cross its end."""
-    monkeypatch.setattr("mixpass.kernels.gpu.index_scores.card_of", lambda device: replace(H100, processors=1))
+    monkeypatch.setattr("mixpass.kernels.gpu.index_scores.gpu_of", lambda device: replace(H100, processors=1))
     rows = [(1, 125 + i) for i in range(9)] + [(0, 0), (0, 1), (2, 200), (1, 5), (2, 9), (2, 129)]
     indexer_case(16, 16, rows).check(backend, device)
 
