@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from mixpass.hf.loading.conversion import on_huge_pages
+from mixpass.hf.packed.layout import on_huge_pages
 from mixpass.kernels import reference
 from mixpass.kernels.cpu import backend, build
 from mixpass.kernels.interface import PagedKeys, Rows, WorkspaceKeys

@@ -28,8 +28,8 @@ from generate import machine, timed
 from llama_cpp_peer import Case, Seconds
 
 import mixpass
-from mixpass.hf.loading.conversion import on_huge_pages
 from mixpass.hf.loading.pretrained import load_config
+from mixpass.hf.packed.layout import on_huge_pages
 
 ONE, FOUR, SIXTEEN = Case(1, 512), Case(4, 128), Case(16, 32)
 SHORT_PROMPT = 70

@@ -196,6 +196,7 @@ def index_scores(
 
 def dequantize(weight: Packed, dtype: torch.dtype) -> Tensor:
     weight.check()
+    weight = weight.row_major()
     form, (*_, outputs, inputs) = weight.format, weight.shape
     codes, device = weight.codes.view(torch.uint8), weight.codes.device
     if form.per_byte == 2:

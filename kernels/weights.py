@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -82,21 +83,58 @@ class WeightFormat:
 
 PLAIN = WeightFormat()
 
+TILE_ROWS = 16
+# Interleaved codes have a dtype and a shape of their own, so that no copy can mistake one layout for the other.
+INTERLEAVED = torch.int16
+
+
+def _transpose_tiles(source: Tensor, target: Tensor, to_interleaved: bool) -> None:
+    whole = source.shape[-2] // TILE_ROWS * TILE_ROWS
+    before, after = (each[..., :whole, :].unflatten(-2, (-1, TILE_ROWS)) for each in (source, target))
+    across = before.mT.shape
+    after.view(across).copy_(before.mT) if to_interleaved else after.copy_(before.view(across).mT)
+    target[..., whole:, :] = source[..., whole:, :]
+
 
 class Packed(NamedTuple):
     """A weight [..., out, in] as codes and scales, both contiguous.
 
     Kernels read their bytes as `format` says, so each may have any dtype of the right size. Integer dtypes keep them
     safe from a model's `.to(dtype)`.
+
+    Codes of dtype INTERLEAVED hold each whole tile of TILE_ROWS rows transposed: the first four bytes of each row, then
+    the next four. Their scales are transposed likewise. A CPU's vector then has one output in each lane.
     """
 
-    codes: Tensor  # [..., out, in / format.per_byte], of one byte each
+    codes: Tensor  # [..., out, in / format.per_byte], of one byte each, or half as many if interleaved
     scales: Tensor  # [..., *format.scale_shape(out, in)]
     format: WeightFormat
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return *self.codes.shape[:-1], self.codes.shape[-1] * self.format.per_byte
+        return *self.codes.shape[:-1], self.codes.shape[-1] * self.codes.itemsize * self.format.per_byte
+
+    @property
+    def interleaved(self) -> bool:
+        return self.codes.dtype == INTERLEAVED
+
+    @property
+    def can_interleave(self) -> bool:
+        *_, outputs, inputs = self.shape
+        height, width = self.format.block
+        whole_groups = inputs > 0 and inputs % GROUP == 0 and (width % GROUP == 0 or width >= inputs)
+        integers = self.format.codes != "e4m3" and (self.interleaved or self.codes.itemsize == 1)
+        return integers and height == 1 and whole_groups and outputs >= TILE_ROWS
+
+    def in_other_layout(self, empty_like: Callable[[Tensor], Tensor] = torch.empty_like) -> "Packed":
+        """A copy that is interleaved if this one is not, and the other way round."""
+        codes, scales = empty_like(self.codes), empty_like(self.scales)
+        _transpose_tiles(self.codes.view(torch.int32), codes.view(torch.int32), not self.interleaved)
+        _transpose_tiles(self.scales, scales, not self.interleaved)
+        return Packed(codes.view(torch.uint8 if self.interleaved else INTERLEAVED), scales, self.format)
+
+    def row_major(self) -> "Packed":
+        return self.in_other_layout() if self.interleaved else self
 
     def expert(self, number: int) -> "Packed":
         return Packed(self.codes[number], self.scales[number], self.format)
@@ -105,7 +143,7 @@ class Packed(NamedTuple):
         """Raises ValueError unless the tensors are as described."""
         *stack, outputs, inputs = self.shape
         expected = *stack, *self.format.scale_shape(outputs, inputs)
-        sizes = self.codes.itemsize, self.scales.itemsize, outputs % self.format.parts
+        sizes = 1 if self.interleaved else self.codes.itemsize, self.scales.itemsize, outputs % self.format.parts
         if self.scales.shape != expected or sizes != (1, self.format.scale_dtype.itemsize, 0):
             raise ValueError(
                 f"a weight {list(self.shape)} in {self.format} needs bytes and scales {list(expected)}, not "

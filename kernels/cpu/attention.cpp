@@ -91,7 +91,7 @@ struct Task {
   float* partial = nullptr;  // for each query, the output and then the log-sum-exp
 };
 
-struct Tile {
+struct KeyTile {
   Index head, keys, places[TILE_KEYS];
 };
 
@@ -139,7 +139,7 @@ class Worker {
     clear_sums();
     upcoming_ = locate(task, task.keys.first);
     for (Index first = task.keys.first; first < task.keys.end; first += TILE_KEYS) {
-      const Tile tile = upcoming_;
+      const KeyTile tile = upcoming_;
       const bool last = first + TILE_KEYS >= task.keys.end;
       upcoming_ = last ? locate(following, following.keys.first) : locate(task, first + TILE_KEYS);
       prefetched_ = 0;
@@ -181,9 +181,9 @@ class Worker {
     }
   }
 
-  // The values' products run along the keys, so their pairs are of two keys. An odd last one has a partner of no
+  // The values' matmul runs along the keys, so its pairs are of two keys. An odd last one has a partner of no
   // weight.
-  void load_keys(const Tile& tile) {
+  void load_keys(const KeyTile& tile) {
     for (Index i = 0; i < tile.keys; ++i) {
       source_.read(tile.places[i], tile.head, keys_[i], values_[i]);
       prefetch(i % 2);
@@ -201,9 +201,9 @@ class Worker {
   }
 
   // Finds the places of the task's keys from `first`.
-  Tile locate(const Task& task, Index first) const {
+  KeyTile locate(const Task& task, Index first) const {
     const Rows& rows = attention_.rows;
-    Tile tile;
+    KeyTile tile;
     tile.head = task.block.first_head, tile.keys = 0;
     for (Index position = first; position < std::min(task.keys.end, first + TILE_KEYS); ++position) {
       const Index place = rows.sparse ? rows.indices[task.block.first_row * rows.top_k + position]
@@ -314,12 +314,12 @@ class Worker {
   const Attention& attention_;
   const KeySource& source_;
   const Array query_, query_rope_;
-  const Type type_;  // of both products' operands
+  const Type type_;  // of both matmuls' operands
   const Index depth_, width_;
   Block block_ = {-1, -1, 0, 0, 0};  // the one in `queries_`
   Matrix queries_, keys_, values_, value_pairs_, scores_, out_;
   float *peaks_, *totals_;
-  Tile upcoming_;
+  KeyTile upcoming_;
   Index prefetched_;
 };
 

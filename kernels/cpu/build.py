@@ -23,12 +23,12 @@ from mixpass.kernels.interface import dense_shapes, routed_shape
 SOURCES = Path(__file__).parent
 # Without NDEBUG, some of torch's classes have other members than in its library.
 FLAGS = ("-O3", "-DNDEBUG", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden", "-Wno-psabi")
-AVX512 = ("-DVECTOR_LANES=16", "-DBYTE_PRODUCTS", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma")
+AVX512 = ("-DVECTOR_LANES=16", "-DINTEGER_MATMULS", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma")
 INSTRUCTION_SETS = {
-    "avx512_bf16": (*AVX512, "-mavx512vnni", "-mavx512bf16", "-DPAIRED_PRODUCTS"),
+    "avx512_bf16": (*AVX512, "-mavx512vnni", "-mavx512bf16", "-DPAIRED_MATMULS"),
     "avx512_vnni": (*AVX512, "-mavx512vnni"),
     "avx512": AVX512,
-    "avx2": ("-DVECTOR_LANES=8", "-DBYTE_PRODUCTS", "-mavx2", "-mfma", "-mf16c", "-mtune=haswell"),
+    "avx2": ("-DVECTOR_LANES=8", "-DINTEGER_MATMULS", "-mavx2", "-mfma", "-mf16c", "-mtune=haswell"),
     "portable": ("-DVECTOR_LANES=4",),
 }
 WAY_OUT = 'or pass backend="reference" to use plain torch, which is slower'
@@ -72,6 +72,11 @@ def native_instruction_set() -> str:
     # Intel's CPUs, which have AMX, multiply bf16 pairs no faster than floats.
     paired = features["avx512_bf16"] and not features["amx_tile"]
     return "avx512_bf16" if paired else "avx512_vnni"
+
+
+def multiplies_integers() -> bool:
+    """Whether this CPU's build has the integer matmuls, which read interleaved weights."""
+    return "-DINTEGER_MATMULS" in INSTRUCTION_SETS[native_instruction_set()]
 
 
 def library_path(instruction_set: str) -> Path:

@@ -32,7 +32,7 @@ int32_t squared_error(const float* magnitudes, float scale, Index count) {
   const Floats least_normal = splat(ERROR_STEPS * 0x1p-6f);
   Ints sums = {};
   for (Index i = 0; i < count; i += LANES) {
-    // The mask keeps the product out of a fused multiply-add, which would not round it as the twin does.
+    // The mask keeps the product out of a fused multiply-add, which would not round it as the reference does.
     const Floats exact = load_floats(magnitudes + i), scaled = Floats(Words(exact * inverse) & 0x7fffffff);
     // Adding 2^20 times a value's leading bit rounds the value to four bits.
     const Floats leading = Floats(Words(scaled) & 0x7f800000);
@@ -79,7 +79,7 @@ INLINE void dequantize(const char* codes, float scale, T* to, Index count) {
   for (Index i = 0; i < count; i += GROUP) {
     char last[GROUP] = {};
     Floats values[GROUP_VECTORS];
-    E4m3::widen(i + GROUP <= count ? codes + i : static_cast<char*>(std::memcpy(last, codes + i, count - i)), values);
+    E4m3::decode(i + GROUP <= count ? codes + i : static_cast<char*>(std::memcpy(last, codes + i, count - i)), values);
     UNROLL for (Floats& value : values) value = value * E4m3::UNIT * scale;  // UNIT * scale could overflow
     UNROLL for (int n = 0; n < GROUP_VECTORS; n += 2) {
       if constexpr (std::is_same_v<T, float>) {

@@ -1,14 +1,14 @@
 // The traits of each kind of code, as `weights.py` lists them, and access to a packed matrix.
 #pragma once
 
-#include "bytes.h"
+#include "integers.h"
 #include "tiles.h"
 
 namespace mixpass {
 
 constexpr int GROUP_VECTORS = GROUP / LANES;
 
-// Each kind has BITS, and `widen`, which gives a GROUP of codes' values in units of UNIT.
+// Each kind has BITS, and `decode`, which gives a GROUP of codes' values in units of UNIT.
 //
 // The values of an integer kind are whole numbers, which BIAS makes unsigned. `even_codes` and `odd_codes` give those
 // of a word, each in twice its bits, and `multiply_add` multiplies them by as many signed numbers.
@@ -23,7 +23,7 @@ struct Nibbles : Table {
   static INLINE Words odd_codes(Words words) { return even_codes(words >> 4); }
   static INLINE void multiply_add(Sums& sums, Words codes, Words inputs) { multiply_add_bytes(sums, codes, inputs); }
 
-  static INLINE void widen(const char* codes, Floats (&values)[GROUP_VECTORS]) {
+  static INLINE void decode(const char* codes, Floats (&values)[GROUP_VECTORS]) {
     Words lanes;
     UNROLL for (int i = 0; i < LANES; ++i) lanes[i] = i;
     UNROLL for (int i = 0; i < GROUP_VECTORS; ++i) {
@@ -60,7 +60,7 @@ struct Int8 {
   static INLINE Words odd_codes(Words words) { return Words(HalfWords(biased(words)) >> 8); }
   static INLINE void multiply_add(Sums& sums, Words codes, Words inputs) { multiply_add_shorts(sums, codes, inputs); }
 
-  static INLINE void widen(const char* codes, Floats (&values)[GROUP_VECTORS]) {
+  static INLINE void decode(const char* codes, Floats (&values)[GROUP_VECTORS]) {
     UNROLL for (int i = 0; i < GROUP_VECTORS; ++i) {
       values[i] = to_floats(BIASED ? load_unsigned(codes + i * LANES) - 128 : load_signed(codes + i * LANES));
     }
@@ -84,7 +84,7 @@ struct E4m3 {
     UNROLL for (int i = 0; i < GROUP_VECTORS; ++i) values[i] = load_floats(halves + i * LANES);
   }
 
-  static INLINE void widen(const char* codes, Floats (&values)[GROUP_VECTORS]) {
+  static INLINE void decode(const char* codes, Floats (&values)[GROUP_VECTORS]) {
     Float16 halves[GROUP];
     to_halves(codes, halves);
     asm("" : "+m"(halves));  // Converting from memory is twice as fast as from half a register.
@@ -126,41 +126,61 @@ struct Prefetcher {
   }
 };
 
+// LANES scales that lie side by side.
+INLINE Floats load_scales(ScaleType type, const char* from) {
+  if (type == ScaleType::BF16) return load_floats(reinterpret_cast<const BFloat16*>(from));
+  if (type == ScaleType::E8M0) return from_ue8m0(load_unsigned(from));
+  return type == ScaleType::F32 ? load<Floats>(from) : load_floats(reinterpret_cast<const Float16*>(from));
+}
+
+// TILE_ROWS rows of a matrix, interleaved: the first word of each row's codes, then the second, and so on. So are the
+// scales. A vector then holds one word or one scale for each of LANES outputs.
+struct Tile {
+  const char *codes, *scales;
+};
+
 // One matrix of a packed stack.
 class PackedMatrix {
  public:
   PackedMatrix(const Weights& weights, Index matrix);
 
+  const Packing& packing() const { return packing_; }
   Code code() const { return packing_.code; }
   Index rows() const { return weights_.out; }
   Index groups() const { return weights_.in / GROUP; }
-  Index stride() const { return weights_.stride; }
-  const char* codes(Index row) const { return codes_ + row * weights_.stride; }
-  const char* scales(Index row) const {
-    return scales_ + (packing_.height == 1 ? row : block_row(row)) * packing_.stride;
-  }
+
+  // Rows that are not stored interleaved are copied to `room`, which needs `tile_bytes`, with zeros after the last.
+  Tile tile(Index first_row, char* room) const;
+  Index tile_bytes() const { return round_up(TILE_ROWS * (weights_.stride + packing_.stride), 64); }
+
+  // One row's. Those of an interleaved row are a copy, which lasts until this thread's next call.
+  const char* codes(Index row) const;
+  const char* scales(Index row) const;
 
   // The scales of `count` GROUPs of a row, from group `first` on. The packing must be `grouped`.
   void read_scales(Index row, Index first, Index count, float* to) const;
 
-  // Lane `i` of `to[g]` is the scale of GROUP `g` of row `first + i`, for up to LANES `rows`.
-  void read_scale_columns(Index first, Index rows, Floats* to) const;
-
   // `count` weights of a row from input `first`, which begins a GROUP. `to` needs room for whole GROUPs.
-  void widen(Index row, Index first, Index count, float* to) const;
+  void dequantize(Index row, Index first, Index count, float* to) const;
 
   // For the codes and scales of `rows` rows from `row` on, which may lie past the end.
   Prefetcher prefetcher(Index row, Index rows, Index iterations) const;
 
   // A whole row's scales, for a kernel that streams through the rows. If it `follows` a row, `to` holds that one's.
   void stream_scales(Index row, bool follows, float* to) const {
-    const char* own = scales(row);
-    if (follows && packing_.height > 1 && own == scales(row - 1)) return;
+    const char* own = stored_scales(row);
+    if (follows && packing_.height > 1 && own == stored_scales(row - 1)) return;
     for (Index i = 0; i < packing_.stride; i += 64) prefetch_stream(own + i, 1024);
-    read_scales(row, 0, weights_.in / GROUP, to);
+    read_scales(row, 0, groups(), to);
   }
 
  private:
+  // The rows after the last whole tile are stored as they are.
+  bool is_interleaved(Index row) const { return packing_.interleaved && row < rows() / TILE_ROWS * TILE_ROWS; }
+  const char* stored_codes(Index row) const { return codes_ + row * weights_.stride; }
+  const char* stored_scales(Index row) const {
+    return scales_ + (packing_.height == 1 ? row : block_row(row)) * packing_.stride;
+  }
   Index block_row(Index row) const;
   float scale(const char* scales, Index block) const;
 
@@ -171,7 +191,7 @@ class PackedMatrix {
 
 constexpr Index PACKED_DOT_ROWS = 4;
 
-// c[i][j] = sum over k of x[i][k] * weights[first + j][k], for up to PACKED_DOT_ROWS of i. It widens in registers.
+// c[i][j] = sum over k of x[i][k] * weights[first + j][k], for up to PACKED_DOT_ROWS of i. It decodes in registers.
 // The packing must be `grouped`, and `scales` needs room for a row's.
 void packed_dot(Matrix x, const PackedMatrix& weights, Index first, Matrix c, Index rows, Index columns, Index depth,
                 float* scales);

@@ -5,7 +5,7 @@
 namespace mixpass {
 namespace {
 
-constexpr int VECTORS = PANEL / LANES, STREAMED_TILE_ROWS = REGISTERS / 4;
+constexpr int TILE_VECTORS = TILE_ROWS / LANES, PANEL_VECTORS = PANEL / LANES;
 
 // One term of a `RoundedRow`.
 template <class Kind>
@@ -97,109 +97,97 @@ void round_groups(const float* values, Index groups, RoundedRow& to) {
   }
 }
 
-// LANES rows of a matrix, one in each lane.
-struct Tile {
-  const char* codes;
-  Index stride;
-  const Floats* scales;  // for each group
+// The tiles of one call.
+struct Tiles {
+  Tile tiles[STREAMS];
+  Index count, groups;
+  ScaleType scale_type;
+  Index scale_size, groups_per_scale;
 
-  // Calls `visit(j, codes)` with the codes that meet word `j` of a term.
-  template <class Kind, class Visit>
-  INLINE void unpack(Index group, Visit visit) const {
-    UNROLL for (int quad = 0; quad < Kind::BITS / 4; ++quad) {
-      Words words[4];
-      load_across(codes + group * (GROUP * Kind::BITS / 8) + 16 * quad, stride, words);
-      UNROLL for (int j = 0; j < 4; ++j) {
-        visit(8 * quad + 2 * j, Kind::even_codes(words[j]));
-        visit(8 * quad + 2 * j + 1, Kind::odd_codes(words[j]));
-      }
-    }
+  Index scale_offset(Index group) const {
+    return (groups_per_scale == 1 ? group : uint32_t(group) / uint32_t(groups_per_scale)) * TILE_ROWS * scale_size;
+  }
+
+  // Word `j` of a group's codes, for vector `v` of the tile's rows.
+  template <class Kind>
+  INLINE Words word(Index tile, Index group, int j, int v) const {
+    return load<Words>(tiles[tile].codes + ((group * Kind::BITS + j) * TILE_ROWS + v * LANES) * 4);
+  }
+
+  INLINE Floats scales(Index tile, Index offset, int v) const {
+    return load_scales(scale_type, tiles[tile].scales + offset + v * LANES * scale_size);
   }
 };
 
-// Past the matrix's last row, lanes hold zeros. One tile at a time may reach there.
-Tile tile_at(const PackedMatrix& weights, Index row, float* scales) {
-  const Index rows = std::min<Index>(LANES, weights.rows() - row);
-  Tile tile{weights.codes(row), weights.stride(), reinterpret_cast<Floats*>(scales)};
-  weights.read_scale_columns(row, rows, reinterpret_cast<Floats*>(scales));
-  if (rows < LANES) {
-    thread_local std::vector<char> padded;
-    padded.assign(tile.codes, tile.codes + rows * tile.stride), padded.resize(LANES * tile.stride);
-    tile.codes = padded.data();
-  }
-  return tile;
-}
-
-// Every path adds a term in this way, so that they all round alike.
+// Every path adds a term in this way, so that they all round alike. The totals stay in the first-level cache, since
+// the integer sums take the registers.
 template <class Sums>
-INLINE void add_term(Floats& total, Sums sums, float scale, Floats scales) {
+INLINE void add_term(float* to, Sums sums, float scale, Floats scales) {
+  Floats total = load_floats(to);
   multiply_add(total, to_floats(total_of(sums)), scales * scale);
+  store(to, total);
 }
 
+// Adds term `term` of each row, times one group of one tile.
 template <class Kind, int ROWS>
-INLINE void add_group(Floats (&totals)[ROWS], const Term<Kind>* const* terms, Index term, const Tile& tile,
-                      Index group) {
-  typename Kind::Sums sums[ROWS];
-  UNROLL for (int i = 0; i < ROWS; ++i) sums[i] = typename Kind::Sums(broadcast(terms[i][term].offset));
-  tile.unpack<Kind>(group, [&](int j, Words codes) __attribute__((always_inline)) {
-    UNROLL for (int i = 0; i < ROWS; ++i) Kind::multiply_add(sums[i], codes, broadcast(terms[i][term].words[j]));
-  });
-  UNROLL for (int i = 0; i < ROWS; ++i) add_term(totals[i], sums[i], terms[i][term].scale, tile.scales[group]);
+INLINE void add_group(const Term<Kind>* const* terms, Index term, const Tiles& tiles, Index tile, Index group,
+                      Index scale_offset, Matrix c) {
+  typename Kind::Sums sums[ROWS][TILE_VECTORS];
+  UNROLL for (int i = 0; i < ROWS; ++i) {
+    UNROLL for (auto& each : sums[i]) each = typename Kind::Sums(broadcast(terms[i][term].offset));
+  }
+  UNROLL for (int j = 0; j < Term<Kind>::WORDS; ++j) {
+    Words codes[TILE_VECTORS];
+    UNROLL for (int v = 0; v < TILE_VECTORS; ++v) {
+      const Words word = tiles.word<Kind>(tile, group, j / 2, v);
+      codes[v] = j % 2 ? Kind::odd_codes(word) : Kind::even_codes(word);
+    }
+    UNROLL for (int i = 0; i < ROWS; ++i) {
+      const Words inputs = broadcast(terms[i][term].words[j]);
+      UNROLL for (int v = 0; v < TILE_VECTORS; ++v) Kind::multiply_add(sums[i][v], codes[v], inputs);
+    }
+  }
+  UNROLL for (int v = 0; v < TILE_VECTORS; ++v) {
+    const Floats scales = tiles.scales(tile, scale_offset, v);
+    UNROLL for (int i = 0; i < ROWS; ++i) {
+      add_term(c[i] + tile * TILE_ROWS + v * LANES, sums[i][v], terms[i][term].scale, scales);
+    }
+  }
 }
 
+// It leaves prefetching to the hardware, which follows these streams better than prefetch instructions do.
 template <class Kind, int ROWS>
-__attribute__((noinline)) void streamed_tile(const RoundedRow* const* x, const Tile& given, Index groups, Matrix c,
-                                             Prefetcher& upcoming) {
-  const Tile tile = given;
+__attribute__((noinline)) void multiply_streamed(const RoundedRow* const* x, const Tiles& given, Matrix c) {
+  const Tiles tiles = given;
   const Term<Kind>* terms[ROWS];
   UNROLL for (int i = 0; i < ROWS; ++i) terms[i] = Term<Kind>::of(*x[i]);
-  Floats totals[ROWS] = {};
-  Prefetcher prefetcher = upcoming;
-  _Pragma("GCC unroll 1") for (Index group = 0; group < groups; ++group) {
-    prefetcher.advance();
-    add_group<Kind>(totals, terms, group, tile, group);
-  }
-  upcoming = prefetcher;
-  UNROLL for (int i = 0; i < ROWS; ++i) store(c[i], totals[i]);
-}
-
-template <class Kind>
-void add_other_terms(const RoundedRow* const* x, const Tile& tile, Index groups, Matrix c, Index rows) {
-  for (Index i = 0; i < rows; ++i) {
-    if (x[i]->groups_of_others.empty()) continue;
-    const Term<Kind>* terms = Term<Kind>::of(*x[i]);
-    Floats total[] = {load_floats(c[i])};
-    Index term = groups;
-    for (const Index group : x[i]->groups_of_others) add_group<Kind>(total, &terms, term++, tile, group);
-    store(c[i], total[0]);
-  }
-}
-
-template <class Kind>
-void multiply_streamed(const RoundedRow* const* x, const PackedMatrix& weights, Index first, Matrix c, Index rows,
-                       Index columns, float* scales) {
-  const Index groups = weights.groups(), passes = ceil_div(rows, STREAMED_TILE_ROWS);
-  for (Index j = 0; j < columns; j += LANES) {
-    Prefetcher upcoming = weights.prefetcher(first + j + LANES, LANES, passes * groups);
-    const Tile tile = tile_at(weights, first + j, scales);
-    for (Index i = 0, height; i < rows; i += height) {
-      height = even_piece(rows - i, STREAMED_TILE_ROWS);
-      with_constant<STREAMED_TILE_ROWS>(height, [&](auto tile_rows) {
-        streamed_tile<Kind, decltype(tile_rows)::value>(x + i, tile, groups, c.from(i, j), upcoming);
-      });
+  for (Index group = 0; group < tiles.groups; ++group) {
+    const Index offset = tiles.scale_offset(group);
+    _Pragma("GCC unroll 1") for (Index tile = 0; tile < tiles.count; ++tile) {
+      add_group<Kind, ROWS>(terms, group, tiles, tile, group, offset, c);
     }
-    add_other_terms<Kind>(x, tile, groups, c.from(0, j), rows);
+  }
+}
+
+template <class Kind>
+void add_other_terms(const RoundedRow& x, const Tiles& tiles, Matrix c) {
+  const Term<Kind>* terms = Term<Kind>::of(x);
+  Index term = tiles.groups;
+  for (const Index group : x.groups_of_others) {
+    for (Index tile = 0; tile < tiles.count; ++tile) {
+      add_group<Kind, 1>(&terms, term, tiles, tile, group, tiles.scale_offset(group), c);
+    }
+    ++term;
   }
 }
 
 // One group of PANEL outputs, unpacked.
 template <class Kind>
 struct PanelGroup {
-  Words codes[Term<Kind>::WORDS][VECTORS];
-  Floats scales[VECTORS];
+  Words codes[Term<Kind>::WORDS][PANEL_VECTORS];
+  Floats scales[PANEL_VECTORS];
 };
 
-// Adds to `c`, which stays in the first-level cache: the integer sums take all the registers.
 template <class Kind, int ROWS>
 __attribute__((noinline)) void panel_tile(const RoundedRow* const* x, Index first, const PanelGroup<Kind>* panel,
                                           Index groups, Matrix c, Prefetcher& upcoming) {
@@ -207,60 +195,57 @@ __attribute__((noinline)) void panel_tile(const RoundedRow* const* x, Index firs
   UNROLL for (int i = 0; i < ROWS; ++i) terms[i] = Term<Kind>::of(*x[i]) + first;
   for (const PanelGroup<Kind>* end = panel + groups; panel < end; ++panel) {
     upcoming.advance();
-    typename Kind::Sums sums[ROWS][VECTORS];
+    typename Kind::Sums sums[ROWS][PANEL_VECTORS];
     UNROLL for (int i = 0; i < ROWS; ++i) {
-      UNROLL for (int v = 0; v < VECTORS; ++v) sums[i][v] = typename Kind::Sums(broadcast(terms[i]->offset));
+      UNROLL for (int v = 0; v < PANEL_VECTORS; ++v) sums[i][v] = typename Kind::Sums(broadcast(terms[i]->offset));
     }
     UNROLL for (int j = 0; j < Term<Kind>::WORDS; ++j) {
-      Words codes[VECTORS];
-      UNROLL for (int v = 0; v < VECTORS; ++v) codes[v] = panel->codes[j][v];
+      Words codes[PANEL_VECTORS];
+      UNROLL for (int v = 0; v < PANEL_VECTORS; ++v) codes[v] = panel->codes[j][v];
       UNROLL for (int i = 0; i < ROWS; ++i) {
         const Words inputs = broadcast(terms[i]->words[j]);
-        UNROLL for (int v = 0; v < VECTORS; ++v) Kind::multiply_add(sums[i][v], codes[v], inputs);
+        UNROLL for (int v = 0; v < PANEL_VECTORS; ++v) Kind::multiply_add(sums[i][v], codes[v], inputs);
       }
     }
     UNROLL for (int i = 0; i < ROWS; ++i) {
       const float scale = terms[i]++->scale;
-      UNROLL for (int v = 0; v < VECTORS; ++v) {
-        Floats total = load_floats(c[i] + v * LANES);
-        add_term(total, sums[i][v], scale, panel->scales[v]);
-        store(c[i] + v * LANES, total);
+      UNROLL for (int v = 0; v < PANEL_VECTORS; ++v) add_term(c[i] + v * LANES, sums[i][v], scale, panel->scales[v]);
+    }
+  }
+}
+
+// From column `first` of the tiles. Columns past the last tile repeat it.
+template <class Kind>
+void unpack_panel(const Tiles& tiles, Index first, Index first_group, Index groups, PanelGroup<Kind>* panel) {
+  for (Index group = first_group; group < first_group + groups; ++group, ++panel) {
+    UNROLL for (int v = 0; v < PANEL_VECTORS; ++v) {
+      const Index vector = first / LANES + v, tile = std::min(vector / TILE_VECTORS, tiles.count - 1);
+      UNROLL for (int j = 0; j < Kind::BITS; ++j) {
+        const Words word = tiles.word<Kind>(tile, group, j, vector % TILE_VECTORS);
+        panel->codes[2 * j][v] = Kind::even_codes(word), panel->codes[2 * j + 1][v] = Kind::odd_codes(word);
       }
+      panel->scales[v] = tiles.scales(tile, tiles.scale_offset(group), vector % TILE_VECTORS);
     }
   }
 }
 
 template <class Kind>
-void multiply_panels(const RoundedRow* const* x, const PackedMatrix& weights, Index first, Matrix c, Index rows,
-                     Index columns, float* scales) {
+void multiply_panels(const RoundedRow* const* x, Index rows, const Tiles& tiles, Matrix c, const PackedMatrix& weights,
+                     Index first_row) {
   constexpr Index PANEL_GROUPS = (16 << 10) / sizeof(PanelGroup<Kind>::codes);  // half of the first-level cache
   PanelGroup<Kind> panel[PANEL_GROUPS];
-  const Index groups = weights.groups();
-  for (Index j = 0; j < columns; j += PANEL) {
-    Prefetcher upcoming = weights.prefetcher(first + j + PANEL, PANEL, ceil_div(rows, OUTER_ROWS) * groups);
-    Tile tiles[VECTORS];
-    for (int v = 0; v < VECTORS; ++v) {
-      const bool spare = j + v * LANES >= columns;
-      tiles[v] = spare ? tiles[0] : tile_at(weights, first + j + v * LANES, scales + v * groups * LANES);
-    }
-    for (Index i = 0; i < rows; ++i) std::fill_n(c[i] + j, PANEL, 0.f);
-    for (Index start = 0; start < groups; start += PANEL_GROUPS) {
-      const Index count = std::min(PANEL_GROUPS, groups - start);
-      for (int v = 0; v < VECTORS; ++v) {
-        const Tile tile = tiles[v];
-        for (Index g = 0; g < count; ++g) {
-          tile.unpack<Kind>(start + g, [&](int word, Words codes) { panel[g].codes[word][v] = codes; });
-          panel[g].scales[v] = tile.scales[start + g];
-        }
-      }
+  for (Index j = 0; j < tiles.count * TILE_ROWS; j += PANEL) {
+    Prefetcher upcoming = weights.prefetcher(first_row + j + PANEL, PANEL, ceil_div(rows, OUTER_ROWS) * tiles.groups);
+    for (Index start = 0; start < tiles.groups; start += PANEL_GROUPS) {
+      const Index groups = std::min(PANEL_GROUPS, tiles.groups - start);
+      unpack_panel<Kind>(tiles, j, start, groups, panel);
       for (Index i = 0, height; i < rows; i += height) {
         height = even_piece(rows - i, OUTER_ROWS);
         with_constant<OUTER_ROWS>(height, [&](auto tile_rows) {
-          panel_tile<Kind, decltype(tile_rows)::value>(x + i, start, panel, count, c.from(i, j), upcoming);
+          panel_tile<Kind, decltype(tile_rows)::value>(x + i, start, panel, groups, c.from(i, j), upcoming);
         });
       }
     }
-    for (int v = 0; v < VECTORS; ++v) add_other_terms<Kind>(x, tiles[v], groups, c.from(0, j + v * LANES), rows);
   }
 }
 
@@ -270,12 +255,23 @@ void round_row(Code code, const float* values, Index groups, RoundedRow& to) {
   with_integer_code(code, [&](auto kind) { round_groups<decltype(kind)>(values, groups, to); });
 }
 
-void integer_matmul(const RoundedRow* const* x, const PackedMatrix& weights, Index first, Matrix c, Index rows,
-                    Index columns, float* scales) {
+void integer_matmul(const RoundedRow* const* x, Index rows, const PackedMatrix& weights, TileSet set, Matrix c,
+                    char* room) {
+  const Packing& packing = weights.packing();
+  Tiles tiles{
+      {}, set.count, weights.groups(), packing.scale_type, size_of(packing.scale_type), ceil_div(packing.width, GROUP)};
+  for (Index t = 0; t < set.count; ++t) {
+    tiles.tiles[t] = weights.tile(set.first + t * set.spacing, room + t * weights.tile_bytes());
+  }
+  for (Index i = 0; i < rows; ++i) std::fill_n(c[i], STRIP_OUTPUTS, 0.f);
   with_integer_code(weights.code(), [&](auto kind) {
     using Kind = decltype(kind);
-    const auto multiply = rows <= STREAMED_INTEGER_ROWS ? multiply_streamed<Kind> : multiply_panels<Kind>;
-    multiply(x, weights, first, c, rows, columns, scales);
+    if (rows > STREAMED_INTEGER_ROWS) {
+      multiply_panels<Kind>(x, rows, tiles, c, weights, set.first);
+    } else {
+      with_constant<STREAMED_INTEGER_ROWS>(rows, [&](auto count) { multiply_streamed<Kind, count>(x, tiles, c); });
+    }
+    for (Index i = 0; i < rows; ++i) add_other_terms<Kind>(*x[i], tiles, c.from(i));
   });
 }
 

@@ -19,12 +19,19 @@ struct RoundedRow {
 // `values` must be padded with zeros to a multiple of LANES groups. A group that is not finite gives NaN.
 void round_row(Code code, const float* values, Index groups, RoundedRow& to);
 
-// The most rows for which the codes are unpacked in registers. More share a panel of unpacked codes.
-constexpr Index STREAMED_INTEGER_ROWS = 8;
+// The most rows for which codes are unpacked in registers, as they stream past. More share a panel of unpacked codes.
+constexpr Index STREAMED_INTEGER_ROWS = REGISTERS / 4;
 
-// c[i][j] = sum over k of x[i][k] * weights[first + j][k]. `c` needs room for whole PANELs, and `scales` for
-// PANEL floats for each group.
-void integer_matmul(const RoundedRow* const* x, const PackedMatrix& weights, Index first, Matrix c, Index rows,
-                    Index columns, float* scales);
+// A core reads about a quarter faster from four places at once than from one.
+constexpr Index STREAMS = 4, STRIP_OUTPUTS = STREAMS * TILE_ROWS;
+
+// Up to STREAMS tiles of a matrix: the first one's row, and the rows from one to the next.
+struct TileSet {
+  Index first, spacing, count;
+};
+
+// c[i][TILE_ROWS * t + j] = sum over k of x[i][k] * (row j of tile t)[k]. `room` needs STREAMS times `tile_bytes`.
+void integer_matmul(const RoundedRow* const* x, Index rows, const PackedMatrix& weights, TileSet tiles, Matrix c,
+                    char* room);
 
 }  // namespace mixpass

@@ -46,13 +46,15 @@ enum class ScaleType { F32, BF16, F16, E8M0 };
 constexpr Index bits_of(Code code) { return code == Code::UINT4B8 || code == Code::E2M1 ? 4 : 8; }
 constexpr Index size_of(ScaleType type) { return type == ScaleType::F32 ? 4 : type == ScaleType::E8M0 ? 1 : 2; }
 
-constexpr Index GROUP = 32;  // codes that the kernels widen at once
+constexpr Index GROUP = 32;      // codes that the kernels unpack at once
+constexpr Index TILE_ROWS = 16;  // of a weight, that are interleaved
 
 // A `weights.WeightFormat` with its scales. Strides are in bytes.
 struct Packing {
   Code code;
   ScaleType scale_type;
   Index height, width, parts;
+  bool interleaved;
   const char* scales;
   Index matrix_stride, stride;
 

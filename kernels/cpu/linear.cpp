@@ -14,8 +14,6 @@ constexpr Index L2_FLOATS = 80'000;  // how much of a block is multiplied before
 constexpr Index TRANSPOSED_DEPTH = 32;
 constexpr Index STREAMED_ROWS = 8, STREAMED_PAIRED_ROWS = 3;  // the most for which `combine` beats `outer`
 
-constexpr Index INTEGER_STRIP = 64;
-
 // Rows of the matmul that meet the same matrix.
 struct Block {
   Index matrix, head, first, rows;
@@ -60,7 +58,7 @@ void save(const Matmul& matmul, const Block& block, const Strip& strip, Matrix r
 
 // In half precision, integer codes meet activations that are rounded to integers.
 bool meets_integers(const Weights& weights, Type activations) {
-  return MULTIPLIES_BYTES && weights.packing && weights.packing->code != Code::E4M3 && activations != Type::F32 &&
+  return MULTIPLIES_INTEGERS && weights.packing && weights.packing->code != Code::E4M3 && activations != Type::F32 &&
          weights.packing->grouped(weights.in) && weights.in > 0;
 }
 
@@ -86,22 +84,35 @@ const RoundedRow* rounded(const Array& x, Code code) {
 class IntegerWorker {
  public:
   IntegerWorker(const Matmul& matmul, const RoundedRow* x) : matmul_(matmul), x_(x) {
-    results_.stride = padded_stride(INTEGER_STRIP);
-    scratch({{&scales_, matmul.x.width / GROUP * PANEL}, {&results_.data, BLOCK_ROWS * results_.stride}});
+    Index tile_bytes = 0;
+    for (const Projection& each : matmul.projections) {
+      tile_bytes = std::max(tile_bytes, PackedMatrix(each.weights, 0).tile_bytes());
+    }
+    results_.stride = padded_stride(STRIP_OUTPUTS);
+    scratch({{&room_, STREAMS * tile_bytes / 4}, {&results_.data, BLOCK_ROWS * results_.stride}});
   }
 
+  // For few rows, a strip trades its tiles for one from each quarter of the matrix. The strips that follow it then
+  // continue four long streams.
   void run(const Block& block, const Strip& strip) {
     const RoundedRow* rows[BLOCK_ROWS];
     for (Index i = 0; i < block.rows; ++i) rows[i] = &x_[matmul_.source(block, i)];
     const PackedMatrix weights(strip.projection->weights, block.matrix);
-    integer_matmul(rows, weights, strip.first, results_, block.rows, strip.outputs, scales_);
-    save(matmul_, block, strip, results_);
+    const bool spread = block.rows <= STREAMED_INTEGER_ROWS && strip.outputs == STRIP_OUTPUTS;
+    const TileSet tiles = spread ? TileSet{strip.first / STREAMS, weights.rows() / STRIP_OUTPUTS * TILE_ROWS, STREAMS}
+                                 : TileSet{strip.first, TILE_ROWS, ceil_div(strip.outputs, TILE_ROWS)};
+    integer_matmul(rows, block.rows, weights, tiles, results_, reinterpret_cast<char*>(room_));
+    if (!spread) return save(matmul_, block, strip, results_);
+    for (Index t = 0; t < STREAMS; ++t) {
+      const Strip tile{strip.projection, tiles.first + t * tiles.spacing, TILE_ROWS};
+      save(matmul_, block, tile, results_.from(0, t * TILE_ROWS));
+    }
   }
 
  private:
   const Matmul& matmul_;
   const RoundedRow* x_;
-  float* scales_;
+  float* room_;
   Matrix results_;
 };
 
@@ -128,7 +139,7 @@ class FloatWorker {
     if (!block_ || !same_input(*block_, block)) load(block, weights);
     block_ = &block;
     if (transposed_) {
-      streamed_ ? stream_transposed(matrix.from(0, strip.first), strip.outputs)
+      streamed_ ? combine(x_, matrix.from(0, strip.first), by_row_, block.rows, strip.outputs, depth_)
                 : multiply_transposed(matrix.from(0, strip.first), strip.outputs);
     } else if (streamed_) {
       packed_dot(x_, {weights, block.matrix}, strip.first, by_row_, block.rows, strip.outputs, depth_, staged_.data);
@@ -181,11 +192,11 @@ class FloatWorker {
 
   Index cached_depth() const { return round_up(ceil_div(depth_, depth_ * block_->rows / L2_FLOATS + 1), 32); }
 
-  // Widens a few rows of weights at a time, for the same tiles as plain ones.
+  // Dequantizes a few rows of weights at a time, for the same tiles as plain ones.
   void multiply_packed(const PackedMatrix& weights, const Strip& strip) {
     const Index rows = block_->rows, per_step = paired_ ? 2 : 1;
     const bool few = prefers_dot(rows, depth_);
-    const Stored widened = stored(staged_, paired_ ? Type::PAIR : Type::F32);
+    const Stored upcast = stored(staged_, paired_ ? Type::PAIR : Type::F32);
     for (Index k = 0, piece = few ? depth_ : cached_depth(); k < depth_; k += piece) {
       const Index depth = std::min(piece, depth_ - k);
       for (Index n = 0; n < strip.outputs; n += OUTER_ROWS) {
@@ -193,18 +204,18 @@ class FloatWorker {
         Prefetcher upcoming = weights.prefetcher(strip.first + n + OUTER_ROWS, k ? 0 : OUTER_ROWS, height);
         for (Index i = 0; i < height; ++i) {
           upcoming.advance();
-          weights.widen(strip.first + n + i, per_step * k, per_step * depth, staged_[paired_ ? OUTER_ROWS : i]);
+          weights.dequantize(strip.first + n + i, per_step * k, per_step * depth, staged_[paired_ ? OUTER_ROWS : i]);
           if (paired_) from_floats(Type::BF16, staged_[OUTER_ROWS], staged_[i], 2 * depth);
         }
-        if (few) dot(widened, x_, by_output_.from(n), height, rows, depth);
+        if (few) dot(upcast, x_, by_output_.from(n), height, rows, depth);
         for (Index i = 0; i < rows && !few; i += PANEL) {
-          outer(widened, panel(i).from(k), by_output_.from(n, i), height, std::min(PANEL, rows - i), depth, k > 0);
+          outer(upcast, panel(i).from(k), by_output_.from(n, i), height, std::min(PANEL, rows - i), depth, k > 0);
         }
       }
     }
   }
 
-  // Broadcasts a few rows of weights at a time against every panel: pairs from where they lie, others once widened.
+  // Broadcasts a few rows of weights at a time against every panel: pairs from where they lie, others once upcast.
   void multiply_panels(Stored weights, Index outputs) {
     const Index rows = block_->rows;
     const Index piece = cached_depth();
@@ -229,14 +240,6 @@ class FloatWorker {
   // Row `k` of transposed weights or, past their end, the start of the next matrix.
   const char* upcoming_row(Stored weights, Index k) const {
     return k < inputs_ ? weights.from(k).data : weights.data + matrix_stride_;
-  }
-
-  void stream_transposed(Stored weights, Index outputs) {
-    for (Index i = 0; i < block_->rows; ++i) std::fill_n(by_row_[i], outputs, 0.f);
-    for (Index k = 0; k < depth_; k += COMBINE_DEPTH) {
-      const char* upcoming = upcoming_row(weights, k + COMBINE_DEPTH);
-      combine(x_.from(0, k), weights.from(k), by_row_, block_->rows, outputs, upcoming);
-    }
   }
 
   // Here the vectors run along the outputs, and the activations are broadcast.
@@ -271,9 +274,8 @@ class FloatWorker {
 };
 
 // The widest that gives each worker two tasks, in whole tiles.
-Index strip_for(const Weights& weights, Index outputs, Index blocks, Index workers, bool integers) {
+Index strip_for(const Weights& weights, Index outputs, Index blocks, Index workers) {
   const Index share = ceil_div(outputs, ceil_div(2 * workers, blocks));
-  if (integers) return std::min(INTEGER_STRIP, round_up(share, PANEL));
   if (weights.transposed) return std::min(TRANSPOSED_STRIP, round_up(share, 64));
   return std::min(STRIP, round_up(share, 4 * OUTER_ROWS));
 }
@@ -290,7 +292,7 @@ void multiply(const Matmul& matmul) {
   const Weights& first_weights = matmul.projections[0].weights;
   const bool integers = meets_integers(first_weights, matmul.x.type);
   const RoundedRow* rounded_rows = integers ? rounded(matmul.x, first_weights.packing->code) : nullptr;
-  const Index width = strip_for(first_weights, outputs, blocks, workers, integers);
+  const Index width = integers ? STRIP_OUTPUTS : strip_for(first_weights, outputs, blocks, workers);
   std::vector<Strip> strips;
   strips.reserve(outputs / width + matmul.projections.size());
   for (const Projection& projection : matmul.projections) {

@@ -17,6 +17,7 @@ using MaybeTensor = std::optional<Tensor>;
 using Shape = c10::IntArrayRef;
 
 constexpr Index ANY = -1;
+constexpr size_t FORMAT_NUMBERS = 5;
 
 void check_shape(const char* name, const Tensor& tensor, Shape shape) {
   TORCH_CHECK_VALUE(tensor.dim() == Index(shape.size()), name, " must have ", shape.size(), " dimensions, not shape ",
@@ -93,13 +94,16 @@ Weights weights_of(const Tensor& weight, const Tensor& x, Shape shape) {
 // `format` has the numbers of a Code and a ScaleType, a block's height and width, and the parts.
 Weights packed_weights_of(const Tensor& codes, const Tensor& scales, Shape format, Type type, Index dims,
                           Index inputs) {
-  TORCH_CHECK_VALUE(format.size() == 5 && 0 <= format[0] && format[0] <= Index(Code::E4M3) && 0 <= format[1] &&
-                        format[1] <= Index(ScaleType::E8M0) && format[2] > 0 && format[3] > 0 && format[4] > 0,
+  TORCH_CHECK_VALUE(format.size() == FORMAT_NUMBERS && 0 <= format[0] && format[0] <= Index(Code::E4M3) &&
+                        0 <= format[1] && format[1] <= Index(ScaleType::E8M0) && format[2] > 0 && format[3] > 0 &&
+                        format[4] > 0,
                     "there is no weight format ", format);
   const Code code = Code(format[0]);
   const ScaleType scale_type = ScaleType(format[1]);
   const Index height = format[2], width = format[3], parts = format[4], per_byte = 8 / bits_of(code);
-  TORCH_CHECK_VALUE(codes.dim() == dims && codes.element_size() == 1 && codes.size(-1) * per_byte == inputs,
+  const bool interleaved = codes.scalar_type() == at::kShort;
+  const Index size = interleaved ? 2 : 1;
+  TORCH_CHECK_VALUE(codes.dim() == dims && codes.element_size() == size && codes.size(-1) * size * per_byte == inputs,
                     "a packed weight must be bytes in ", dims, " dimensions that hold ", inputs, " codes a row, not ",
                     codes.scalar_type(), " of shape ", codes.sizes());
   const Index count = dims == 3 ? codes.size(0) : 1, outputs = codes.size(-2);
@@ -110,11 +114,14 @@ Weights packed_weights_of(const Tensor& codes, const Tensor& scales, Shape forma
                     size_of(scale_type), " bytes, unlike ", scales.scalar_type());
   TORCH_CHECK_VALUE(codes.is_contiguous() && scales.is_contiguous(), "codes and scales must be contiguous");
   const Index stride = inputs / per_byte, scale_stride = shape[2] * size_of(scale_type);
+  TORCH_CHECK_VALUE(!interleaved || (height == 1 && stride % 4 == 0),
+                    "interleaved rows need whole words and scales of their own");
   const Packing packing{code,
                         scale_type,
                         std::min(height, outputs + 1),
                         width,
                         parts,
+                        interleaved,
                         static_cast<const char*>(scales.const_data_ptr()),
                         shape[1] * scale_stride,
                         scale_stride};
@@ -284,18 +291,19 @@ Tensor index_scores_op(const Tensor& query, const Tensor& weights, const Tensor&
   return out;
 }
 
-// Several layers on one input. `formats` has five numbers for each.
+// Several layers on one input. `formats` has the numbers of each.
 std::vector<Tensor> linears_op(const Tensor& x, at::TensorList matrices, const c10::List<MaybeTensor>& scales,
                                Shape formats, const c10::List<MaybeTensor>& biases) {
   const Array rows = array_of("x", x, {ANY, ANY});
   TORCH_CHECK_VALUE(biases.size() == matrices.size(), "there are ", matrices.size(), " weights, but ", biases.size(),
                     " biases");
-  TORCH_CHECK_VALUE(scales.size() == matrices.size() && formats.size() == 5 * matrices.size(),
+  TORCH_CHECK_VALUE(scales.size() == matrices.size() && formats.size() == FORMAT_NUMBERS * matrices.size(),
                     "each weight needs an entry in scales and in formats");
   std::vector<Tensor> outs;
   std::vector<Projection> projections;
   for (size_t i = 0; i < matrices.size(); ++i) {
-    const Weights weights = weights_of(matrices[i], scales[i], formats.slice(5 * i, 5), x, 2, rows.width);
+    const Weights weights =
+        weights_of(matrices[i], scales[i], formats.slice(FORMAT_NUMBERS * i, FORMAT_NUMBERS), x, 2, rows.width);
     TORCH_CHECK_VALUE(!weights.transposed || matrices.size() == 1,
                       "of several weights, each must have a last stride "
                       "of 1, not strides ",

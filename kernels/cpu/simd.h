@@ -32,8 +32,8 @@ enum class BFloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
 enum class Pair : uint32_t {};  // two bf16 values in the place of one float, the first in the low half
 
-// Whether the build multiplies pairs as they are, which takes half the instructions and no widening.
-#ifdef PAIRED_PRODUCTS
+// Whether the build multiplies pairs as they are, which takes half the instructions and no upcast.
+#ifdef PAIRED_MATMULS
 constexpr bool MULTIPLIES_PAIRS = true;
 #else
 constexpr bool MULTIPLIES_PAIRS = false;
@@ -91,22 +91,22 @@ INLINE Words round_magnitude(Words magnitude) {
 INLINE Shorts narrow(Words words) { return __builtin_convertvector(words, Shorts); }
 
 #if defined(__AVX512F__)
-INLINE Words widen(Shorts shorts) { return Words(_mm512_cvtepu16_epi32(__m256i(shorts))); }
+INLINE Words zero_extend(Shorts shorts) { return Words(_mm512_cvtepu16_epi32(__m256i(shorts))); }
 INLINE Floats from_half(Shorts halves) { return _mm512_cvtph_ps(__m256i(halves)); }
 INLINE Shorts to_half(Floats floats) { return Shorts(_mm512_cvtps_ph(floats, _MM_FROUND_TO_NEAREST_INT)); }
 #elif defined(__AVX2__)
-INLINE Words widen(Shorts shorts) { return Words(_mm256_cvtepu16_epi32(__m128i(shorts))); }
+INLINE Words zero_extend(Shorts shorts) { return Words(_mm256_cvtepu16_epi32(__m128i(shorts))); }
 INLINE Floats from_half(Shorts halves) { return _mm256_cvtph_ps(__m128i(halves)); }
 INLINE Shorts to_half(Floats floats) { return Shorts(_mm256_cvtps_ph(floats, _MM_FROUND_TO_NEAREST_INT)); }
 #elif defined(__aarch64__) && VECTOR_LANES == 4
-INLINE Words widen(Shorts shorts) { return Words(vmovl_u16(uint16x4_t(shorts))); }
+INLINE Words zero_extend(Shorts shorts) { return Words(vmovl_u16(uint16x4_t(shorts))); }
 INLINE Floats from_half(Shorts halves) { return Floats(vcvt_f32_f16(float16x4_t(halves))); }
 INLINE Shorts to_half(Floats floats) { return Shorts(vcvt_f16_f32(float32x4_t(floats))); }
 #else
-INLINE Words widen(Shorts shorts) { return __builtin_convertvector(shorts, Words); }
+INLINE Words zero_extend(Shorts shorts) { return __builtin_convertvector(shorts, Words); }
 
 INLINE Floats from_half(Shorts halves) {
-  const Words bits = widen(halves), exponent = bits & 0x7c00, rebiased = ((bits & 0x7fff) << 13) + (112 << 23);
+  const Words bits = zero_extend(halves), exponent = bits & 0x7c00, rebiased = ((bits & 0x7fff) << 13) + (112 << 23);
   const Words finite = select(exponent == 0, Words(Floats(rebiased + (1 << 23)) - 0x1p-14f), rebiased);
   return Floats(select(exponent == 0x7c00, rebiased + (112 << 23), finite) | (bits & 0x8000) << 16);
 }
@@ -121,7 +121,7 @@ INLINE Shorts to_half(Floats floats) {
 
 INLINE Floats load_floats(const float* from) { return load<Floats>(from); }
 INLINE Floats load_floats(const Pair* from) { return load<Floats>(from); }
-INLINE Floats load_floats(const BFloat16* from) { return Floats(widen(load<Shorts>(from)) << 16); }
+INLINE Floats load_floats(const BFloat16* from) { return Floats(zero_extend(load<Shorts>(from)) << 16); }
 INLINE Floats load_floats(const Float16* from) { return from_half(load<Shorts>(from)); }
 
 INLINE void store_floats(float* to, Floats floats) { store(to, floats); }
@@ -142,7 +142,7 @@ INLINE void store_factors(BFloat16* to, Floats first, Floats second) {
 }
 
 INLINE Floats pairs_of(const BFloat16* first, const BFloat16* second) {
-  return Floats(widen(load<Shorts>(first)) | widen(load<Shorts>(second)) << 16);
+  return Floats(zero_extend(load<Shorts>(first)) | zero_extend(load<Shorts>(second)) << 16);
 }
 
 INLINE Floats pairs_of(Floats first, Floats second) {

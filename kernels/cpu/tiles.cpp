@@ -112,7 +112,7 @@ INLINE void multiply_add_as(Floats& sum, Floats a, Floats b) {
   multiply_add(sum, a, b);
 }
 
-// Each step prefetches the next `pace` bytes from `upcoming`.
+// Each step prefetches the next `pace` bytes from `upcoming`, if any.
 template <class T, int COLUMNS>
 __attribute__((noinline)) void dot_tile(const Stored& a, Matrix b, Matrix c, Index rows, Index depth,
                                         const char* upcoming, Index pace) {
@@ -138,7 +138,9 @@ __attribute__((noinline)) void dot_tile(const Stored& a, Matrix b, Matrix c, Ind
   };
   constexpr int LINES = ceil_div(sizeof rest, 64);
   for (Index k = 0; k < whole; k += DOT_STEP, upcoming += pace) {
-    UNROLL for (int i = 0; i < LINES; ++i) __builtin_prefetch(upcoming + 64 * i, 0, READ_ONCE);
+    if (pace) {
+      UNROLL for (int i = 0; i < LINES; ++i) __builtin_prefetch(upcoming + 64 * i, 0, READ_ONCE);
+    }
     step(k, [&](int i) { return row[i] + k; });
   }
   if (whole < depth) step(whole, [&](int i) { return rest[i]; });
@@ -186,23 +188,22 @@ void outer(Scalars a, Matrix b, Matrix c, Index rows, Index columns, Index depth
   outer_tiles<float>(a, b, c, rows, columns, depth, add, upcoming);
 }
 
-void combine(Matrix a, Stored b, Matrix c, Index rows, Index columns, const char* upcoming) {
+void combine(Matrix a, Stored b, Matrix c, Index rows, Index columns, Index depth) {
+  const Index spacing = depth / COMBINE_DEPTH;
+  for (Index i = 0; i < rows; ++i) std::fill_n(c[i], columns, 0.f);
   with_type(b.type, [&](auto element) {
     using T = decltype(element);
-    const char* line = upcoming;
-    for (Index j = 0; j < columns; j += LANES) {
-      UNROLL for (Index bytes = 0; bytes < Index(COMBINE_DEPTH * LANES * sizeof(T)); bytes += 64) {
-        __builtin_prefetch(line, 0, 2);
-        if ((line += 64) >= upcoming + columns * sizeof(T)) line = upcoming += b.stride;
-      }
-      Floats loaded[COMBINE_DEPTH];
-      UNROLL for (int k = 0; k < COMBINE_DEPTH; ++k) {
-        loaded[k] = load_floats(reinterpret_cast<const T*>(b.data + k * b.stride) + j);
-      }
-      for (Index i = 0; i < rows; ++i) {
-        Floats sum = load_floats(c[i] + j);
-        UNROLL for (int k = 0; k < COMBINE_DEPTH; ++k) sum += a[i][k] * loaded[k];
-        store(c[i] + j, sum);
+    for (Index first = 0; first < spacing; ++first) {
+      for (Index j = 0; j < columns; j += LANES) {
+        Floats loaded[COMBINE_DEPTH];
+        UNROLL for (int k = 0; k < COMBINE_DEPTH; ++k) {
+          loaded[k] = load_floats(reinterpret_cast<const T*>(b.data + (first + k * spacing) * b.stride) + j);
+        }
+        for (Index i = 0; i < rows; ++i) {
+          Floats sum = load_floats(c[i] + j);
+          UNROLL for (int k = 0; k < COMBINE_DEPTH; ++k) sum += a[i][first + k * spacing] * loaded[k];
+          store(c[i] + j, sum);
+        }
       }
     }
   });
@@ -223,18 +224,22 @@ void arrange_for_dot(Type type, float* row, Index depth) {
 }
 
 void dot(Stored a, Matrix b, Matrix c, Index rows, Index columns, Index depth) {
-  // The passes over some rows share out the prefetching of later ones, so that memory is busy all the time.
+  // In one pass, a tile's rows come from as many parts of `a`: the hardware prefetches several streams faster than one.
+  // Several passes over neighbouring rows share out the prefetching of later ones, so that memory is busy all the time.
   constexpr Index LEAD = 4096;
-  const Index passes = ceil_div(columns, DOT_COLUMNS), tile_bytes = DOT_ROWS * a.stride;
-  const Index pace = DOT_ROWS * DOT_STEP * size_of(a.type) / passes, share = tile_bytes / passes;
+  const Index passes = ceil_div(columns, DOT_COLUMNS), tiles = ceil_div(rows, DOT_ROWS);
+  const Index spacing = passes == 1 ? tiles : 1, tile_bytes = DOT_ROWS * a.stride, share = tile_bytes / passes;
+  const Index pace = passes == 1 ? 0 : DOT_ROWS * DOT_STEP * size_of(a.type) / passes;
   with_type(a.type, [&](auto element) {
-    for (Index i = 0; i < rows; i += DOT_ROWS) {
-      const char* upcoming = a.from(i).data + std::max(tile_bytes, LEAD);
+    for (Index tile = 0; tile < tiles; ++tile) {
+      const Index i = passes == 1 ? tile : tile * DOT_ROWS;
+      const Stored own{a.from(i).data, a.type, spacing * a.stride};
+      const char* upcoming = own.data + std::max(tile_bytes, LEAD);
       for (Index j = 0, width; j < columns; j += width, upcoming += share) {
         width = even_piece(columns - j, DOT_COLUMNS);
         with_constant<DOT_COLUMNS>(width, [&](auto tile_columns) {
-          dot_tile<decltype(element), decltype(tile_columns)::value>(a.from(i), b.from(j), c.from(i, j), rows - i,
-                                                                     depth, upcoming, pace);
+          dot_tile<decltype(element), decltype(tile_columns)::value>(
+              own, b.from(j), {c[i] + j, spacing * c.stride}, ceil_div(rows - i, spacing), depth, upcoming, pace);
         });
       }
     }

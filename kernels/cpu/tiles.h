@@ -1,4 +1,4 @@
-// The register-tiled products that every kernel is made of. All accumulate in fp32.
+// The register-tiled matmuls that every kernel is made of. All accumulate in fp32.
 #pragma once
 
 #include <type_traits>
@@ -56,7 +56,7 @@ INLINE void prefetch_bytes(const char* first, Index bytes) {
   for (Index i = 0; i < bytes; i += 64) __builtin_prefetch(first + i, 0, 2);
 }
 
-// Whether products of this type and depth take their operands as pairs. A matrix of floats then holds those.
+// Whether matmuls of this type and depth take their operands as pairs. A matrix of floats then holds those.
 constexpr bool in_pairs(Type type, Index depth) { return MULTIPLIES_PAIRS && type == Type::BF16 && depth % 2 == 0; }
 
 // Pairs each of `count` bf16 values with the one at the same place in `second`. `to` needs room for whole vectors.
@@ -90,9 +90,9 @@ void outer(Scalars a, Matrix b, Matrix c, Index rows, Index columns, Index depth
 
 constexpr Index COMBINE_DEPTH = 8;
 
-// c[i][j] += sum over k < COMBINE_DEPTH of a[i][k] * b[k][j], for a multiple of LANES of j. It widens `b` in registers,
-// which beats `outer` for few i. Meanwhile it prefetches as many rows from `upcoming`, with `b`'s stride.
-void combine(Matrix a, Stored b, Matrix c, Index rows, Index columns, const char* upcoming);
+// c[i][j] = sum over k of a[i][k] * b[k][j], for a multiple of LANES of j and of COMBINE_DEPTH of k. It reads `b` as
+// COMBINE_DEPTH streams and upcasts it in registers, which beats `outer` for few i.
+void combine(Matrix a, Stored b, Matrix c, Index rows, Index columns, Index depth);
 
 constexpr Index DOT_STEP = 2 * LANES;
 

@@ -21,6 +21,7 @@ def stored(weight: Weight) -> tuple[Tensor, Tensor | None, WeightShape]:
     if not isinstance(weight, Packed):
         return weight, None, WeightShape(math.prod(stack), outputs, inputs, weight.stride(), PLAIN)
     weight.check()
+    weight = weight.row_major()
     form, codes = weight.format, weight.codes.view(torch.uint8).contiguous()
     scales = weight.scales.view(torch.uint8 if form.scale_dtype.itemsize == 1 else form.scale_dtype).contiguous()
     strides = outputs * codes.shape[-1], codes.shape[-1], 1

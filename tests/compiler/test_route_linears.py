@@ -1,9 +1,12 @@
 import warnings
+from unittest.mock import patch
 
 import pytest
 import torch
 
 import mixpass
+from mixpass.hf.loading.pretrained import load_model
+from mixpass.kernels.cpu import backend as cpu
 from tests import oracle
 from tests.agreement import EXACT, assert_agrees
 from tests.hf import released
@@ -49,3 +52,26 @@ def test_a_grouped_projection_stays_packed_unless_its_groups_cut_a_block(tmp_pat
     assert_agrees(fast, twin)
     derive = fast.engine.runner.program.partition.derive
     assert derive.code.count("e4m3") == widened
+
+
+@pytest.mark.parametrize("rank", [32, 24])
+@torch.no_grad()
+def test_a_grouped_projection_cuts_no_interleaved_tile(tmp_path, rank):
+    sizes = {"layer_types": ["sliding_attention"], "mlp_layer_types": ["moe"], "o_lora_rank": rank}
+    oracle.one_layer("deepseek_v4", **sizes).save_pretrained(tmp_path)
+    model, ids = load_model(tmp_path, "int8", dtype=torch.bfloat16), torch.arange(3, 12)[None]
+    expected = model(ids).logits
+    logits = mixpass.compile(model, **EXACT | {"backend": "cpu"})(ids).logits
+    assert ((logits - expected).norm(dim=2) / expected.norm(dim=2)).median() < 0.05
+
+
+@torch.no_grad()
+def test_a_router_in_fp32_reads_its_weight_as_it_is_stored():
+    model = oracle.one_layer(first_k_dense_replace=0).bfloat16()
+    router, weights = model.model.layers[0].mlp.gate.weight, []
+    fast = oracle.exact(model, backend="cpu")
+    with patch.object(
+        cpu, "linears", lambda x, own, biases, real=cpu.linears: weights.extend(own) or real(x, own, biases)
+    ):
+        fast(torch.tensor([[1, 2]]))
+    assert router.data_ptr() in [weight.data_ptr() for weight in weights]

@@ -31,7 +31,7 @@ INTEGER_CODES = ["uint4b8", "e2m1", "uint8b128", "int8"]
 @pytest.fixture(params=RUNNABLE)
 def instruction_set(request, monkeypatch):
     monkeypatch.setitem(
-        build.INSTRUCTION_SETS, "wide", ("-DVECTOR_LANES=16", "-DPAIRED_PRODUCTS", "-DBYTE_PRODUCTS", "-O1")
+        build.INSTRUCTION_SETS, "wide", ("-DVECTOR_LANES=16", "-DPAIRED_MATMULS", "-DINTEGER_MATMULS", "-O1")
     )
     monkeypatch.setattr(backend, "load", lambda: build.load(request.param))
     monkeypatch.setattr(backend, "FAST_BF16_MATMUL", False)
@@ -95,7 +95,7 @@ def test_packed_products_are_exact(codes):
         for inputs in rng.choice([0, 2, 32, 70, 96]), rng.choice([256, 544, 1056]):
             block = rng.choice([(1, 32), (1, 32), (1, 128), (1, 5000), (16, 64), (5, 20)])
             form = WeightFormat(codes, block, rng.choice(SCALE_DTYPES), rng.choice([1, 2]))
-            weight = random_packed(form, 2, rng.choice([2, 16, 70, 134]), inputs)
+            weight = random_packed(form, 2, rng.choice([2, 16, 70, 166]), inputs)
             weight.scales.copy_(torch.randint(-1, 1, weight.scales.shape).exp2())
             if codes == "e4m3":
                 weight.codes.copy_(torch.randint(-8, 9, weight.shape).to(FP8).view(torch.uint8))
@@ -103,6 +103,8 @@ def test_packed_products_are_exact(codes):
             x = whole_numbers(rows, inputs, dtype=dtype)
             x[:, rng.randrange(32) :: 32] = -127
             plain, experts = reference.dequantize(weight, F32), torch.randint(2, (rows,))
+            if weight.can_interleave and rng.random() < 0.7:
+                weight = weight.in_other_layout()
             assert torch.equal(backend.dequantize(weight, F32), plain)
             assert torch.equal(backend.linear(x, weight.expert(1), None), (x.float() @ plain[1].T).to(dtype))
             exact = reference.routed_linear(x.float(), plain, experts).to(dtype)
@@ -136,8 +138,8 @@ def test_large_activations_do_not_wipe_out_their_groups(codes, rows, outliers):
 @pytest.mark.usefixtures("instruction_set", "threads")
 @pytest.mark.parametrize("codes", INTEGER_CODES)
 def test_an_integer_matmul_gives_a_row_the_same_bits_in_any_batch(codes):
-    x, weight = (torch.randn(140, 1120) ** 7).to(F16), random_packed(WeightFormat(codes), 70, 1120)
-    together = backend.linear(x, weight, None)
+    x, weight = (torch.randn(140, 1120) ** 7).to(F16), random_packed(WeightFormat(codes), 150, 1120)
+    together = backend.linear(x, weight.in_other_layout(), None)
     for rows in 1, 3, 8, 9:
         assert torch.equal(backend.linear(x[-rows:], weight, None), together[-rows:])
 

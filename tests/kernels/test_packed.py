@@ -77,6 +77,19 @@ def test_routed_linear(backend, device, form, dtype):
         assert_product(out[experts == expert], x[experts == expert], weight.expert(expert))
 
 
+@pytest.mark.parametrize("form", FORMATS[:5], ids=str)
+def test_an_interleaved_weight_is_the_same_weight(backend, device, form):
+    x, weight, experts = torch.randn(3, 160).to(BF16), random_packed(form, 2, 38, 160), torch.tensor([1, 0, 1])
+    other = weight.in_other_layout()
+    assert other.shape == weight.shape and not other.codes.view(torch.uint8).equal(weight.codes)
+    assert all(map(torch.equal, other.row_major()[:2], weight[:2]))
+    results = [
+        (backend.routed_linear(x.to(device), each, experts.to(device)), backend.dequantize(each, F32))
+        for each in (moved(weight, device), moved(other, device))
+    ]
+    assert all(map(torch.equal, *results))
+
+
 def test_several_formats_on_one_input(backend, device):
     x = torch.randn(3, 64).to(BF16)
     weights = [random_packed(form, 10, 64) for form in FORMATS]

@@ -34,7 +34,9 @@ def _dense_matmul(graph: Graph, named: dict[str, Any]) -> Call | None:
     return cpu.load().linears, _dense(graph, named["x"]), *weights, named["biases"]
 
 
-def _routed_matmul(graph: Graph, named: dict[str, Any]) -> Call:
+def _routed_matmul(graph: Graph, named: dict[str, Any]) -> Call | None:
+    if named["idle"] is not None:
+        return None
     weight = named["weight"], named["scales"], _numbers(named["form"])
     return cpu.load().routed_linear, _dense(graph, named["x"]), *weight, _dense(graph, named["experts"])
 

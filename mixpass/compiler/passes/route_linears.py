@@ -10,8 +10,8 @@ from mixpass import ops
 from mixpass.compiler.builder import Builder, prune, replace
 from mixpass.compiler.context import Context
 from mixpass.kernels.interface import KERNEL_DTYPES
-from mixpass.kernels.weights import PLAIN, WeightFormat
-from mixpass.patterns.graph import aten, operand, scope, shape, value
+from mixpass.kernels.weights import INTERLEAVED, PLAIN, TILE_ROWS, WeightFormat
+from mixpass.patterns.graph import aten, is_float_cast, operand, scope, shape, value
 from mixpass.patterns.linear import (
     ExpertsMatch,
     GroupedMatch,
@@ -42,16 +42,20 @@ def _has_kernel(match: LinearMatch | GroupedMatch, backend: str) -> bool:
 
 def _dense(build: Builder, match: LinearMatch, backend: str, result: Any) -> Node:
     weight, scales, form = stored_weight(match.weight)
+    if backend == "cpu" and is_float_cast(weight) and value(weight).dtype == torch.float32:
+        source = operand(weight)  # The kernels upcast it as they read it, so a router needs no copy in fp32.
+        weight = source if value(source).dtype in KERNEL_DTYPES and value(source).stride(1) == 1 else weight
     results = build(ops.dense_matmul, match.x, [weight], [scales], form, [match.bias], backend, example=[result])
     return build(operator.getitem, results, 0, example=result)
 
 
 def _equal_parts(build: Builder, weight: Node, count: int) -> list[Node]:
-    """Views of the weight's rows. A packed weight stays packed, unless a block of its scales would be cut."""
+    """Views of the weight's rows. A packed weight stays packed, unless a tile or a block of scales would be cut."""
     rows = len(value(weight)) // count
     if weight.target is ops.dequantize:
         codes, scales, text = stored_weight(weight)
-        if (form := WeightFormat.parse(text)).parts == 1 and rows % form.block[0] == 0:
+        form = WeightFormat.parse(text)
+        if form.parts == 1 and rows % (TILE_ROWS if value(codes).dtype == INTERLEAVED else form.block[0]) == 0:
             parts = zip(_equal_parts(build, codes, count), _equal_parts(build, scales, count), strict=True)
             return [build(ops.dequantize, *part, *weight.args[2:]) for part in parts]
     return [build.take(weight, 0, range(part * rows, (part + 1) * rows)) for part in range(count)]

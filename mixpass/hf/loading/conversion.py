@@ -2,7 +2,6 @@
 
 import functools
 import math
-import mmap
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,10 +14,10 @@ from mixpass import torch_private
 from mixpass.errors import ConfigError
 from mixpass.hf import transformers_private
 from mixpass.hf.loading.checkpoint import DTYPES, StoredWeight
+from mixpass.hf.packed.layout import on_huge_pages
 from mixpass.hf.packed.modules import CODES, RAW_BITS, SCALES
 from mixpass.kernels.weights import PLAIN, Packed, Weight, WeightFormat
 
-HUGE_PAGE = 2 << 20
 WORD = 8  # the most weights that one stored number holds
 
 Reader = Callable[[str], Tensor]  # Gives a memory-mapped tensor, so only the slices in use are read.
@@ -38,15 +37,6 @@ class Conversion:
     @property
     def part_shape(self) -> tuple[int, int]:
         return self.shape[-2] // len(self.sources), self.shape[-1]
-
-
-def on_huge_pages(like: Tensor) -> Tensor:
-    """An empty CPU tensor, on huge pages where the system has them. Streaming weights misses the TLB on each page."""
-    if like.nbytes < HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.empty_like(like, device="cpu")
-    memory = mmap.mmap(-1, like.nbytes, flags=mmap.MAP_PRIVATE)
-    memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=like.dtype).view(like.shape)
 
 
 def _cut(tensor: Tensor, window: Window, block: tuple[int, int]) -> Tensor:

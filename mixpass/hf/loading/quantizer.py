@@ -19,7 +19,7 @@ from mixpass.hf.loading.checkpoint import FLOATS, StoredWeight, declared_blocks,
 from mixpass.hf.loading.conversion import Conversion, Packer
 from mixpass.hf.loading.footprint import check_fits
 from mixpass.hf.loading.precision import INTEGER_CODES, Precision
-from mixpass.hf.packed.modules import CODES, SCALES, holds_experts, make_packed
+from mixpass.hf.packed.modules import CODES, SCALES, holds_experts, make_packed, row_major_state
 from mixpass.hf.transformers_private import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 from mixpass.kernels.weights import PLAIN, WeightFormat
 from mixpass.ops.backends import load_backend
@@ -126,9 +126,11 @@ class PackingQuantizer(HfQuantizer):
 
     def get_state_dict_and_metadata(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         """`save_pretrained` calls this first."""
+        if getattr(model, "_hf_peft_config_loaded", False):
+            return None, {}  # Only its adapter is saved.
         if self.quantization_config.weights and not getattr(model, "peft_config", None):
             self._describe_formats(model)
-        return super().get_state_dict_and_metadata(model, *args, **kwargs)
+        return row_major_state(model), {}
 
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.bfloat16 if dtype.itemsize == 1 else dtype

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from mixpass.errors import MixpassError
 from mixpass.hf import transformers_private
+from mixpass.hf.packed.layout import in_a_temporary_file, rearranged, wants_interleaving
 from mixpass.hf.packed.tensor import FROZEN, PackedTensor, Routed
 from mixpass.hf.placement import moving_hooks
 from mixpass.hf.transformers_private import HOOK, UNHOOKED_FORWARD
@@ -32,9 +33,29 @@ class PackedModule(nn.Module):
     def __getattr__(self, name: str) -> Any:
         if name not in vars(self).get("weight_formats", ()) or name not in buffers_of(self):
             return super().__getattr__(name)
+        return PackedTensor(self.packed_weight(name), self.weight_dtype, self.weight_backend)
+
+    def packed_weight(self, name: str) -> Packed:
         form = WeightFormat.parse(self.weight_formats[name])
-        packed = Packed(getattr(self, name + CODES), getattr(self, name + SCALES), form)
-        return PackedTensor(packed, self.weight_dtype, self.weight_backend)
+        return Packed(getattr(self, name + CODES), getattr(self, name + SCALES), form)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def arrange_for(self, device: torch.device | None = None) -> None:
+        """Gives its weights the layout for a device, by default their own. Whoever holds the old tensors keeps them."""
+        for name in self.weight_formats:
+            old = self.packed_weight(name)
+            if (new := rearranged(old, wants_interleaving(device or old.codes.device, self.weight_dtype))) is not old:
+                codes, scales = (nn.Parameter(each, requires_grad=False) for each in (new.codes, new.scales))
+                parameters_of(self).update({name + CODES: codes, name + SCALES: scales})
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        for name in self.weight_formats:
+            own, keys = self.packed_weight(name), (prefix + name + CODES, prefix + name + SCALES)
+            if all(key in state for key in keys):
+                given = Packed(state[keys[0]], state[keys[1]], own.format)
+                state.update(zip(keys, rearranged(given, own.interleaved), strict=False))
+        super()._load_from_state_dict(state, prefix, *args, **kwargs)
 
     def __setattr__(self, name: str, item: Any) -> None:
         if name in vars(self).get("weight_formats", ()) and name in buffers_of(self):
@@ -57,7 +78,10 @@ class PackedModule(nn.Module):
         return clone
 
     def _apply(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        self.weight_dtype = function(torch.empty(0, dtype=self.weight_dtype)).dtype
+        moved = function(torch.empty(0, dtype=self.weight_dtype))
+        self.weight_dtype = moved.dtype
+        if not moved.is_cpu:
+            self.arrange_for(moved.device)
         return super()._apply(function, recurse)
 
     def extra_repr(self) -> str:
@@ -131,6 +155,25 @@ def make_packed(module: Any, name: str, form: WeightFormat, backend: str) -> Non
     scales = plain.new_empty(*stack, *form.scale_shape(outputs, inputs), dtype=RAW_BITS[form.scale_dtype.itemsize])
     for suffix, tensor in (CODES, codes), (SCALES, scales):
         module.register_parameter(name + suffix, nn.Parameter(tensor, requires_grad=False))
+
+
+def arrange_weights(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, PackedModule):
+            module.arrange_for()
+
+
+@torch.no_grad()
+def row_major_state(model: nn.Module) -> dict[str, Tensor]:
+    """The `state_dict` to save. transformers holds all of it at once, so what is converted waits in temporary files."""
+    state = model.state_dict()
+    for path, module in model.named_modules(remove_duplicate=False):
+        for name in module.weight_formats if isinstance(module, PackedModule) else ():
+            if (weight := module.packed_weight(name)).interleaved:
+                for suffix, tensor in zip((CODES, SCALES), rearranged(weight, False), strict=False):
+                    spills = type(tensor) is Tensor and tensor.is_cpu
+                    state[f"{path}.{name}{suffix}"] = in_a_temporary_file(tensor) if spills else tensor
+    return state
 
 
 def frozen_paths(modules: dict[str, nn.Module]) -> set[str]:

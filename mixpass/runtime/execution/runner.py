@@ -14,6 +14,7 @@ from mixpass.config import Options
 from mixpass.errors import UnsupportedModelError
 from mixpass.hf.adapters import settle_adapters
 from mixpass.hf.model import Parts
+from mixpass.hf.packed.modules import arrange_weights
 from mixpass.hf.placement import local_part, placement_of
 from mixpass.hf.recurrent import RecurrentLayer
 from mixpass.hf.rope import regime
@@ -37,6 +38,7 @@ class Runner(Executor):
         self._structure: Hashable = None
         self._programs: dict[Hashable, Any] = {}
         self._widened = Widened()
+        arrange_weights(model)
         self.refresh()
 
     @torch.inference_mode(False)

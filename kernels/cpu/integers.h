@@ -6,10 +6,10 @@
 namespace mixpass {
 
 // Whether the build multiplies bytes as they are, which is several times as fast as multiplying floats.
-#ifdef BYTE_PRODUCTS
-constexpr bool MULTIPLIES_BYTES = true;
+#ifdef INTEGER_MATMULS
+constexpr bool MULTIPLIES_INTEGERS = true;
 #else
-constexpr bool MULTIPLIES_BYTES = false;
+constexpr bool MULTIPLIES_INTEGERS = false;
 #endif
 
 typedef int16_t HalfInts __attribute__((vector_size(4 * LANES)));
@@ -17,7 +17,7 @@ typedef uint16_t HalfWords __attribute__((vector_size(4 * LANES)));
 
 INLINE Floats to_floats(Ints ints) { return __builtin_convertvector(ints, Floats); }
 
-// `load_signed` and `load_unsigned` widen LANES bytes, and `load_half_ints` twice as many signed ones.
+// `load_signed` and `load_unsigned` upcast LANES bytes, and `load_half_ints` twice as many signed ones.
 // `look_up` replaces each byte, which must be below 16, with that entry of a table.
 // `multiply_bytes` gives the sum of each two neighbouring products of unsigned and signed bytes.
 // `multiply_shorts` does the same for signed 16-bit numbers.
