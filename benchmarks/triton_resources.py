@@ -1,8 +1,8 @@
-"""Compiles the Triton kernels for each card, with no GPU, and prints what the compiler made of them.
+"""Compiles the Triton kernels for each kind of GPU, with none at hand, and prints what the compiler made of them.
 
 The launchers themselves run, on meta tensors, and Triton's JIT compiles what they ask for instead of starting it.
 Meta tensors hold no data, so a launcher that waited for the device would fail here.
-The exit status is 1 if a kernel spills registers or needs more shared memory than its card has.
+The exit status is 1 if a kernel spills registers or needs more shared memory than its GPU has.
 """
 
 import argparse
@@ -28,7 +28,7 @@ from mixpass.kernels.interface import PagedKeys, Rows, WorkspaceKeys
 from mixpass.kernels.layout import FP8, CacheLayout, CompactLayout, Layout
 from mixpass.kernels.weights import Packed, Weight, WeightFormat
 
-CARDS = {card.capability: card for card in (settings.A100, settings.RTX_4090, settings.H100, settings.B200)}
+GPUS = {gpu.capability: gpu for gpu in (settings.A100, settings.RTX_4090, settings.H100, settings.B200)}
 SIZES = {  # heads, rank, rope, nope, value
     "v2-lite": (16, 512, 64, 128, 128),
     "glm-lite": (20, 512, 64, 192, 256),
@@ -79,7 +79,7 @@ ROW = "{:4}{:13}{:9}{:21}{:14}{:>9}{:>8}{:>8} {:12}{:6}{:>4}{:>7}"
 
 
 @contextmanager
-def compiling_for(card: settings.GPU) -> Iterator[list[CompiledKernel]]:
+def compiling_for(gpu: settings.GPU) -> Iterator[list[CompiledKernel]]:
     """Gives the distinct kernels that the launches inside need."""
     kernels: list[CompiledKernel] = []
     run = triton.JITFunction.run
@@ -90,15 +90,15 @@ def compiling_for(card: settings.GPU) -> Iterator[list[CompiledKernel]]:
             kernels.append(kernel)
 
     driver = SimpleNamespace(
-        get_current_device=lambda: card.capability,
+        get_current_device=lambda: gpu.capability,
         get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", card.capability, 32),
+        get_current_target=lambda: GPUTarget("cuda", gpu.capability, 32),
     )
     properties = SimpleNamespace(
-        major=card.capability // 10,
-        minor=card.capability % 10,
-        multi_processor_count=card.processors,
-        shared_memory_per_block_optin=card.shared_bytes,
+        major=gpu.capability // 10,
+        minor=gpu.capability % 10,
+        multi_processor_count=gpu.processors,
+        shared_memory_per_block_optin=gpu.shared_bytes,
     )
     triton.runtime.driver.set_active(driver)
     gpu_of.cache_clear()
@@ -230,7 +230,7 @@ def resources(kernel: CompiledKernel) -> Resources:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cards", nargs="+", type=int, choices=CARDS, default=CARDS)
+    parser.add_argument("--gpus", nargs="+", type=int, choices=GPUS, default=GPUS)
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=SIZES)
     parser.add_argument("--types", nargs="+", choices=TYPES, default=["bf16/fp8"])
     parser.add_argument("--operations", nargs="+", choices=OPERATIONS, default=OPERATIONS)
@@ -241,18 +241,18 @@ def main() -> None:
     if not options.json:
         print(ROW.format(*HEADINGS))
     unfit = 0
-    for capability, size, types, operation in product(options.cards, options.sizes, options.types, options.operations):
+    for capability, size, types, operation in product(options.gpus, options.sizes, options.types, options.operations):
         if not applies(operation, size):
             continue
-        with compiling_for(CARDS[capability]) as kernels:
+        with compiling_for(GPUS[capability]) as kernels:
             for step in STEPS:
                 (call_on_weights if operation in ON_WEIGHTS else call)(operation, size, types, *step)
         for used in map(resources, kernels):
-            row = {"card": capability, "size": size, "types": types, "operation": operation, **asdict(used)}
+            row = {"gpu": capability, "size": size, "types": types, "operation": operation, **asdict(used)}
             print(json.dumps(row) if options.json else ROW.format(*map(str, row.values())), flush=True)
-            unfit += used.spilled > 0 or used.shared > CARDS[capability].shared_bytes
+            unfit += used.spilled > 0 or used.shared > GPUS[capability].shared_bytes
     if unfit:
-        raise SystemExit(f"{unfit} kernels spill or exceed their card's shared memory")
+        raise SystemExit(f"{unfit} kernels spill or exceed their GPU's shared memory")
 
 
 if __name__ == "__main__":

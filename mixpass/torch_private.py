@@ -43,7 +43,7 @@ NEEDED_FOR = {
         "torch._inductor.decomposition:select_decomp_table",
         "torch._ops:OpOverload",
     ],
-    "a packed weight": ["torch._C:DisableTorchFunctionSubclass"],
+    "a packed weight": ["torch._C:DisableTorchFunctionSubclass", "torch:Tensor._make_wrapper_subclass"],
     "a sharded model": [
         "torch.distributed._functional_collectives:REDUCE_OP_TO_STR",
         "torch.distributed.distributed_c10d:_resolve_process_group",

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from mixpass.torch_private import schema_of
+
 aten = torch.ops.aten
 
 Size = Any  # an int, or a sympy expression
@@ -54,7 +56,7 @@ def op_name(node: Node) -> str:
 
 def arguments(node: Node) -> dict[str, Any]:
     """An operator call's arguments by name, defaults included."""
-    schema = node.target._schema.arguments  # type: ignore[union-attr]
+    schema = schema_of(node.target).arguments
     named = {argument.name: argument.default_value for argument in schema}
     return named | dict(zip(named, node.args, strict=False)) | dict(node.kwargs)
 

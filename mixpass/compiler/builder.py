@@ -70,7 +70,7 @@ class Builder:
         extent = size(extent)
         if isinstance(extent, int):
             return extent
-        if extent not in self._sizes or self._sizes[extent]._erased:
+        if extent not in self._sizes or torch_private.is_erased(self._sizes[extent]):
             node: Any = self.size(extent.args[0])
             for term in extent.args[1:]:
                 node = self._combine(SIZE_OPS[type(extent).__name__], node, self.size(term))
@@ -88,7 +88,7 @@ class Builder:
         """`example` is the result's fake value, if the caller has it."""
         args = map_aggregate(args, lambda arg: self.size(arg) if isinstance(arg, sympy.Expr) else arg)
         identity = repr((target, args, kwargs)) if self.reuse else ""
-        if identity in self._added and not self._added[identity]._erased:
+        if identity in self._added and not torch_private.is_erased(self._added[identity]):
             return self._added[identity]
         node = self.graph.call_function(target, args, kwargs)
         example = self._example(node) if example is None else example

@@ -41,7 +41,7 @@ class PackedTensor(Tensor):
     _is_hf_initialized = True
 
     def __new__(cls, packed: Packed, dtype: torch.dtype, backend: str, low_rank: tuple[LowRank, ...] = ()) -> Any:
-        self = Tensor._make_wrapper_subclass(cls, packed.shape, dtype=dtype, device=packed.codes.device)
+        self = torch_private.make_wrapper_subclass(cls, packed.shape, dtype=dtype, device=packed.codes.device)
         self.packed, self.backend, self.low_rank = packed, backend, low_rank
         return self
 

@@ -56,7 +56,7 @@ KERNELS = {
 )
 def test_kernels_compile_once_and_fit_the_card(card, size, types, operations, dots):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    options = ["--json", "--cards", str(card.capability), "--sizes", size, "--types", types, "--operations"]
+    options = ["--json", "--gpus", str(card.capability), "--sizes", size, "--types", types, "--operations"]
     report = subprocess.check_output([sys.executable, SCRIPT, *options, *operations], env=environment, text=True)
     kernels = [json.loads(line) for line in report.splitlines()]
     # The script runs steps of many lengths, list widths, batches and alignments, and lists each kernel compiled.
