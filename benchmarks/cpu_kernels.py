@@ -1,6 +1,6 @@
-"""Each native CPU kernel's speed, beside torch's fp32 matmul rate and its own torch twin in the same run.
+"""Each native CPU kernel's speed, beside torch's fp32 matmul rate and its reference implementation in the same run.
 
-python benchmarks/cpu_kernels.py [--only TEXT] [--no-twin]
+python benchmarks/cpu_kernels.py [--only TEXT] [--no-reference]
 """
 
 import argparse
@@ -184,12 +184,12 @@ def read_share(case: Case, turns: int = 25) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", metavar="TEXT", help="run the cases whose name contains this")
-    parser.add_argument("--no-twin", action="store_true", help="do not time the torch twins, which takes longest")
+    parser.add_argument("--no-reference", action="store_true", help="do not time the slow reference kernels")
     options = parser.parse_args()
     build.load()
     peak = matmul_rate()
     print(f"{build.native_instruction_set()}, {torch.get_num_threads()} threads, fp32 matmul {peak / 1e9:.0f} GFLOPS")
-    print(f"{'bf16, with an fp8 cache':44}{'ms':>9}{'of matmul':>11}{'GB/s':>7}{'over twin':>11}")
+    print(f"{'bf16, with an fp8 cache':44}{'ms':>9}{'of matmul':>11}{'GB/s':>7}{'over torch':>11}")
     for name, make in cases():
         if options.only not in name:
             continue
@@ -197,7 +197,11 @@ def main() -> None:
         seconds = least_seconds(getattr(backend, case.kernel), case.calls)
         share = f"{case.flops / seconds / peak:.0%}" if case.flops else ""
         traffic = f"{case.bytes_read / seconds / 1e9:.1f}" if case.bytes_read else ""
-        gain = "" if options.no_twin else f"{least_seconds(getattr(reference, case.kernel), case.calls) / seconds:.1f}x"
+        gain = (
+            ""
+            if options.no_reference
+            else f"{least_seconds(getattr(reference, case.kernel), case.calls) / seconds:.1f}x"
+        )
         print(f"{name:44}{seconds * 1e3:9.3f}{share:>11}{traffic:>7}{gain:>11}", flush=True)
         if case.kernel == "linear" and len(case.calls[0][0]) == 1:
             rate, share_of_rate = read_share(case)
