@@ -7,19 +7,31 @@ namespace {
 
 constexpr int TILE_VECTORS = TILE_ROWS / LANES, PANEL_VECTORS = PANEL / LANES;
 
+INLINE Words broadcast(uint32_t word) { return Words{} + word; }
+
 // One term of a `RoundedRow`.
 template <class Kind>
 struct Term {
   static constexpr int WORDS = 2 * Kind::BITS;
+  using Sums = typename Kind::Sums;
+  // Sums of 16 bits start from the offset only where they would overflow without it. As a float, it saves an addition.
+  static constexpr bool FLOAT_OFFSET = std::is_same_v<Sums, HalfWords> && (2 * Kind::BIAS - 1) * 127 * 16 <= INT16_MAX;
 
   uint32_t words[WORDS];  // the inputs that meet the even and the odd codes of each word of codes, in turn
   uint32_t offset;        // takes back what the codes' BIAS adds
   float scale;            // with the codes' UNIT
 
   static const Term* of(const RoundedRow& row) { return reinterpret_cast<const Term*>(row.terms.data()); }
-};
 
-INLINE Words broadcast(uint32_t word) { return Words{} + word; }
+  INLINE Sums start() const { return FLOAT_OFFSET ? Sums{} : Sums(broadcast(offset)); }
+
+  // Every path ends a term in this way, so that they all round alike. The totals stay in the first-level cache, since
+  // the integer sums take the registers.
+  INLINE void add_to(Floats& total, Sums sums, Floats weight_scales) const {
+    const Floats value = to_floats(total_of(sums)) * scale;
+    total += (FLOAT_OFFSET ? value + Floats(broadcast(offset)) : value) * weight_scales;
+  }
+};
 
 // Rounds LANES groups, one in each lane.
 template <class Kind>
@@ -39,7 +51,7 @@ class Rounding {
       }
       Kind::multiply_add(bias, broadcast(0xffffffff / ((1 << BITS) - 1) * Kind::BIAS), words_[j]);
     }
-    offsets_ = Words(-bias);
+    offsets_ = Term<Kind>::FLOAT_OFFSET ? Words(to_floats(total_of(bias)) * -(step_ * Kind::UNIT)) : Words(-bias);
     // A float's bits are about its logarithm, so this compares the geometric mean of what is not zero with the peak.
     Ints excess = {};
     for (const Floats& column : columns) {
@@ -119,23 +131,12 @@ struct Tiles {
   }
 };
 
-// Every path adds a term in this way, so that they all round alike. The totals stay in the first-level cache, since
-// the integer sums take the registers.
-template <class Sums>
-INLINE void add_term(float* to, Sums sums, float scale, Floats scales) {
-  Floats total = load_floats(to);
-  multiply_add(total, to_floats(total_of(sums)), scales * scale);
-  store(to, total);
-}
-
 // Adds term `term` of each row, times one group of one tile.
 template <class Kind, int ROWS>
 INLINE void add_group(const Term<Kind>* const* terms, Index term, const Tiles& tiles, Index tile, Index group,
-                      Index scale_offset, Matrix c) {
+                      Index scale_offset, StripRow* c) {
   typename Kind::Sums sums[ROWS][TILE_VECTORS];
-  UNROLL for (int i = 0; i < ROWS; ++i) {
-    UNROLL for (auto& each : sums[i]) each = typename Kind::Sums(broadcast(terms[i][term].offset));
-  }
+  UNROLL for (int i = 0; i < ROWS; ++i) { UNROLL for (auto& each : sums[i]) each = terms[i][term].start(); }
   UNROLL for (int j = 0; j < Term<Kind>::WORDS; ++j) {
     Words codes[TILE_VECTORS];
     UNROLL for (int v = 0; v < TILE_VECTORS; ++v) {
@@ -149,15 +150,13 @@ INLINE void add_group(const Term<Kind>* const* terms, Index term, const Tiles& t
   }
   UNROLL for (int v = 0; v < TILE_VECTORS; ++v) {
     const Floats scales = tiles.scales(tile, scale_offset, v);
-    UNROLL for (int i = 0; i < ROWS; ++i) {
-      add_term(c[i] + tile * TILE_ROWS + v * LANES, sums[i][v], terms[i][term].scale, scales);
-    }
+    UNROLL for (int i = 0; i < ROWS; ++i) { terms[i][term].add_to(c[i][tile * TILE_VECTORS + v], sums[i][v], scales); }
   }
 }
 
 // It leaves prefetching to the hardware, which follows these streams better than prefetch instructions do.
 template <class Kind, int ROWS>
-__attribute__((noinline)) void multiply_streamed(const RoundedRow* const* x, const Tiles& given, Matrix c) {
+__attribute__((noinline)) void multiply_streamed(const RoundedRow* const* x, const Tiles& given, StripRow* c) {
   const Tiles tiles = given;
   const Term<Kind>* terms[ROWS];
   UNROLL for (int i = 0; i < ROWS; ++i) terms[i] = Term<Kind>::of(*x[i]);
@@ -170,7 +169,7 @@ __attribute__((noinline)) void multiply_streamed(const RoundedRow* const* x, con
 }
 
 template <class Kind>
-void add_other_terms(const RoundedRow& x, const Tiles& tiles, Matrix c) {
+void add_other_terms(const RoundedRow& x, const Tiles& tiles, StripRow* c) {
   const Term<Kind>* terms = Term<Kind>::of(x);
   Index term = tiles.groups;
   for (const Index group : x.groups_of_others) {
@@ -188,30 +187,44 @@ struct PanelGroup {
   Floats scales[PANEL_VECTORS];
 };
 
+// Prefetches `pace` bytes on average in each iteration of a loop.
+struct PacedPrefetch {
+  const char *next, *end;
+  Index pace;
+
+  INLINE void advance() {
+    for (end += pace; next < end; next += 64) __builtin_prefetch(next, 0, 2);
+  }
+};
+
 template <class Kind, int ROWS>
 __attribute__((noinline)) void panel_tile(const RoundedRow* const* x, Index first, const PanelGroup<Kind>* panel,
-                                          Index groups, Matrix c, Prefetcher& upcoming) {
+                                          Index groups, StripRow* c, Index column, PacedPrefetch& upcoming) {
   const Term<Kind>* terms[ROWS];
   UNROLL for (int i = 0; i < ROWS; ++i) terms[i] = Term<Kind>::of(*x[i]) + first;
-  for (const PanelGroup<Kind>* end = panel + groups; panel < end; ++panel) {
-    upcoming.advance();
+  PacedPrefetch prefetch = upcoming;
+  StripRow* totals = reinterpret_cast<StripRow*>(&c[0][column / LANES]);
+  for (Index group = 0; group < groups; ++group, ++panel) {
+    prefetch.advance();
+    asm("" : "+r"(totals));  // Otherwise GCC keeps each total's address, on the stack.
     typename Kind::Sums sums[ROWS][PANEL_VECTORS];
     UNROLL for (int i = 0; i < ROWS; ++i) {
-      UNROLL for (int v = 0; v < PANEL_VECTORS; ++v) sums[i][v] = typename Kind::Sums(broadcast(terms[i]->offset));
+      UNROLL for (int v = 0; v < PANEL_VECTORS; ++v) sums[i][v] = terms[i][group].start();
     }
     UNROLL for (int j = 0; j < Term<Kind>::WORDS; ++j) {
       Words codes[PANEL_VECTORS];
       UNROLL for (int v = 0; v < PANEL_VECTORS; ++v) codes[v] = panel->codes[j][v];
       UNROLL for (int i = 0; i < ROWS; ++i) {
-        const Words inputs = broadcast(terms[i]->words[j]);
+        const Words inputs = broadcast(terms[i][group].words[j]);
         UNROLL for (int v = 0; v < PANEL_VECTORS; ++v) Kind::multiply_add(sums[i][v], codes[v], inputs);
       }
     }
     UNROLL for (int i = 0; i < ROWS; ++i) {
-      const float scale = terms[i]++->scale;
-      UNROLL for (int v = 0; v < PANEL_VECTORS; ++v) add_term(c[i] + v * LANES, sums[i][v], scale, panel->scales[v]);
+      const Term<Kind> term = terms[i][group];
+      UNROLL for (int v = 0; v < PANEL_VECTORS; ++v) { term.add_to(totals[i][v], sums[i][v], panel->scales[v]); }
     }
   }
+  upcoming = prefetch;
 }
 
 // From column `first` of the tiles. Columns past the last tile repeat it.
@@ -230,19 +243,22 @@ void unpack_panel(const Tiles& tiles, Index first, Index first_group, Index grou
 }
 
 template <class Kind>
-void multiply_panels(const RoundedRow* const* x, Index rows, const Tiles& tiles, Matrix c, const PackedMatrix& weights,
-                     Index first_row) {
+void multiply_panels(const RoundedRow* const* x, Index rows, const Tiles& tiles, StripRow* c,
+                     const PackedMatrix& weights, Index first_row) {
   constexpr Index PANEL_GROUPS = (16 << 10) / sizeof(PanelGroup<Kind>::codes);  // half of the first-level cache
   PanelGroup<Kind> panel[PANEL_GROUPS];
   for (Index j = 0; j < tiles.count * TILE_ROWS; j += PANEL) {
-    Prefetcher upcoming = weights.prefetcher(first_row + j + PANEL, PANEL, ceil_div(rows, OUTER_ROWS) * tiles.groups);
+    const Prefetcher next = weights.prefetcher(first_row + j + PANEL, PANEL, 1);
+    prefetch_bytes(next.scales, next.scale_bytes);
+    PacedPrefetch upcoming{next.codes, next.codes,
+                           ceil_div(next.code_bytes, ceil_div(rows, OUTER_ROWS) * tiles.groups)};
     for (Index start = 0; start < tiles.groups; start += PANEL_GROUPS) {
       const Index groups = std::min(PANEL_GROUPS, tiles.groups - start);
       unpack_panel<Kind>(tiles, j, start, groups, panel);
       for (Index i = 0, height; i < rows; i += height) {
         height = even_piece(rows - i, OUTER_ROWS);
         with_constant<OUTER_ROWS>(height, [&](auto tile_rows) {
-          panel_tile<Kind, decltype(tile_rows)::value>(x + i, start, panel, groups, c.from(i, j), upcoming);
+          panel_tile<Kind, decltype(tile_rows)::value>(x + i, start, panel, groups, c + i, j, upcoming);
         });
       }
     }
@@ -255,7 +271,7 @@ void round_row(Code code, const float* values, Index groups, RoundedRow& to) {
   with_integer_code(code, [&](auto kind) { round_groups<decltype(kind)>(values, groups, to); });
 }
 
-void integer_matmul(const RoundedRow* const* x, Index rows, const PackedMatrix& weights, TileSet set, Matrix c,
+void integer_matmul(const RoundedRow* const* x, Index rows, const PackedMatrix& weights, TileSet set, StripRow* c,
                     char* room) {
   const Packing& packing = weights.packing();
   Tiles tiles{
@@ -263,7 +279,7 @@ void integer_matmul(const RoundedRow* const* x, Index rows, const PackedMatrix& 
   for (Index t = 0; t < set.count; ++t) {
     tiles.tiles[t] = weights.tile(set.first + t * set.spacing, room + t * weights.tile_bytes());
   }
-  for (Index i = 0; i < rows; ++i) std::fill_n(c[i], STRIP_OUTPUTS, 0.f);
+  for (Index i = 0; i < rows; ++i) std::fill_n(c[i], STRIP_OUTPUTS / LANES, Floats{});
   with_integer_code(weights.code(), [&](auto kind) {
     using Kind = decltype(kind);
     if (rows > STREAMED_INTEGER_ROWS) {
@@ -271,7 +287,7 @@ void integer_matmul(const RoundedRow* const* x, Index rows, const PackedMatrix& 
     } else {
       with_constant<STREAMED_INTEGER_ROWS>(rows, [&](auto count) { multiply_streamed<Kind, count>(x, tiles, c); });
     }
-    for (Index i = 0; i < rows; ++i) add_other_terms<Kind>(*x[i], tiles, c.from(i));
+    for (Index i = 0; i < rows; ++i) add_other_terms<Kind>(*x[i], tiles, c + i);
   });
 }
 

@@ -88,7 +88,7 @@ class IntegerWorker {
     for (const Projection& each : matmul.projections) {
       tile_bytes = std::max(tile_bytes, PackedMatrix(each.weights, 0).tile_bytes());
     }
-    results_.stride = padded_stride(STRIP_OUTPUTS);
+    results_.stride = sizeof(StripRow) / sizeof(float);
     scratch({{&room_, STREAMS * tile_bytes / 4}, {&results_.data, BLOCK_ROWS * results_.stride}});
   }
 
@@ -101,7 +101,8 @@ class IntegerWorker {
     const bool spread = block.rows <= STREAMED_INTEGER_ROWS && strip.outputs == STRIP_OUTPUTS;
     const TileSet tiles = spread ? TileSet{strip.first / STREAMS, weights.rows() / STRIP_OUTPUTS * TILE_ROWS, STREAMS}
                                  : TileSet{strip.first, TILE_ROWS, ceil_div(strip.outputs, TILE_ROWS)};
-    integer_matmul(rows, block.rows, weights, tiles, results_, reinterpret_cast<char*>(room_));
+    integer_matmul(rows, block.rows, weights, tiles, reinterpret_cast<StripRow*>(results_.data),
+                   reinterpret_cast<char*>(room_));
     if (!spread) return save(matmul_, block, strip, results_);
     for (Index t = 0; t < STREAMS; ++t) {
       const Strip tile{strip.projection, tiles.first + t * tiles.spacing, TILE_ROWS};
