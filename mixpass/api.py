@@ -10,6 +10,7 @@ from pathlib import Path
 from types import MethodType
 from typing import Any
 
+from accelerate.utils import extract_model_from_parallel
 from transformers import GenerationMixin
 
 from mixpass.compiler.programs import explain_model
@@ -18,35 +19,45 @@ from mixpass.config import Options
 from mixpass.errors import ConfigError, RequestError, UnsupportedModelError
 from mixpass.generation.batch import generate_batch
 from mixpass.generation.forward import forward
-from mixpass.generation.generate import REPLACED_FORWARD, generate_through
-from mixpass.generation.replaced_forward import rehearsable, replaced_forward
+from mixpass.generation.generate import REPLACED_FORWARD, generate
+from mixpass.generation.replaced_forward import interceptable, replaced_forward
 from mixpass.hf import adapters
 from mixpass.hf.model import REGISTRIES, model_device
 from mixpass.hf.packed.modules import frozen_paths
 from mixpass.hf.packed.other_quantizers import QuantizedElsewhere, naming_the_quantizer
+from mixpass.hf.transformers_private import FULL_PRECISION_FORWARD, HOOK, UNHOOKED_FORWARD
 from mixpass.ops.backends import BY_DEVICE
 from mixpass.runtime.engine import Engine
 from mixpass.runtime.execution.runner import Runner
 from mixpass.runtime.sharded import ShardedEngine
-from mixpass.torch_private import NEWEST_TESTED, warn_if_untested
+from mixpass.torch_private import COMPILED_CALL, NEWEST_TESTED, warn_if_untested
 
 OPTION_NAMES = [option.name for option in dataclasses.fields(Options)]
 
 
-# These belong to the object that they are set on. All but the last three wrap its methods.
-OWN = {"forward", "generate", "generate_batch", "_old_forward", "_original_forward", "_hf_hook", "_compiled_call_impl"}
+# Attributes that a compiled model does not share with the model: the wrappers of its methods, and its own three.
+OWN = {"forward", "generate", "generate_batch", UNHOOKED_FORWARD, FULL_PRECISION_FORWARD, HOOK, COMPILED_CALL}
 OWN |= {"engine", "_uncompiled", "_inner"}
 
 
 def _calls(item: Any, owner: Any) -> bool:
-    """Whether it is a method of `owner`."""
+    """Whether `item` is a method of `owner`, or a partial that is bound to it."""
     if isinstance(item, functools.partial):
         return _calls(item.func, owner) or any(each is owner for each in item.args)
     return isinstance(item, MethodType) and item.__self__ is owner
 
 
+class _OwnAttributes(dict[str, Any]):
+    """The `__dict__` of a compiled model, from which accelerate pops its note when it takes mixed precision off."""
+
+    def pop(self, name: str, *default: Any) -> Any:  # type: ignore[override]
+        if name == FULL_PRECISION_FORWARD and name in vars(self["_uncompiled"]):
+            extract_model_from_parallel(self["_uncompiled"], keep_fp32_wrapper=False)
+        return super().pop(name, *default)
+
+
 class Compiled:
-    """Goes in front of the model's class, and adds `engine`. Every other attribute lives on the model itself."""
+    """A mixin before the model's class, which adds `engine`. Every other attribute lives on the model itself."""
 
     engine: Engine
     _uncompiled: Any
@@ -92,7 +103,7 @@ def _generate_batch(fast: Any, *args: Any, **kwargs: Any) -> Any:
 
 METHODS: dict[str, Callable[..., Any]] = {
     "forward": lambda self, *args, **kwargs: forward(self.engine, *args, **kwargs),
-    "generate": lambda self, *args, **kwargs: generate_through(replaced_forward(self), self.engine, *args, **kwargs),
+    "generate": lambda self, *args, **kwargs: generate(self.engine, replaced_forward(self), *args, **kwargs),
     "generate_batch": _generate_batch,
 }
 
@@ -102,7 +113,7 @@ def _through_peft(name: str) -> Callable[..., Any]:
 
 
 def _like(theirs: Any, method: Callable[..., Any]) -> Callable[..., Any]:
-    """Callers read the signature to learn what they may pass."""
+    """`method` with the signature of the model's own, which callers read to learn what they may pass."""
     like: Any = functools.wraps(theirs or method)(lambda *args, **kwargs: method(*args, **kwargs))
     like.__signature__ = inspect.signature(like)
     del like.__wrapped__  # accelerate follows it to the end when it unwraps a model, and would leave their method
@@ -120,9 +131,9 @@ def _saving(base: Any) -> Callable[..., Any]:
 
 @functools.cache
 def _compiled_class(base: Any, peft: bool) -> type:
-    """It passes for `base` by name too, which is what `save_pretrained` records and pipelines look up."""
+    """A subclass with the name of `base`, since the name is what `save_pretrained` records and pipelines look up."""
     methods = {name: _through_peft(name) for name in METHODS} if peft else METHODS
-    methods = methods | {"forward": rehearsable(methods["forward"]), "save_pretrained": _saving(base)}
+    methods = methods | {"forward": interceptable(methods["forward"]), "save_pretrained": _saving(base)}
     namespace: dict[str, Any] = {name: _like(getattr(base, name, None), method) for name, method in methods.items()}
     return type(base.__name__, (Compiled, base), {**namespace, "__module__": base.__module__, "__doc__": base.__doc__})
 
@@ -131,9 +142,8 @@ def _facade(model: Any, peft: bool, **own: Any) -> Any:
     base: Any = type(model)
     fast: Any = object.__new__(_compiled_class(base, peft))
     # nn.Module's own methods look for its registries in `__dict__`.
-    object.__getattribute__(fast, "__dict__").update(
-        {name: vars(model)[name] for name in REGISTRIES}, _uncompiled=model, **own
-    )
+    registries = {name: vars(model)[name] for name in REGISTRIES}
+    object.__setattr__(fast, "__dict__", _OwnAttributes(registries, _uncompiled=model, **own))
     return fast
 
 
@@ -171,7 +181,7 @@ def _options(options: dict[str, Any]) -> Options:
 
 
 def compile(model: Any, **options: Any) -> Any:
-    """A faster twin of `model`: an instance of its class, on the same parameters. `model` is left as it was.
+    """A faster stand-in for `model`: an instance of its class, on the same parameters. `model` is left as it was.
 
     `docs/options.md` lists the options. Raises ConfigError for an invalid one, and UnsupportedModelError, naming the
     layer and the reason, for a model that cannot be proved safe to rewrite.

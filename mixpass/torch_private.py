@@ -26,6 +26,8 @@ NEEDED_FOR = {
         "torch._subclasses:FakeTensorMode",
         "torch._subclasses.functional_tensor:FunctionalTensorMode",
         "torch._subclasses.functional_tensor:dispatch_functionalize",
+        "torch.nn.modules.module:_global_forward_hooks",
+        "torch.nn.modules.module:_global_forward_pre_hooks",
         "torch.utils._python_dispatch:TorchDispatchMode",
         "torch.utils._python_dispatch:_disable_current_modes",
         "torch.utils._pytree",
@@ -82,6 +84,7 @@ __getattr__ = on_demand(NEEDED_FOR, globals())
 
 # A module's own tensors and children by name. These are the dicts themselves, and an entry may be None.
 parameters_of, buffers_of, children_of = map(attrgetter, ("_parameters", "_buffers", "_modules"))
+forward_hooks_of = attrgetter("_forward_pre_hooks", "_forward_hooks")  # of a module: both dicts
 # What calling a module runs, and what `module.compile()` puts in its place.
 CALL, COMPILED_CALL = "_call_impl", "_compiled_call_impl"
 version_of = attrgetter("_version")  # of a tensor: it counts the writes in place

@@ -15,13 +15,18 @@ import torch
 
 import mixpass
 from mixpass.generation.replaced_forward import replaced_forward
-from mixpass.hf.model import borrowed, structure
+from mixpass.hf.model import borrowed
+from mixpass.hf.version import Version
 from mixpass.runtime.execution import runner
 from tests import oracle
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has a forward hook")
 (PROMPT,) = oracle.prompts(12)
 IDS = torch.tensor([PROMPT])
+
+
+def structure(model):
+    return Version(model).structure
 
 
 def assert_alike(fast, model):
@@ -89,10 +94,10 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_each_kind_of_change_is_seen(change, monkeypatch):
     model, mlp = with_gains()
-    before = structure(model)
-    assert structure(model) == before
+    before = Version(model)
+    assert Version(model) == before and before.guards.hold()
     CHANGES[change](mlp, monkeypatch)
-    assert structure(model) != before
+    assert structure(model) != before.structure and not before.guards.hold()
 
 
 def test_what_is_seen_is_taken_up(monkeypatch):
@@ -143,7 +148,11 @@ def test_a_hook_that_counts_its_calls_is_traced_once():
 
     model = oracle.one_layer()
     model.model.norm.register_forward_hook(Counter())
-    assert not oracle.exact(model).engine.runner.refresh()
+    engine = oracle.exact(model).engine
+    compilations = engine.stats.compilations
+    # Guidance runs the model's own forward in each step, and that is no change to the model.
+    assert len(list(engine.submit(PROMPT, max_new_tokens=3, guidance_scale=2.0).stream())) == 3
+    assert engine.stats.compilations == compilations
 
 
 @pytest.fixture

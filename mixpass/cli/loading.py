@@ -15,7 +15,6 @@ from mixpass.cli.progress import shows_bars, waiting
 from mixpass.cli.rows import Rows, check_schema
 from mixpass.cli.tokenizer import thinking_settings
 from mixpass.hf.loading import pretrained
-from mixpass.runtime.leader import LedEngine
 
 COMPUTED_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 
@@ -103,7 +102,7 @@ def start_engine(arguments: argparse.Namespace, options: dict[str, Any], tokeniz
     if "watchdog" in arguments:
         if not engine.ranks:
             raise mixpass.ConfigError(f"transformers has no plan to shard {arguments.model}: run it without torchrun")
-        engine = LedEngine(engine.runner, resident, arguments.watchdog.give_up)
+        engine.elect_leader(resident, arguments.watchdog.give_up)
     if settings:  # A drafter that cannot work is refused now, and one that needs loading is loaded on every rank.
         engine.make_request([0], max_new_tokens=2, max_length=None, stop_strings=None, **settings)
     elif not arguments.no_prompt_lookup:

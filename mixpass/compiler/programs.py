@@ -7,9 +7,9 @@ from typing import Any
 
 from mixpass.compiler.context import Pass
 from mixpass.compiler.pipeline import Program, rewrite
-from mixpass.compiler.report import Report
+from mixpass.compiler.report import Finding, Report
 from mixpass.errors import warn_caller
-from mixpass.hf.fingerprint import Fingerprint, forward_hooks
+from mixpass.hf.fingerprint import Fingerprint, forward_hooks, global_hooks
 from mixpass.hf.wrappers import package_of
 
 KEPT_PER_MODEL = 8
@@ -28,6 +28,9 @@ def _warn_of_hooks(model: Any) -> None:
 
 
 def _rewrite(model: Any, *options: Any) -> tuple[Report, Program | None]:
+    if hooks := global_hooks():  # The trace runs on copies of the modules, which such a hook may not recognise.
+        reason = f"{hooks[0]!r} is a global forward hook. Remove it, or register it on the modules that it is meant for"
+        return Report([Finding("every module", reason=reason)]), None
     result = rewrite(model, *options)
     gc.collect()  # The tracer leaves cycles that hold the weights, which `del model` would then not free.
     return result

@@ -14,6 +14,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from mixpass.errors import RequestError, warn_caller
 from mixpass.hf.fingerprint import forward_hooks
 from mixpass.hf.model import embedding_shape
+from mixpass.hf.transformers_private import HOOK
 from mixpass.runtime.engine import Engine
 from mixpass.runtime.scoring import TokenSpan
 
@@ -66,7 +67,7 @@ def _given(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[st
 
 
 def _rows(input_ids: Tensor, mask: Any, position_ids: Any) -> list[TokenSpan] | None:
-    """None unless the mask is plain padding and each row's positions count up in ones."""
+    """Each row's tokens, or None unless the mask is plain padding and the positions count up in ones."""
     columns = torch.arange(input_ids.shape[1], device=input_ids.device).expand_as(input_ids)
     mask = torch.ones_like(input_ids) if mask is None else mask
     position_ids = columns if position_ids is None else position_ids
@@ -122,7 +123,7 @@ def forward(engine: Engine, *args: Any, **kwargs: Any) -> Any:
     width = input_ids.shape[1]
     length = int(given["position_ids"].max()) + 1 if "position_ids" in given else None
     logits = engine.logits(input_ids, rows, min(given.get("logits_to_keep", 0) or width, width), length)
-    if hasattr(model, "_hf_hook"):
+    if hasattr(model, HOOK):
         logits = logits.to(input_ids.device)  # as accelerate does
     output = _output_type(model)(logits=logits, **_deferred_cache(engine, given, kwargs))
     return output if kwargs.get("return_dict", model.config.return_dict) is not False else output.to_tuple()

@@ -13,10 +13,9 @@ from transformers.generation import GenerateDecoderOnlyOutput, StoppingCriteriaL
 
 from mixpass.errors import MixpassError, RequestError, warn_caller
 from mixpass.generation.batch import generate_batch
-from mixpass.generation.decode import decode
 from mixpass.generation.forward import CACHE_NAMES, DeferredCache, refuse_meta
-from mixpass.generation.returned_cache import Replay, adds_nothing
-from mixpass.generation.rows import GenerateCall, start_rows
+from mixpass.generation.returned_cache import CacheFill, adds_nothing
+from mixpass.generation.rows import GenerateCall, Rows
 from mixpass.hf import transformers_private
 from mixpass.hf.model import eval_mode
 from mixpass.runtime.engine import Engine
@@ -55,18 +54,14 @@ class Session:
             warn_caller(f"mixpass cannot serve {reason}, so such calls run on transformers' own loop")
 
     def hand_over(self, fill: Callable[[], Any]) -> DeferredCache:
-        """transformers extends a caller's cache in place."""
+        """The cache to return. It is the caller's own if one was given, since transformers extends that in place."""
         if self.resumed is None:
             return DeferredCache(fill)
         self.resumed._fill = fill
         return self.resumed
 
 
-def generate(engine: Engine, *args: Any, **kwargs: Any) -> Any:
-    return generate_through(None, engine, *args, **kwargs)
-
-
-def generate_through(forward: Callable[..., Any] | None, engine: Engine, /, *args: Any, **kwargs: Any) -> Any:
+def generate(engine: Engine, forward: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
     """`forward` is what a caller has put in place of the compiled model's own, if anything."""
     model = engine.model
     base: type = type(model)
@@ -168,13 +163,13 @@ def _decode(host: Any, theirs: Callable[..., Any], input_ids: torch.Tensor, argu
     reason = unserved_reason(call.config) or _unserved_input(call, inputs, session)
     if reason is None:
         session.engine.refresh()
-        rows = start_rows(call)
-        if rows is not None:
+        rows = Rows(call)
+        if rows.servable:
             session.prepared = True
-            sequences, scores, logits = decode(call, rows)
+            sequences, scores, logits = rows.decode()
             cache = {}
             if cache_name and (call.config.return_dict_in_generate or session.resumed is not None):
-                cache[cache_name] = session.hand_over(Replay.of(call, sequences, cache_name, inputs[cache_name]))
+                cache[cache_name] = session.hand_over(CacheFill.of(call, sequences, cache_name, inputs[cache_name]))
             if call.config.return_dict_in_generate:
                 return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits, **cache)
             return sequences
@@ -205,6 +200,8 @@ def _unserved_input(call: GenerateCall, inputs: dict[str, Any], session: Session
     given, mask = session.given, call.prompt_mask
     if session.replaced_forward:
         return REPLACED_FORWARD
+    if call.engine.in_callback:
+        return "a call from one of its own callbacks"
     if given.get("custom_generate") is not None:
         return "custom_generate"
     if any(given.get(name) is not None for name in CACHE_NAMES):

@@ -1,6 +1,6 @@
 """The engine does not call a compiled model's `forward`. So a wrapper around that must be shown to change nothing.
 
-Trainers add such wrappers, for arguments of their own. One is rehearsed on tensors that note any look at them.
+Trainers add such wrappers, for arguments of their own. Each is dry-run on tensors that record any use.
 """
 
 import sys
@@ -12,17 +12,18 @@ import torch
 from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from mixpass.hf.model import structure
+from mixpass.hf.version import Version
 from mixpass.hf.wrappers import without_casts_and_moves
 
 _stand_in: ContextVar[Callable[..., Any] | None] = ContextVar("stand_in", default=None)
 
 
-def rehearsable(forward: Callable[..., Any]) -> Callable[..., Any]:
+def interceptable(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets a dry run put a stub in place of `forward`, beneath whatever wraps it later."""
     return lambda *args, **kwargs: (_stand_in.get() or forward)(*args, **kwargs)
 
 
-def _only_hands_on(fast: Any) -> bool:
+def _is_passthrough(fast: Any) -> bool:
     looks, calls = [], []
 
     class Watched(Tensor):
@@ -37,17 +38,17 @@ def _only_hands_on(fast: Any) -> bool:
 
     def stand_in(_: Any, *args: Any, **kwargs: Any) -> Any:
         same = not args and kwargs.keys() == given.keys() and all(kwargs[name] is given[name] for name in given)
-        calls.append(same and structure(fast.engine.model) == before)
+        calls.append(same and Version(fast.engine.model).structure == before)
         return CausalLMOutputWithPast(logits=logits)
 
     given: dict[str, Any] = {name: watched(1, 1) for name in ("input_ids", "attention_mask", "position_ids")}
     given |= {"use_cache": True, "return_dict": True}
-    logits, before = watched(1, 1, 1, dtype=torch.float32), structure(fast.engine.model)
+    logits, before = watched(1, 1, 1, dtype=torch.float32), Version(fast.engine.model).structure
     token = _stand_in.set(stand_in)
     try:
         with torch.no_grad():
             return fast.forward(**given).logits is logits and calls == [True] and not looks
-    except Exception:  # It wanted something of the real call. transformers' loop will give it that.
+    except Exception:  # The wrapper needs a real call, so transformers' loop must run it.
         return False
     finally:
         _stand_in.reset(token)
@@ -56,4 +57,4 @@ def _only_hands_on(fast: Any) -> bool:
 def replaced_forward(fast: Any) -> Any:
     """What a caller has put in place of `fast.forward`, or None if generating without it gives the same."""
     inner = without_casts_and_moves(fast.forward)
-    return None if getattr(inner, "__func__", inner) is type(fast).forward or _only_hands_on(fast) else fast.forward
+    return None if getattr(inner, "__func__", inner) is type(fast).forward or _is_passthrough(fast) else fast.forward

@@ -16,7 +16,7 @@ from mixpass.hf.recurrent import RecurrentSite, with_segments
 
 
 @dataclass(eq=False)
-class Replay:
+class CacheFill:
     """Fills transformers' cache with all of a call's tokens but the last, which the model never read."""
 
     model: Any
@@ -28,7 +28,7 @@ class Replay:
     recurrent: Sequence[RecurrentSite] = ()
 
     @classmethod
-    def of(cls, call: GenerateCall, sequences: Tensor, name: str, empty: Any) -> "Replay":
+    def of(cls, call: GenerateCall, sequences: Tensor, name: str, empty: Any) -> "CacheFill":
         width = call.input_ids.shape[1]
         mask = pad(call.prompt_mask.long(), (0, sequences.shape[1] - width - 1), value=1).to(sequences.device)
         embeddings = None if call.embeddings is None else call.embeddings.detach().clone()
@@ -48,16 +48,16 @@ class Replay:
 
 def adds_nothing(cache: Any, model: Any, input_ids: Tensor | None, given: dict[str, Any]) -> bool:
     """Whether this is an unread cache from `generate`, and the call repeats all the tokens that it stands for."""
-    replay = cache._fill if isinstance(cache, DeferredCache) else None
-    if not isinstance(replay, Replay) or replay.model is not model or replay.embeddings is not None:
+    fill = cache._fill if isinstance(cache, DeferredCache) else None
+    if not isinstance(fill, CacheFill) or fill.model is not model or fill.embeddings is not None:
         return False
     if input_ids is None or any(given.get(name) is not None for name in ("inputs_embeds", "custom_generate")):
         return False
-    mask, width = given.get("attention_mask"), replay.ids.shape[1]
+    mask, width = given.get("attention_mask"), fill.ids.shape[1]
     mask = torch.ones_like(input_ids) if mask is None else mask
     return (
         mask.shape == input_ids.shape
         and input_ids.shape[1] > width
-        and input_ids[:, :width].tolist() == replay.ids.tolist()
-        and mask[:, :width].tolist() == replay.mask.tolist()
+        and input_ids[:, :width].tolist() == fill.ids.tolist()
+        and mask[:, :width].tolist() == fill.mask.tolist()
     )

@@ -1,26 +1,21 @@
-"""The rows of a `generate` call as requests on the engine: running freely, or in lockstep."""
+"""The rows of a `generate` call as requests on the engine, and their tokens as its result, a column at a time."""
 
 import copy
-from abc import ABC, abstractmethod
-from collections.abc import Callable
+import threading
+from collections import deque
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 import transformers as hf
 
 from mixpass.errors import MixpassError, RequestError
 from mixpass.hf import transformers_private
 from mixpass.runtime.engine import Engine
-from mixpass.runtime.grammar import Matcher, as_bias, make_matcher
-from mixpass.runtime.intake import check_prompt
-from mixpass.runtime.outcome import invalid_scores
-from mixpass.runtime.request import Request
-from mixpass.runtime.sampler import choose, draw
-from mixpass.runtime.settings import FILTERS, SamplingSettings, check_config
-from mixpass.runtime.top_p import quicker
+from mixpass.runtime.intake import build_request, checked_prompt
+from mixpass.runtime.request import Lockstep, Request
+from mixpass.runtime.settings import FILTERS, SamplingSettings, check_config, has_stateful_processor, is_stock
 
 # These processors keep no state and hold nothing about a particular row, so they can be given any rows in any order.
 ROW_BLIND = (
@@ -60,9 +55,9 @@ class GenerateCall:
 
     @cached_property
     def pad_token(self) -> int | None:
-        """What follows a finished row. With no end token, transformers lets such a row go on generating."""
+        """The token that follows a finished row. With no end token, transformers lets such a row go on generating."""
         pads = any(hasattr(criterion, "eos_token_id") for criterion in self.criteria)
-        pad = self.config._pad_token_tensor
+        pad = transformers_private.pad_token_tensor(self.config)
         return int(pad) if pads and pad is not None else None
 
     @property
@@ -76,201 +71,167 @@ class GenerateCall:
     @property
     def needs_whole_batch(self) -> bool:
         own = self.processor_arguments.get("logits_processor") or []
-        stateful = self.config.guidance_scale not in (None, 1) or self.config.watermarking_config is not None
-        return stateful or any(type(processor) not in ROW_BLIND for processor in own)
+        return has_stateful_processor(self.config) or any(type(processor) not in ROW_BLIND for processor in own)
 
 
-class NextTokens(NamedTuple):
-    tokens: list[int]
-    scores: Any  # [rows, vocabulary] tensors, if the call keeps them
-    logits: Any
+class Rows:
+    """Streamers and criteria are shown each column just as in transformers.
 
+    Rows run freely if they can, so that early ones decode while later ones are in prefill, and one that ran past its
+    stop is cut back. They go in lockstep if the processors need the whole batch, or to draw as transformers does.
+    """
 
-class RowDecoder(ABC):
-    def __init__(self, call: GenerateCall, requests: list[Request]) -> None:
-        self.call, self.engine, self.requests = call, call.engine, requests
-        self.padded: set[int] = set()  # finished rows
+    def __init__(self, call: GenerateCall) -> None:
+        self._call, self._engine = call, call.engine
+        check_config(call.config, call.engine.vocab_size, call.processor_arguments.get("negative_prompt_ids"))
+        shared = self._settings(call.processors, [])
+        requests = self._requests = [self._request(row, shared) for row in range(len(call.input_ids))]
+        # In lockstep, rows that cannot hold their cache together would be computed again in each step.
+        fit = call.engine.fits(requests) or not all(call.engine.fits([request]) for request in requests)
+        self.servable = fit or not call.needs_whole_batch
+        self._lockstep = None
+        if fit and (call.needs_whole_batch or call.config.do_sample):
+            self._lockstep = Lockstep(requests, call.input_ids.device, self._take_column)
+            for request in requests:
+                request.lockstep = self._lockstep
+        elif self.servable:
+            self._set_free_settings(fit)
 
-    def start(self) -> None:
-        self.engine.enqueue(self.requests)
+        # The stock criteria run anywhere, and on the host they do not synchronize with the device.
+        self._sequences = call.input_ids.to("cpu" if all(map(is_stock, call.criteria)) else call.input_ids.device)
+        self._unfinished = self._sequences.new_ones(len(requests), dtype=torch.bool)
+        self._kept: dict[str, Any] = {"scores": ()} if call.keeps_scores else {}
+        self._kept |= {"logits": ()} if call.keeps_logits else {}
+        self._column, self._done = 0, False
+        self._padded: set[int] = set()  # finished rows
+        self._unstreamed, self._thread = deque[list[int]](), threading.get_ident()
 
-    def close(self) -> None:
-        for request in self.requests:
-            request.cancel()
+    def decode(self) -> tuple[torch.Tensor, Any, Any]:
+        """The sequences, and the scores and logits if the call keeps them."""
+        engine, streamer = self._engine, self._call.options["streamer"]
+        with engine.one_call():
+            try:
+                engine.enqueue(self._requests)
+                while not self._done:
+                    if self._lockstep:  # The step that samples a column takes it too.
+                        engine.run_until(lambda: bool(self._done or self._unstreamed or self._error()))
+                    else:
+                        for row in self._awaited_rows():
+                            engine.run_until(partial(self._settled, self._requests[row]))
+                        self._take_column()
+                    self._stream()
+                    if self._lockstep and (error := self._error()):
+                        raise error
+            finally:
+                for request in self._requests:
+                    request.cancel()
+                    request.lockstep = None  # The cycle would keep the engine alive.
+                self._lockstep = None
+        self._stream()
+        if streamer is not None:
+            streamer.end()
+        return self._sequences.to(self._call.input_ids.device), self._kept.get("scores"), self._kept.get("logits")
 
-    @abstractmethod
-    def next_column(self, sequences: torch.Tensor) -> NextTokens: ...
+    def _awaited_rows(self) -> list[int]:
+        return [row for row in range(len(self._requests)) if self._kept or row not in self._padded]
 
-    @abstractmethod
-    def proceed(self, tokens: list[int], going: list[bool]) -> None:
-        """Go on from the last column, in which the rows that are not `going` have finished."""
+    def _settled(self, request: Request) -> bool:
+        return request.finish_reason is not None or request.new_tokens > self._column
 
-    def _newly_finished(self, going: list[bool]) -> list[int]:
-        if self.call.pad_token is None:
-            return []
-        rows = [row for row, goes in enumerate(going) if not goes and row not in self.padded]
-        self.padded.update(rows)
-        return rows
+    def _error(self) -> BaseException | None:
+        """Why the next column cannot come."""
+        column = self._column  # first: another thread's step may be padding rows, and moves on only after that
+        for row in self._awaited_rows():
+            request = self._requests[row]
+            if request.finish_reason and request.new_tokens <= column:
+                return request.error or MixpassError(f"row {row} ended early: {request.finish_reason}")
+        return self._lockstep.error if self._lockstep else None
 
-    def _wait(self, rows: list[int], ready: Callable[[Request], bool]) -> None:
-        """Run the engine until each of these rows is `ready`. Rows mostly get there in order."""
+    def _take_column(self) -> None:
+        if error := self._error():
+            raise error
+        tokens = [self._call.pad_token or 0] * len(self._requests)
+        for row in self._awaited_rows():
+            tokens[row] = self._requests[row].ids[self._requests[row].prompt_length + self._column]
+        for name in self._kept:
+            self._kept[name] += (self._stacked([getattr(request, name) for request in self._requests]),)
+        column = torch.tensor(tokens, device=self._sequences.device)
+        self._sequences = torch.cat([self._sequences, column[:, None]], 1)
+        self._unstreamed.append(tokens)
+        self._stream()
+        self._unfinished = self._unfinished & ~self._call.criteria(self._sequences, self._kept.get("scores"))
+        going = self._unfinished.tolist()
+        if not any(going):
+            self._done = True
+            for request in self._requests:
+                request.cancel()
+            return
+        finished = [row for row, goes in enumerate(going) if not goes and row not in self._padded]
+        for row in finished if self._call.pad_token is not None else ():
+            self._pad(row)
+        self._column += 1
 
-        def settled(request: Request) -> bool:
-            return request.finish_reason is not None or ready(request)
+    def _stream(self) -> None:
+        """Only on the caller's thread, although another's step may have taken the column."""
+        while self._unstreamed and threading.get_ident() == self._thread:
+            tokens = self._unstreamed.popleft()
+            if (streamer := self._call.options["streamer"]) is not None:
+                streamer.put(torch.tensor(tokens))
 
-        for row in rows:
-            request = self.requests[row]
-            self.engine.run_until(partial(settled, request))
-            if not ready(request):
-                raise request.error or MixpassError(f"row {row} ended early: {request.finish_reason}")
-
-
-class FreeRunningRows(RowDecoder):
-    """Each row chooses its own tokens, so early rows decode while later ones are still in prefill."""
-
-    def __init__(self, call: GenerateCall, requests: list[Request]) -> None:
-        super().__init__(call, requests)
-        self.column = 0
-        self.keeps = call.keeps_scores or call.keeps_logits
-        ends = [each for each in call.criteria if type(each) is hf.EosTokenCriteria]
-        # Rows that cannot all run at once would otherwise run on to the length limit before any column is checked.
-        if not self.engine.fits(requests):
-            ends += [each for each in call.criteria if type(each) is hf.StopStringCriteria]
-
-        def settings(processors: Any) -> SamplingSettings:
-            made = SamplingSettings.of(call.config, processors, ends if call.pad_token is not None else [])
-            return replace(made, keeps_scores=call.keeps_scores, keeps_logits=call.keeps_logits)
-
-        shared = settings(call.processors)
-        blind = all(type(processor) in ROW_BLIND for processor in call.processors)
-        for row, request in enumerate(requests):
-            request.settings = shared if blind else settings(_row_processors(call, row))
-
-    def next_column(self, sequences: torch.Tensor) -> NextTokens:
-        call, column = self.call, self.column
-        rows = [row for row in range(len(self.requests)) if self.keeps or row not in self.padded]
-        self._wait(rows, lambda request: request.new_tokens > column)
-        tokens = [call.pad_token or 0] * len(self.requests)
-        for row in rows:
-            tokens[row] = self.requests[row].ids[self.requests[row].prompt_length + column]
-        scores = self._gather([request.scores for request in self.requests]) if call.keeps_scores else None
-        logits = self._gather([request.logits for request in self.requests]) if call.keeps_logits else None
-        return NextTokens(tokens, scores, logits)
-
-    def proceed(self, tokens: list[int], going: list[bool]) -> None:
-        self.column += 1
-        for row in self._newly_finished(going):
-            self.requests[row].cancel()
-            if self.keeps:
-                self.requests[row] = self._padding_after(self.requests[row])
-                self.engine.enqueue([self.requests[row]])
-
-    def _gather(self, by_row: list[list[torch.Tensor]]) -> torch.Tensor:
-        stacked = torch.stack([kept[self.column] for kept in by_row]).to(self.call.input_ids.device)
+    def _stacked(self, by_row: list[list[torch.Tensor]]) -> torch.Tensor:
+        stacked = torch.stack([kept[self._column] for kept in by_row]).to(self._call.input_ids.device)
         for kept, row in zip(by_row, stacked, strict=True):
-            kept[self.column] = row  # frees the row's own copy
+            kept[self._column] = row  # frees the row's own copy
         return stacked
 
-    def _padding_after(self, done: Request) -> Request:
-        """transformers reports scores for a finished row too, feeding it padding."""
-        assert done.settings is not None
-        return Request(
-            engine=self.engine,
-            ids=done.ids[: done.prompt_length + self.column],
-            prompt_length=done.prompt_length,
-            max_length=done.max_length,
-            settings=replace(done.settings, end_tokens=frozenset(), criteria=()),
-            shown_prompt=done.shown_prompt,
-            embeddings=done.embeddings,
-            forced_token=_fed_padding(self.call),
-            scores=done.scores[: self.column],
-            logits=done.logits[: self.column],
+    def _pad(self, row: int) -> None:
+        """transformers feeds a finished row padding. That is needed only if someone sees the row's scores."""
+        call, done, kept = self._call, self._requests[row], self._column + 1
+        self._padded.add(row)
+        runs_on = bool(self._kept) or call.needs_whole_batch
+        if runs_on and not 0 <= (call.pad_token or 0) < self._engine.vocab_size:
+            raise RequestError(
+                f"pad_token_id is {call.pad_token}, so the model cannot score the rows that have finished"
+            )
+        if self._lockstep:
+            done.forced_token, done.matcher = call.pad_token, None
+        if not (runs_on and self._lockstep):
+            done.cancel()
+        if runs_on and not self._lockstep:  # It may have run past its stop, so a new request takes its place.
+            padding = self._request(row, replace(done.settings, end_tokens=frozenset(), criteria=()))
+            padding.ids, padding.forced_token = done.ids[: done.prompt_length + kept], call.pad_token
+            padding.scores, padding.logits = done.scores[:kept], done.logits[:kept]
+            padding.drafter, padding.matcher, self._requests[row] = None, None, padding
+            self._engine.enqueue([padding])
+
+    def _settings(self, processors: Any, ends: list[Any]) -> SamplingSettings:
+        made = SamplingSettings.of(self._call.config, processors, ends)
+        return replace(made, keeps_scores=self._call.keeps_scores, keeps_logits=self._call.keeps_logits)
+
+    def _set_free_settings(self, fit: bool) -> None:
+        call = self._call
+        # Rows that cannot all run at once would otherwise run on to the length limit before any column is checked.
+        kinds = (hf.EosTokenCriteria,) if fit else (hf.EosTokenCriteria, hf.StopStringCriteria)
+        ends = [each for each in call.criteria if type(each) in kinds and call.pad_token is not None]
+        shared, blind = self._settings(call.processors, ends), all(type(each) in ROW_BLIND for each in call.processors)
+        for row, request in enumerate(self._requests):
+            request.settings = shared if blind else self._settings(_row_processors(call, row), ends)
+
+    def _request(self, row: int, settings: SamplingSettings) -> Request:
+        call, options = self._call, self._call.options
+        mask, shown = call.prompt_mask[row], call.input_ids[row].cpu()
+        prompt = shown[mask].tolist() if call.embeddings is None else call.embeddings[row][mask]
+        return build_request(
+            call.engine,
+            checked_prompt(call.engine, prompt),
+            shown.tolist(),
+            max(1, int(call.criteria.max_length) - len(shown)),
+            call.config,
+            settings,
+            call.constraints,
+            options["tokenizer"],
+            {name: options[name] for name in ("assistant_model", "assistant_tokenizer")},
         )
-
-
-class LockstepRows(RowDecoder):
-    """After the chunked prefill the rows advance together, and one call of the processors sees them all."""
-
-    def __init__(self, call: GenerateCall, requests: list[Request]) -> None:
-        super().__init__(call, requests)
-        self.runs_padding = call.keeps_scores or call.keeps_logits or call.needs_whole_batch
-        self.processors = type(call.processors)(map(quicker, call.processors))
-
-    def next_column(self, sequences: torch.Tensor) -> NextTokens:
-        call, device = self.call, self.call.input_ids.device
-        rows = [row for row in range(len(self.requests)) if self.runs_padding or row not in self.padded]
-        self._wait(rows, lambda request: request.next_logits() is not None)
-        # A finished row must still consume its random numbers. Its token is unused, so any row's logits will do.
-        held = {row: self.requests[row].held_logits[len(self.requests[row].ids)] for row in rows}
-        logits = torch.stack([held.get(row, held[rows[0]]) for row in range(len(self.requests))]).to(device)
-        matchers = {
-            row: each.matcher for row, each in enumerate(self.requests) if each.matcher and row not in self.padded
-        }
-        scores = self.processors(sequences.to(device), self._masked(logits, matchers))
-        chosen = draw(scores.softmax(-1)) if call.config.do_sample else choose(scores)
-        tokens = self.engine.ranks.share("a draw", chosen.tolist())[0]
-        if any(token < 0 and row not in self.padded for row, token in enumerate(tokens)):
-            raise invalid_scores()
-        for row, matcher in matchers.items():
-            matcher.check([*self.requests[row].tokens, tokens[row]])
-        pad = call.pad_token or 0
-        return NextTokens([pad if row in self.padded else token for row, token in enumerate(tokens)], scores, logits)
-
-    def proceed(self, tokens: list[int], going: list[bool]) -> None:
-        for row in self._newly_finished(going):
-            if self.runs_padding:
-                _fed_padding(self.call)
-            else:
-                self.requests[row].cancel()
-        for request, token in zip(self.requests, tokens, strict=True):
-            if request.finish_reason is None:
-                self.engine.feed(request, token)
-
-    def _masked(self, logits: torch.Tensor, matchers: dict[int, Matcher]) -> torch.Tensor:
-        if not matchers:
-            return logits
-        words = torch.from_numpy(np.stack([each.mask(self.requests[row].tokens) for row, each in matchers.items()]))
-        rows = torch.tensor(list(matchers), device=logits.device)
-        return logits.index_add(0, rows, as_bias(words.to(logits.device), logits.shape[1]))
-
-
-def start_rows(call: GenerateCall) -> RowDecoder | None:
-    """None if the rows must advance together but cannot hold their cache together: each step would recompute them."""
-    check_config(call.config, call.engine.vocab_size)
-    requests = [_request(call, row) for row in range(len(call.input_ids))]
-    together = call.engine.fits(requests) or not all(call.engine.fits([request]) for request in requests)
-    if call.needs_whole_batch:
-        return LockstepRows(call, requests) if together else None
-    # In lockstep a batch takes its random numbers just as transformers' does.
-    return (LockstepRows if call.config.do_sample and together else FreeRunningRows)(call, requests)
-
-
-def _request(call: GenerateCall, row: int) -> Request:
-    mask, shown = call.prompt_mask[row], call.input_ids[row].cpu()
-    embeddings = None if call.embeddings is None else call.embeddings[row][mask]
-    seen = shown[mask].tolist() if embeddings is None else []
-    prompt = seen if embeddings is None else [0] * len(embeddings)
-    check_prompt(call.engine, prompt, embeddings)
-    max_length = len(prompt) + max(1, int(call.criteria.max_length) - len(shown))
-    drafter = call.engine.drafter(
-        call.config,
-        prompt,
-        max_length,
-        assistant_model=call.options["assistant_model"],
-        target_tokenizer=call.options["tokenizer"],
-        assistant_tokenizer=call.options["assistant_tokenizer"],
-    )
-    return Request(
-        engine=call.engine,
-        ids=prompt,
-        prompt_length=len(prompt),
-        max_length=max_length,
-        settings=None,
-        shown_prompt=shown.tolist(),
-        embeddings=embeddings,
-        drafter=drafter,
-        matcher=make_matcher(call.constraints, call.options["tokenizer"], call.engine.vocab_size, call.config, seen),
-    )
 
 
 def _row_processors(call: GenerateCall, row: int) -> Any:
@@ -287,9 +248,3 @@ def _row_processors(call: GenerateCall, row: int) -> Any:
     return transformers_private.get_logits_processor(
         model, **arguments | {"generation_config": config, "device": call.engine.device}
     )
-
-
-def _fed_padding(call: GenerateCall) -> int:
-    if call.pad_token is None or not 0 <= call.pad_token < call.engine.vocab_size:
-        raise RequestError(f"pad_token_id is {call.pad_token}, so the model cannot score the rows that have finished")
-    return call.pad_token

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from mixpass.errors import RequestError, UnsupportedModelError
-from mixpass.hf.model import twin_of
+from mixpass.torch_private import children_of, shallow_copy
 
 
 def is_peft_model(model: Any) -> bool:
@@ -38,7 +38,7 @@ def adapted_model(model: Any) -> Any:
 
 
 def _with_child(module: nn.Module, name: str, child: nn.Module) -> Any:
-    return twin_of(module, type(module), _modules={**module._modules, name: child})
+    return shallow_copy(module, modules={**children_of(module), name: child})
 
 
 def run_method(model: Any, fast: Any, inner: Any, name: str, *args: Any, **kwargs: Any) -> Any:

@@ -6,8 +6,10 @@ What cannot be looked into is equal only to itself. `docs/compiler.md` lists the
 import argparse
 import dataclasses
 import functools
+import gc
+import operator
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
@@ -16,56 +18,70 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 
+from mixpass import torch_private
 from mixpass.hf.rope import is_cached_by_rope
+from mixpass.hf.transformers_private import HOOK, NOTES, UNHOOKED_FORWARD
 from mixpass.hf.wrappers import LIBRARIES, PLAIN_TYPES, closed_over, code_of, names_in, package_of
+from mixpass.torch_private import CALL, COMPILED_CALL, buffers_of, children_of, forward_hooks_of, parameters_of
 
 # transformers adds these for optional outputs, and whenever checkpointing is turned on, as TRL does after each rollout.
 IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
 # Attributes that do not change the traced forward, or that are described in a way of their own.
-UNTRACED = {"generation_config", "use_cache", "gradient_checkpointing", "_gradient_checkpointing_func", "_call_impl"}
-UNTRACED |= {"_experts_implementation_internal", "_name_or_path", "architectures", "_kernels_mode"}
-UNTRACED |= {"_require_grads_hook", "_require_grads_hooks", "_output_capturing_hooks_installed", "_compiled_call_impl"}
+UNTRACED = {"generation_config", "use_cache", "gradient_checkpointing", "architectures", CALL, COMPILED_CALL, *NOTES}
 UNTRACED |= {"rope_deltas"}  # An image-text model notes there how far the last call's images moved the positions.
 UNTRACED |= vars(nn.Module()).keys()
-# Their methods call a forward, load or save, and are no part of the forward itself.
+# These classes' methods call a forward, load or save, and are no part of the forward itself.
 BASES = frozenset({*PreTrainedModel.__mro__, *GenerationMixin.__mro__})
 
 
 def forward_hooks(module: nn.Module) -> list[Any]:
-    """Those that may change what the module computes."""
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    """The module's forward hooks and pre-hooks that may change what it computes."""
+    hooks = (hook for held in forward_hooks_of(module) for hook in held.values())
     return [hook for hook in hooks if not (isinstance(hook, FunctionType) and hook.__name__ in IDLE_HOOKS)]
 
 
-def _is_a_librarys(scope: dict[str, Any]) -> bool:
+def global_hooks() -> list[Any]:
+    """The forward hooks on every module, less torch's own, with which its profilers only observe."""
+    hooks = (*torch_private.global_forward_pre_hooks.values(), *torch_private.global_forward_hooks.values())
+    return [hook for hook in hooks if package_of(hook) != "torch"]
+
+
+def _is_library_scope(scope: dict[str, Any]) -> bool:
     return str(scope.get("__name__")).partition(".")[0] in LIBRARIES
 
 
 @dataclasses.dataclass(frozen=True)
 class Fingerprint:
     values: tuple[Any, ...]
-    held: list[Any] = dataclasses.field(compare=False)  # It stays alive, so that no other object takes its id.
+    held: list[Any] = dataclasses.field(compare=False)  # kept alive, so that no other object takes their ids
 
 
-class _Walk:
-    """`modules` stand for their paths. With `any_tensors`, two tensors are alike if their shapes and types are."""
+class Walk:
+    """Collects a fingerprint's `values`, and notes where it read them, for a version's guards.
+
+    `modules` are recorded by their paths. With `any_tensors`, two tensors are alike if their shapes and types are.
+    """
 
     def __init__(self, modules: Mapping[str, nn.Module], any_tensors: bool) -> None:
         self.values: list[Any] = []
         self.held: list[Any] = []
+        self.containers: list[Any] = []
+        self.readers: list[Callable[[], Any]] = []  # for what lies in no container of its own
+        self.tensors: list[Tensor] = []  # other than parameters and buffers
         self.names: list[tuple[str, ...]] = []  # that the code met so far can read
-        self.only_libraries = True  # whether all of that code is theirs
+        self.only_libraries = True  # whether all of that code belongs to `LIBRARIES`
         self._any_tensors = any_tensors
         self._seen: dict[int, Any] = {id(module): path for path, module in reversed([*modules.items()])}
         self._code: set[Any] = set()
 
     def module(self, module: nn.Module, skipped: Iterable[str] = ()) -> None:
-        state = vars(module)
-        self.values.append(tuple(module._modules))
+        state, (before, after) = vars(module), forward_hooks_of(module)
+        self.containers += state, children_of(module), parameters_of(module), buffers_of(module), before, after
+        self.values.append(tuple(children_of(module)))
         self._class(type(module))
-        if module._forward_pre_hooks or module._forward_hooks:
+        if before or after:
             for hook in forward_hooks(module):
-                self.values.append(hook in module._forward_pre_hooks.values())
+                self.values.append(hook in before.values())
                 self.add(hook)
         if "rope_type" in state:
             skipped = [*skipped, *(name for name in state if is_cached_by_rope(module, name))]
@@ -92,8 +108,10 @@ class _Walk:
             self.values.append(item)
         elif isinstance(item, np.generic | np.ndarray) and not item.dtype.hasobject:
             self.values += item.dtype.str, item.shape, item.tobytes()
+            self.readers.append(item.tobytes)
         elif isinstance(item, Tensor):
             self.values += item.shape, item.dtype, self._any_tensors or self._itself(item)
+            self.tensors.append(item)
         else:
             if not isinstance(item, tuple):  # Python may or may not make equal tuples one object.
                 self._seen[id(item)] = len(self._seen)
@@ -112,10 +130,9 @@ class _Walk:
 
     def _contents(self, item: Any) -> None:
         kind = type(item)
-        if isinstance(item, dict):
-            self._all(kind, [*item, *item.values()])
-        elif isinstance(item, list | tuple | set | frozenset | deque):
-            self._all(kind, item)
+        if isinstance(item, dict | list | tuple | set | frozenset | deque):
+            self.containers.append(item)
+            self._all(kind, [*item, *item.values()] if isinstance(item, dict) else item)
         elif isinstance(item, np.ndarray):
             self._all(kind, [item.shape, *item.flat])
         elif isinstance(item, FunctionType):
@@ -128,12 +145,14 @@ class _Walk:
             self._class(item)
         elif isinstance(item, nn.Module):
             self.module(item)
-            self._all(kind, [item._modules, item._parameters, item._buffers])
+            self._all(kind, [children_of(item), parameters_of(item), buffers_of(item)])
         elif isinstance(item, PreTrainedConfig | SimpleNamespace | argparse.Namespace):
             self.values.append(kind)
+            self.containers.append(vars(item))
             self.attributes(vars(item), UNTRACED if isinstance(item, PreTrainedConfig) else ())
         elif package_of(kind) not in LIBRARIES and kind.__new__ is object.__new__:  # Its state is all in Python.
             self._class(kind)
+            self.containers += getattr(item, "__dict__", None), item  # The object itself holds its slots.
             self.add(object.__getstate__(item))
         elif dataclasses.is_dataclass(item) and item.__dataclass_params__.frozen:  # type: ignore[union-attr]
             self._all(kind, [getattr(item, field.name) for field in dataclasses.fields(item) if field.compare])
@@ -149,6 +168,7 @@ class _Walk:
         for base in kind.__mro__:
             if base not in BASES:
                 self.only_libraries &= package_of(base) in LIBRARIES
+                self.containers += gc.get_referents(vars(base))  # the dict behind the proxy
                 for name, member in list(vars(base).items()):
                     member = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
                     if isinstance(member, FunctionType):
@@ -158,7 +178,7 @@ class _Walk:
                         self.attributes({name: member})
 
     def _function(self, function: FunctionType) -> None:
-        """It, and the functions that it calls by name. A patch of a library often replaces one of those."""
+        """Adds a function and those that it calls by name, since a patch of a library often replaces one of them."""
         self.values.append(code_of(function) if function.__closure__ else function)
         if function in self._code:
             return
@@ -166,9 +186,12 @@ class _Walk:
         self.values.append(function.__code__)
         self.names.append(names_in(function.__code__))
         scope = function.__globals__
-        self.only_libraries &= _is_a_librarys(scope)
-        for each in filter(callable, map(scope.get, self.names[-1])):
-            if type(each) is FunctionType and (each.__globals__ is scope or not _is_a_librarys(each.__globals__)):
+        self.only_libraries &= _is_library_scope(scope)
+        called = [name for name in self.names[-1] if callable(scope.get(name))]
+        if called:
+            self.readers.append(functools.partial(operator.itemgetter(*called), scope))
+        for each in map(scope.__getitem__, called):
+            if type(each) is FunctionType and (each.__globals__ is scope or not _is_library_scope(each.__globals__)):
                 self._function(each)
             elif isinstance(each, nn.Module):  # transformers makes one of a function that a kernel may replace.
                 self._class(type(each))
@@ -179,24 +202,26 @@ class _Walk:
                 self._function(each)
 
 
-def of_model(modules: Mapping[str, nn.Module], *more: Any) -> Fingerprint:
-    """`modules` are by path. Parameters and buffers are left to the caller, who describes them in `more`."""
-    walk, (root, *others) = _Walk(modules, any_tensors=False), modules.values()
-    walk.module(root, skipped=vars(root).keys() - {"forward", "_old_forward", "_hf_hook", "config"})
+def walk_model(modules: Mapping[str, nn.Module]) -> Walk:
+    """`modules` are by path. Parameters and buffers are left to the caller."""
+    walk, (root, *others) = Walk(modules, any_tensors=False), modules.values()
+    walk.module(root, skipped=vars(root).keys() - {"forward", UNHOOKED_FORWARD, HOOK, "config"})
     for module in others:
         walk.module(module)
     # Trainers and other libraries leave notes on the root. Only those that some code can read are part of the model.
     walk.attributes(vars(root), UNTRACED | vars(root).keys() - set().union(*walk.names))
-    return Fingerprint((*walk.values, *more), walk.held)
+    walk.values += map(id, global_hooks())
+    walk.containers += torch_private.global_forward_pre_hooks, torch_private.global_forward_hooks
+    return walk
 
 
 def of_layer_call(layer: nn.Module, arguments: Any) -> Fingerprint:
     """Equal for calls that run the same Python at every length, each on its own weights and inputs."""
     modules = dict(layer.named_modules(remove_duplicate=False))
-    walk = _Walk(modules, any_tensors=True)
+    walk = Walk(modules, any_tensors=True)
     for module in modules.values():
         walk.module(module, skipped=["layer_idx"])
-        walk.attributes(module._parameters | module._buffers)
+        walk.attributes(parameters_of(module) | buffers_of(module))
     walk.add(arguments)
     # The libraries use a layer's number to find its cache, and to look up settings that hold at every length.
     if not walk.only_libraries:

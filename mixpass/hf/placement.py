@@ -1,8 +1,7 @@
 """Where each module of a model computes and where its weights are kept, as accelerate's hooks have it."""
 
-import itertools
 import sys
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +11,6 @@ from torch import Tensor, nn
 from mixpass.errors import UnsupportedModelError
 from mixpass.hf.transformers_private import HOOK, UNHOOKED_FORWARD
 from mixpass.hf.wrappers import home_of
-from mixpass.torch_private import local_part
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,14 +100,6 @@ def placement_of(model: nn.Module) -> Placement:
         )
     main = next(iter(places))
     return Placement(main, {path: device for path, device in devices.items() if device != main}, offloaded)
-
-
-def stored_weights(model: nn.Module, skipped: Container[str] = ()) -> Iterator[Tensor]:
-    """The parameters and buffers that this process holds, less those paths. Offloaded ones are read one at a time."""
-    offloaded = offloaded_weights(dict(model.named_modules()))
-    for path, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
-        if path not in skipped:
-            yield offloaded[path](torch.device("cpu")) if path in offloaded else local_part(tensor)
 
 
 def drop_moving_hooks(model: nn.Module) -> None:

@@ -10,6 +10,7 @@ import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -64,6 +65,15 @@ class Ranks:
 
     def meet(self, subject: str) -> None:
         self.gather(subject, 0)
+
+    def all_arrive(self, seconds: float) -> bool:
+        """After an error that the others may not have met. Those that did not are stuck in a collective."""
+        try:
+            if self:
+                dist.monitored_barrier(self._group, timedelta(seconds=seconds))
+        except RuntimeError:
+            return False
+        return True
 
     def any(self, subject: str, flag: bool) -> bool:
         return any(self.gather(subject, flag))

@@ -32,8 +32,20 @@ __getattr__ = on_demand(NEEDED_FOR, globals())
 
 # accelerate keeps its hook on a module, and the forward that the hook wraps, under these names.
 HOOK, UNHOOKED_FORWARD = "_hf_hook", "_old_forward"
+FULL_PRECISION_FORWARD = "_original_forward"  # where it keeps the forward that its mixed precision wraps
+# What transformers notes on a module or a config, with no effect on the traced forward.
+NOTES = {"_gradient_checkpointing_func", "_experts_implementation_internal", "_name_or_path", "_kernels_mode"}
+NOTES |= {"_require_grads_hook", "_require_grads_hooks", "_output_capturing_hooks_installed"}
+pad_token_tensor = attrgetter("_pad_token_tensor")  # of a prepared generation config
 modules_kept_in_fp32 = attrgetter("_keep_in_fp32_modules_strict")  # of a model: their names, or None
 attention_implementation = attrgetter("_attn_implementation")  # of a config
+
+
+def use_traceable_code(config: Any) -> None:
+    """Picks, among transformers' equivalent implementations, those that are plain tensor operations."""
+    config._experts_implementation_internal = "batched_mm"
+    if config._attn_implementation != "sdpa":
+        config._attn_implementation_internal = "eager"
 
 
 def commit_of(config: Any) -> str | None:

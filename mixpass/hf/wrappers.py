@@ -11,6 +11,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from mixpass.hf.transformers_private import HOOK, UNHOOKED_FORWARD
+
 LIBRARIES = {"torch", "transformers", "huggingface_hub", "kernels", "accelerate", "peft", "mixpass"}
 LIBRARIES |= sys.stdlib_module_names
 PLAIN = (bool, int, float, str, bytes, type(None))
@@ -47,6 +49,7 @@ def closed_over(function: FunctionType) -> list[Any]:
 
 
 def from_a_plan(item: Any) -> bool:
+    """Whether it comes from transformers' plans for tensor or expert parallelism."""
     return home_of(item).startswith("transformers.distributed")
 
 
@@ -61,12 +64,12 @@ def code_of(function: Any) -> Any:
 
 
 def without_casts_and_moves(forward: Any) -> Any:
-    """What is left of a forward without the wrappers of accelerate and of torch, which do not change what it means."""
+    """Unwraps a forward from accelerate's and torch's wrappers, which only cast and move tensors."""
     return inspect.unwrap(forward, stop=lambda wrapper: package_of(wrapper) not in ("accelerate", "torch"))
 
 
 class Rebinding:
-    """Calling it copies whatever holds something that is to be replaced, and returns anything else as it is.
+    """Substitutes objects inside a value without mutating it: whatever holds one of them is copied.
 
     It looks into containers, functions, and the objects that are called. `replacement` gives None for what stays.
     """
@@ -99,9 +102,9 @@ class Rebinding:
             parts = item.func, item.args, item.keywords
             if (new := self(parts)) is parts:
                 return item
-            twin: Any = functools.partial(new[0], *new[1], **new[2])
-            vars(twin).update(vars(item))
-            return twin
+            copied: Any = functools.partial(new[0], *new[1], **new[2])
+            vars(copied).update(vars(item))
+            return copied
         if type(item) in (list, tuple, set, frozenset):
             changes = self._changes(enumerate(item))
             return type(item)(changes.get(at, old) for at, old in enumerate(item)) if changes else item
@@ -110,10 +113,10 @@ class Rebinding:
         pairs = list(members.items())
         if (new := self(pairs)) is pairs:
             return item
-        twin = copy.copy(item) if members is item else object.__new__(type(item))
-        (twin if members is item else vars(twin)).clear()
-        (twin if members is item else vars(twin)).update(dict(new))
-        return twin
+        copied = copy.copy(item) if members is item else object.__new__(type(item))
+        (copied if members is item else vars(copied)).clear()
+        (copied if members is item else vars(copied)).update(dict(new))
+        return copied
 
     def _function(self, function: FunctionType) -> FunctionType:
         names, defaults = function.__globals__, (function.__defaults__, function.__kwdefaults__)
@@ -124,10 +127,10 @@ class Rebinding:
             return function
         cells = [CellType(new_cells[at]) if at in new_cells else c for at, c in enumerate(function.__closure__ or ())]
         names = names | new_names if new_names else names
-        twin = FunctionType(function.__code__, names, function.__name__, None, tuple(cells))
-        twin.__defaults__, twin.__kwdefaults__ = new_defaults
-        vars(twin).update(vars(function))
-        return twin
+        copied = FunctionType(function.__code__, names, function.__name__, None, tuple(cells))
+        copied.__defaults__, copied.__kwdefaults__ = new_defaults
+        vars(copied).update(vars(function))
+        return copied
 
 
 def _around(wrapper: Any, module: nn.Module, forward: Any) -> Any:
@@ -145,7 +148,7 @@ def beneath_wrappers(model: nn.Module) -> Iterator[None]:
     for module, wrapper in wrappers.items():
         if (given := vars(module)["forward"]) is wrapper:
             continue
-        if "_hf_hook" in vars(module):
-            vars(module).update(forward=wrapper, _old_forward=given)
+        if HOOK in vars(module):
+            vars(module).update({"forward": wrapper, UNHOOKED_FORWARD: given})
         elif from_a_plan(wrapper):
             vars(module).update(forward=_around(wrapper, module, given))

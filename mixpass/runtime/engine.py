@@ -1,4 +1,4 @@
-"""The engine's public face, over its queue, its step and its watcher. `docs/engine.md` is its manual."""
+"""The engine's public methods, over its queue, its step and its watcher. `docs/engine.md` is its manual."""
 
 import threading
 import time
@@ -12,7 +12,7 @@ import torch
 from mixpass.config import Options
 from mixpass.errors import MixpassError, RequestError
 from mixpass.hf.recurrent import with_segments
-from mixpass.runtime.drafting import Drafter
+from mixpass.runtime.drafting import Drafter, Drafters
 from mixpass.runtime.execution.runner import Runner
 from mixpass.runtime.intake import make_request
 from mixpass.runtime.queue import RequestQueue, Stats
@@ -40,11 +40,18 @@ class Engine:
         self.runner, self.options = runner, options or runner.options
         self._queue = RequestQueue(runner, self.options)
         self._watcher = ModelWatcher(runner, self.options, self._queue)
+        self._drafters = Drafters(runner)
         self._stepping = threading.RLock()
+        self._stepper: int | None = None  # the thread that is inside `step`
 
     @property
     def busy(self) -> bool:
-        return bool(self._queue.live)
+        return self._queue.busy
+
+    @property
+    def in_callback(self) -> bool:
+        """Whether a step of this engine is among the current thread's callers."""
+        return self._stepper == threading.get_ident()
 
     @property
     def stats(self) -> Stats:
@@ -52,9 +59,11 @@ class Engine:
 
     def submit(self, token_ids: Any = None, generation_config: Any = None, **settings: Any) -> Request:
         """Queue a prompt. `settings` are `GenerationConfig` fields and the keywords of `make_request`."""
-        if not self.busy:
-            if self._watcher.outline_changed:
-                self.refresh()
+        if self._queue.live:
+            self._watcher.refuse_another_model()
+        elif self._watcher.guards_fail():
+            self.refresh()
+        else:
             self._watcher.start_call()
         request = self.make_request(token_ids, generation_config, **settings)
         self.enqueue([request])
@@ -66,45 +75,38 @@ class Engine:
 
     def step(self) -> Step:
         """Run one batch. If this raises, no page stays held, and every request resumes on the next call."""
-        with self._stepping, torch.no_grad():
-            if self._queue.updated is not None:
-                raise MixpassError("a callback cannot run the engine that is calling it")
+        if self.in_callback:
+            raise MixpassError("a callback cannot run the engine that is calling it")
+        grad_enabled = torch.is_grad_enabled()
+        with self._stepping:
             try:
-                self._queue.updated = {}
-                with self._restart_on_fault():
-                    step = run_step(self.runner, self._queue, self._watcher) if self.busy else Step()
-                    self._end_call()
-                    return step
+                self._stepper = threading.get_ident()
+                with torch.no_grad():
+                    step = run_step(self.runner, self._queue, self._watcher, self._drafters)
+                self._watcher.end_call()
+                return step
+            except BaseException:
+                torch.set_grad_enabled(grad_enabled)  # An interrupt may have come inside `no_grad` itself.
+                self._queue.restart()
+                self._watcher.start_call()
+                raise
             finally:
-                self._queue.updated = None
-                self._queue.update_stats()
+                self._stepper = None
 
     def run_until(self, done: Callable[[], bool]) -> None:
         """Step until `done()`, taking turns with any other thread that steps."""
         while not done():
-            if self._stepping.acquire(timeout=PATIENCE):
-                try:
-                    steps = self._queue.stats.steps
-                    if not done():
-                        self.step()
-                    stalled = self._queue.stats.steps == steps and not done()
-                    if stalled and self._queue.waits_for_this_thread():
-                        raise MixpassError(
-                            "a callback cannot generate while the call that it belongs to fills the engine: raise "
-                            "max_running_requests or max_cache_tokens, or use the uncompiled model there"
-                        )
-                finally:
-                    self._stepping.release()
-                if stalled:
-                    time.sleep(PATIENCE)  # every running request waits for another thread's `feed`
+            self._unless_another_steps(lambda: done() or self.step(), PATIENCE)
+            if not (self.busy or done()):
+                time.sleep(PATIENCE)  # Only another thread can meet the condition now.
 
     def release_cache(self) -> None:
         """Give the cache's memory back until the next step. Live requests are then computed again."""
         with self._stepping:
-            self._watcher.unchecked = True
+            self._watcher.allow_any_change()
             self._queue.restart()
             self.runner.release()
-            self._watcher.drafters.release()
+            self._drafters.release()
 
     def limit_memory(self, share: float) -> None:
         """From now on, a cache of the default size takes at most this share of the free memory."""
@@ -120,9 +122,10 @@ class Engine:
 
     def refresh(self) -> None:
         """Take up changes to the model. `generate` does so on every call, and the engine on leaving idle."""
-        self._watcher.start_call()
-        # The next step would do this, but a request is checked against the vocabulary and the cache before that.
-        if self._queue.updated is None:
+        if not self.in_callback:
+            self._watcher.refuse_another_model()
+            self._watcher.start_call()
+            # The next step would do this, but a request is checked against the vocabulary and the cache before that.
             self._unless_another_steps(self._watcher.follow_model)
 
     @contextmanager
@@ -133,7 +136,7 @@ class Engine:
         self._end_call()
 
     def logits(self, input_ids: torch.Tensor, spans: list[TokenSpan], kept: int, length: int | None) -> torch.Tensor:
-        """Those of whole sequences, on a cache of their own. `sequence_logits` explains the arguments."""
+        """The logits of whole sequences, on a cache of their own. `sequence_logits` explains the arguments."""
         self.refresh()
         return sequence_logits(self.runner, input_ids, spans, kept, length)
 
@@ -142,11 +145,11 @@ class Engine:
         return with_segments(self.model, self.recurrent, tokens)
 
     def fits(self, requests: list[Request]) -> bool:
-        return self._queue.scheduler.fits(requests)
+        return self._queue.fits(requests)
 
     def drafter(self, config: Any, prompt: list[int], max_length: int, **assistant: Any) -> Drafter | None:
-        drafter = self._watcher.drafters.make(config, prompt, max_length, **assistant)
-        budget = self._queue.scheduler.limits.batch_max_tokens
+        drafter = self._drafters.make(config, prompt, max_length, **assistant)
+        budget = self.options.batch_max_tokens or self.batch_max_tokens
         if drafter and drafter.width > MOST_DRAFTS and not self.runner.rewindable:
             raise RequestError(
                 f"a model with windows or recurrent layers takes at most {MOST_DRAFTS} drafts, not {drafter.width}"
@@ -157,43 +160,23 @@ class Engine:
 
     def enqueue(self, requests: list[Request]) -> None:
         """Queue all of these, next to each other, or none of them."""
-        for request in requests:
-            if not self.fits([request]):
-                raise self._queue.too_long(request)
-        with self._queue.lock, self._restart_on_fault():
-            for request in requests:
-                self._queue.add(request)
-
-    def feed(self, request: Request, token: int) -> None:
-        """Continue a request that has no settings of its own with the token chosen from its `next_logits()`."""
-        with self._queue.lock:
-            self._queue.append(request, token)
-            if not request.parked:
-                request.held_logits = {}
-        self._end_call()
+        self._queue.add(requests)
 
     def finish(self, request: Request, reason: str, error: BaseException | None = None) -> None:
-        with self._queue.lock, self._restart_on_fault():
-            self._queue.end(request, reason, error)
+        self._queue.end(request, reason, error)
         self._queue.flush_streamers()
         self._end_call()
 
     def _end_call(self) -> None:
-        if self._watcher.owes_checksum:
+        if self._watcher.owes_checksum and not self.in_callback:
             self._unless_another_steps(self._watcher.end_call)
 
-    def _unless_another_steps(self, action: Callable[[], None]) -> None:
-        if self._stepping.acquire(blocking=False):
-            try:
+    def _unless_another_steps(self, action: Callable[[], Any], patience: float = 0) -> None:
+        try:  # The lock is taken inside it, since an interrupt can come just as `acquire` returns.
+            if self._stepping.acquire(timeout=patience):
                 action()
-            finally:
+        finally:
+            try:  # noqa: SIM105, as an interrupt could come inside `suppress`
                 self._stepping.release()
-
-    @contextmanager
-    def _restart_on_fault(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            self._queue.restart()
-            self._watcher.start_call()
-            raise
+            except RuntimeError:  # Another thread holds it.
+                pass

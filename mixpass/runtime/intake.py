@@ -1,4 +1,4 @@
-"""From the arguments of `Engine.submit` to a checked request."""
+"""Builds every request. `make_request` first prepares `submit`'s arguments, as transformers does `generate`'s."""
 
 import warnings
 from numbers import Integral
@@ -19,10 +19,13 @@ from mixpass.runtime.settings import (
     check_config,
     check_ids,
     check_limit,
+    has_stateful_processor,
     invalid_settings_refused,
     prepare_config,
     setting_sources,
 )
+
+Prompt = list[int] | torch.Tensor  # token ids, or their embeddings [length, hidden]
 
 
 def make_request(
@@ -55,8 +58,7 @@ def make_request(
         if given is not None and not isinstance(given, kind):
             raise RequestError(f"{name} must be a {kind.__name__}, not {type(given).__name__}")
     shown = as_ids(token_ids) if inputs_embeds is None else []
-    prompt = shown if inputs_embeds is None else [0] * len(torch.atleast_1d(inputs_embeds))
-    check_prompt(engine, prompt, inputs_embeds)
+    prompt = checked_prompt(engine, shown if inputs_embeds is None else inputs_embeds)
     if seed is not None and not isinstance(seed, Integral):
         raise RequestError(f"seed must be a whole number, not {seed!r}")
     check_limit(int(seed or 0).bit_length(), SEED_BITS, "the number of bits in seed")
@@ -71,11 +73,13 @@ def make_request(
         config, default_lengths = prepare_config(model, generation_config, fields)
         if config.num_return_sequences != 1:
             raise RequestError("a request is one sequence: submit the prompt once for each of num_return_sequences")
-        check_config(config, vocab_size)
+        check_config(config, vocab_size, negative_prompt_ids)
         transformers_private.prepare_special_tokens(model, config, True, device=model_device(model))
         if negative_prompt_ids is not None and config.guidance_scale in (None, 1):
             raise RequestError("negative_prompt_ids needs a guidance_scale other than 1")
-        inputs = torch.tensor([prompt], device=model_device(model)) if inputs_embeds is None else inputs_embeds[None]
+        if negative_prompt_ids is not None and len(negative_prompt_ids) > 1:
+            raise RequestError("a request is one sequence, so negative_prompt_ids must have one row")
+        inputs = torch.tensor([shown], device=model_device(model)) if inputs_embeds is None else inputs_embeds[None]
         config = transformers_private.prepare_generated_length(
             model,
             config,
@@ -87,7 +91,7 @@ def make_request(
         transformers_private.validate_generated_length(
             model, config, len(shown), default_lengths["has_default_max_length"]
         )
-        max_length = len(prompt) + int(config.max_length) - len(shown)
+        new_tokens = int(config.max_length) - len(shown)
         processors = transformers_private.get_logits_processor(
             model,
             generation_config=config,
@@ -98,64 +102,70 @@ def make_request(
             device=model_device(model),
             negative_prompt_ids=negative_prompt_ids,
         )
-        drafter = engine.drafter(
-            config,
-            prompt,
-            max_length,
-            assistant_model=assistant_model,
-            target_tokenizer=tokenizer,
-            assistant_tokenizer=assistant_tokenizer,
-        )
         config.max_length = None  # the request counts its own length
         criteria = transformers_private.get_stopping_criteria(
             model, config, stopping_criteria or hf.StoppingCriteriaList(), tokenizer
         )
         settings = SamplingSettings.of(config, processors, criteria)
-        matcher = make_matcher(constraints, tokenizer, vocab_size, config, shown)
-        num_logprobs = _count("logprobs", logprobs, vocab_size)
-        num_prompt_logprobs = _count("prompt_logprobs", prompt_logprobs, vocab_size)
-    entries = (num_logprobs or 0) * (max_length - len(prompt)) + (num_prompt_logprobs or 0) * len(prompt)
-    check_limit(entries, MOST_LOGPROB_ENTRIES, "logprobs and prompt_logprobs, times the tokens that they cover,")
-    if drafter and (inputs_embeds is not None or config.guidance_scale not in (None, 1) or config.watermarking_config):
+        assistant = {"assistant_model": assistant_model, "assistant_tokenizer": assistant_tokenizer}
+        request = build_request(engine, prompt, shown, new_tokens, config, settings, constraints, tokenizer, assistant)
+    if request.drafter and (inputs_embeds is not None or has_stateful_processor(config)):
         raise RequestError("a speculating request cannot have inputs_embeds, guidance_scale or a watermark")
-
+    request.seed, request.streamer = None if seed is None else int(seed), streamer
+    request.num_logprobs = _count("logprobs", logprobs, vocab_size)
+    request.num_prompt_logprobs = _count("prompt_logprobs", prompt_logprobs, vocab_size)
+    if request.num_prompt_logprobs is not None:
+        request.prompt_logprobs, request.top_prompt_logprobs = [None], [None]
+    entries = (request.num_logprobs or 0) * new_tokens + (request.num_prompt_logprobs or 0) * len(prompt)
+    check_limit(entries, MOST_LOGPROB_ENTRIES, "logprobs and prompt_logprobs, times the tokens that they cover,")
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if context is not None and max_length > context:
+    if context is not None and request.max_length > context:
         warnings.warn(f"a request may run past the model's maximum length of {context} tokens", stacklevel=4)
+    return request
+
+
+def build_request(
+    engine: RequestOwner,
+    prompt: Prompt,
+    shown: list[int],
+    new_tokens: int,
+    config: Any,
+    settings: SamplingSettings,
+    constraints: dict[str, Any],
+    tokenizer: Any,
+    assistant: dict[str, Any],
+) -> Request:
+    """`prompt` is from `checked_prompt`, and `shown` is what callbacks see of it. `config` is prepared already."""
+    embeddings, text = (None, prompt) if isinstance(prompt, list) else (prompt.detach().clone(), [])
+    ids, max_length = list(text) or [0] * len(prompt), len(prompt) + new_tokens
     return Request(
         engine=engine,
-        ids=list(prompt),
-        prompt_length=len(prompt),
+        ids=ids,
+        prompt_length=len(ids),
         max_length=max_length,
         settings=settings,
         shown_prompt=shown,
-        embeddings=inputs_embeds,
-        seed=None if seed is None else int(seed),
-        num_logprobs=num_logprobs,
-        num_prompt_logprobs=num_prompt_logprobs,
-        prompt_logprobs=[] if num_prompt_logprobs is None else [None],
-        top_prompt_logprobs=[] if num_prompt_logprobs is None else [None],
-        drafter=drafter,
-        matcher=matcher,
-        streamer=streamer,
+        embeddings=embeddings,
+        drafter=engine.drafter(config, ids, max_length, target_tokenizer=tokenizer, **assistant),
+        matcher=make_matcher(constraints, tokenizer, engine.vocab_size, config, text),
     )
 
 
-def check_prompt(engine: RequestOwner, prompt: list[int], embeddings: torch.Tensor | None) -> None:
-    if not prompt:
+def checked_prompt(engine: RequestOwner, prompt: Prompt) -> Prompt:
+    if isinstance(prompt, list):
+        check_ids(prompt, engine.vocab_size, "the prompt")
+    elif not engine.takes_embeddings():
+        raise RequestError(
+            "this model does more with its token ids than look them up, so the engine cannot take inputs_embeds: "
+            "pass ids, or use the uncompiled model"
+        )
+    elif prompt.shape[1:] != ((width := embedding_shape(engine.model)[1]),) or not prompt.is_floating_point():
+        raise RequestError(f"inputs_embeds needs {width} floats a token, not {prompt.dtype} {list(prompt.shape)}")
+    elif prompt.is_meta or prompt.layout is not torch.strided:
+        raise RequestError(f"inputs_embeds must be a dense tensor with data, not {prompt.layout} on {prompt.device}")
+    if not len(prompt):
         raise RequestError("the prompt is empty")
-    check_ids(prompt, engine.vocab_size, "the prompt")
-    if embeddings is not None:
-        if not engine.takes_embeddings():
-            raise RequestError(
-                "this model does more with its token ids than look them up, so the engine cannot take inputs_embeds: "
-                "pass ids, or use the uncompiled model"
-            )
-        width = embedding_shape(engine.model)[1]
-        if embeddings.shape[1:] != (width,) or not embeddings.is_floating_point():
-            raise RequestError(
-                f"inputs_embeds needs {width} floats for each token, not {embeddings.dtype} {list(embeddings.shape)}"
-            )
+    return prompt
 
 
 def _count(name: str, value: int | None, vocab_size: int) -> int | None:

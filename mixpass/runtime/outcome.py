@@ -8,25 +8,20 @@ from mixpass.runtime.sampler import Draws, LogitsRow
 from mixpass.runtime.settings import is_stock
 
 
-def invalid_scores() -> MixpassError:
-    return MixpassError("no token can be chosen: the scores hold NaN or infinity, or every token is excluded")
+def record(row: LogitsRow, index: int, draws: Draws, logits: torch.Tensor, now: float) -> None:
+    """Keeps all that goes with the row's token. The token itself is the caller's to append.
 
-
-def record(row: LogitsRow, index: int, draws: Draws, logits: torch.Tensor, now: float) -> str | None:
-    """Keep all that goes with the row's token, and say why that token ends the request, if a criterion does.
-
-    The token itself is the caller's to append. Entries are written by position, so a step that was interrupted
-    before that can run again.
+    Entries are written by position, so a step that was interrupted before that can run again.
     """
     request, settings, length, _, _ = row
     if index in draws.errors:
         raise draws.errors[index]
     if draws.tokens[index] < 0:
-        raise invalid_scores()
+        raise MixpassError("no token can be chosen: the scores hold NaN or infinity, or every token is excluded")
     if length < request.prompt_length:
         logprob, top = draws.logprobs[index]
         request.prompt_logprobs[length:], request.top_prompt_logprobs[length:] = [logprob], [top]
-        return None
+        return
 
     if matcher := request.matcher:
         matcher.check([*request.tokens, draws.tokens[index]])
@@ -40,9 +35,11 @@ def record(row: LogitsRow, index: int, draws: Draws, logits: torch.Tensor, now: 
     if settings.keeps_logits:
         request.logits[position:] = [logits[index].to(torch.float32, copy=True)]
     if settings.criteria:
+        request.criterion_met = None
         ids = request.history(length + 1, [draws.tokens[index]])[None]
         scores = tuple(each[None] for each in request.scores) or None
         for criterion in settings.criteria:
             if criterion(ids if is_stock(criterion) else ids.to(logits.device), scores):
-                return "length" if isinstance(criterion, hf.MaxTimeCriteria | hf.MaxLengthCriteria) else "stop"
-    return None
+                by_length = isinstance(criterion, hf.MaxTimeCriteria | hf.MaxLengthCriteria)
+                request.criterion_met = length + 1, "length" if by_length else "stop"
+                break

@@ -3,20 +3,24 @@
 import torch
 
 from mixpass.runtime.execution.batch import Chunk
-from mixpass.runtime.request import Request
+from mixpass.runtime.request import Lockstep, Request
 from mixpass.runtime.sampler import LogitsRow
 from mixpass.scheduling.scheduler import Plan
 
+Rows = tuple[list[LogitsRow], torch.Tensor]  # with their logits
+
+
+def prefill_chunk(request: Request, start: int, end: int) -> Chunk:
+    logit_rows = end - start if request.scores_prompt else int(end == len(request.ids))
+    tokens, prompt_length = request.ids[start:end], request.prompt_length
+    embedded = None if request.embeddings is None or start >= prompt_length else request.embeddings[start:end]
+    chunk = Chunk(tokens, start, request.pages, request.state_slot, prompt_length, logit_rows, embedded)
+    chunk.all_hidden_states = bool(request.drafter and request.drafter.reads_hidden_states)
+    return chunk
+
 
 def pack(plan: Plan[Request]) -> dict[Request, Chunk]:
-    chunks = {}
-    for request, size in plan.prefills:
-        start, end, prompt_length = request.computed, request.computed + size, request.prompt_length
-        logit_rows = size if request.scores_prompt else int(end == len(request.ids))
-        embedded = None if request.embeddings is None or start >= prompt_length else request.embeddings[start:end]
-        tokens = request.ids[start:end]
-        chunks[request] = Chunk(tokens, start, request.pages, request.state_slot, prompt_length, logit_rows, embedded)
-        chunks[request].all_hidden_states = bool(request.drafter and request.drafter.reads_hidden_states)
+    chunks = {each: prefill_chunk(each, each.computed, each.computed + size) for each, size in plan.prefills}
     for request in plan.decodes:
         tokens = request.ids[-1:]
         if request.drafts:
@@ -32,33 +36,37 @@ def pack(plan: Plan[Request]) -> dict[Request, Chunk]:
     return chunks
 
 
-def rows_to_sample(chunks: dict[Request, Chunk], logits: torch.Tensor) -> tuple[list[LogitsRow], torch.Tensor]:
-    """The rows of the requests that choose their own tokens, and those rows' logits."""
-    rows, skipped = list[LogitsRow](), list[int]()
+def rows_to_sample(chunks: dict[Request, Chunk], logits: torch.Tensor) -> tuple[Rows, dict[Lockstep, None]]:
+    """The rows that can be sampled at once. Those in lockstep go to their groups instead, which are returned too."""
+    rows, grouped, groups = list[LogitsRow](), list[int](), dict[Lockstep, None]()
     for request, chunk in chunks.items():
-        if (settings := request.settings) is None:
-            first = len(rows) + len(skipped)
-            skipped += range(first, first + chunk.logit_rows)
+        if group := request.lockstep:
+            own = range(first := len(rows) + len(grouped), first + chunk.logit_rows)
+            copied = logits[own.start : own.stop].to(torch.float32, copy=True)  # the runner may reuse its buffer
+            group.logits[request] = dict(zip(_lengths(chunk), copied, strict=True))
+            groups[group] = None
+            grouped += own
         elif chunk.logit_rows == 1 and request.num_prompt_logprobs is None:
-            rows.append(LogitsRow(request, settings, len(request.ids), request.forced_token, ()))
+            rows.append(LogitsRow(request, request.settings, len(request.ids), request.forced_token, ()))
         else:
             guesses = chunk.tokens[len(request.ids) - chunk.start :]
             for length in _lengths(chunk):
                 given = request.ids[length] if length < request.prompt_length else request.forced_token
-                rows.append(LogitsRow(request, settings, length, given, guesses))
-    return rows, logits[sorted(set(range(len(logits))).difference(skipped))] if skipped and rows else logits
+                rows.append(LogitsRow(request, request.settings, length, given, guesses))
+    return (rows, logits[sorted(set(range(len(logits))).difference(grouped))] if grouped and rows else logits), groups
 
 
-def logits_to_hold(chunks: dict[Request, Chunk], logits: torch.Tensor) -> dict[Request, dict[int, torch.Tensor]]:
-    """The logits of the requests whose owner picks their tokens, by the sequence length that they follow."""
-    held, first = {}, 0
-    if [request for request in chunks if request.settings is None]:
-        copies = logits.to(torch.float32, copy=True).unbind()  # the runner may reuse its buffer
-        for request, chunk in chunks.items():
-            if request.settings is None:
-                held[request] = dict(zip(_lengths(chunk), copies[first : first + chunk.logit_rows], strict=True))
-            first += chunk.logit_rows
-    return held
+def next_column(group: Lockstep) -> Rows | None:
+    """A row for each of the group's requests, once all that are unfinished have the logits for their next token."""
+    going = [request for request in group.requests if not request.finish_reason]
+    if not going or any(request.computed != len(request.ids) for request in going):
+        return None
+    column, logits = going[0].new_tokens, {each: group.logits[each].pop(len(each.ids)) for each in going}
+    rows = []
+    for each in group.requests:  # A finished one is shown with padding, and any logits will do for it.
+        padding = [each.forced_token or 0] * (column - each.new_tokens)
+        rows.append(LogitsRow(each, each.settings, each.prompt_length + column, each.forced_token, padding))
+    return rows, torch.stack([logits.get(each, logits[going[0]]) for each in group.requests]).to(group.device)
 
 
 def show_hidden_states(chunks: dict[Request, Chunk], hidden_states: torch.Tensor) -> None:

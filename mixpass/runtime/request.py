@@ -1,7 +1,6 @@
 """A request on the engine: its prompt and settings, and its results so far."""
 
 import operator
-import threading
 import time
 from array import array
 from collections.abc import Callable, Iterable, Iterator
@@ -37,7 +36,7 @@ class Request(Job):
 
     engine: RequestOwner
     prompt_length: int
-    settings: SamplingSettings | None  # None: its owner reads `next_logits()` and calls `Engine.feed`
+    settings: SamplingSettings
     shown_prompt: list[int]  # what callbacks see as the prompt: with its padding, and empty for bare embeddings
     embeddings: torch.Tensor | None = None  # they stand in for the prompt
     forced_token: int | None = None
@@ -47,6 +46,7 @@ class Request(Job):
     drafter: Drafter | None = None
     matcher: Matcher | None = None
     streamer: Any = None
+    lockstep: "Lockstep | None" = None
     arguments: Any = None  # what it was made from, where other ranks must make it too
 
     finish_reason: str | None = None
@@ -62,10 +62,9 @@ class Request(Job):
     token_times: list[float] = field(default_factory=list)
 
     shown: "array[int]" = field(default_factory=lambda: array("q"))  # `history` so far
-    thread: int = field(default_factory=threading.get_ident)  # that made it, and feeds it if it is fed
     drafted_at: int = 0  # the length of `ids` when the drafter was last asked
     streamed: int = 0  # ids handed to the streamer
-    held_logits: dict[int, torch.Tensor] = field(default_factory=dict)  # by the length of `ids` that they follow
+    criterion_met: tuple[int, str] | None = None  # the length of `ids` at which one ends it, and the reason
 
     def __repr__(self) -> str:
         return f"Request({self.prompt_length} prompt tokens, {self.new_tokens} new, {self.finish_reason=})"
@@ -130,29 +129,36 @@ class Request(Job):
         streamer, ended = self.streamer, self.finish_reason is not None
         if streamer is None:
             return
+        if not self.streamed:
+            prompt, self.streamed = torch.tensor([self.shown_prompt], dtype=torch.long), self.prompt_length
+            streamer.put(prompt)
+        while self.streamed < len(self.ids):
+            token, self.streamed = torch.tensor([self.ids[self.streamed]]), self.streamed + 1
+            streamer.put(token)
         if ended:
             self.streamer = None
-        try:
-            if not self.streamed:
-                self.streamed = self.prompt_length
-                streamer.put(torch.tensor([self.shown_prompt], dtype=torch.long))
-            while self.streamed < len(self.ids):
-                self.streamed += 1
-                streamer.put(torch.tensor([self.ids[self.streamed - 1]]))
-        except Exception:
-            self.streamer = None
-            raise
-        if ended:
             streamer.end()
 
-    def next_logits(self) -> torch.Tensor | None:
-        return self.held_logits.get(len(self.ids))
-
-    def natural_end(self) -> str | None:
+    def end_reason(self) -> str | None:
+        """Why the request ends with the ids that it has, if it does."""
         ids = self.ids
-        if self.settings and ids[-1] in self.settings.end_tokens and len(ids) > self.prompt_length:
+        if self.criterion_met and self.criterion_met[0] == len(ids):
+            return self.criterion_met[1]
+        if ids[-1] in self.settings.end_tokens and len(ids) > self.prompt_length:
             return "stop"
         return "length" if len(ids) >= self.max_length else None
+
+
+@dataclass(eq=False)
+class Lockstep:
+    """Requests that are sampled as one batch, a column of tokens at a time, as transformers samples its rows."""
+
+    requests: list[Request]
+    device: torch.device  # of their logits processors
+    after_column: Callable[[], None]
+    error: BaseException | None = None  # that a column raised, which ends them all
+    # A column's rows may come from several steps, and drafts give several columns. By request, then by length.
+    logits: dict[Request, dict[int, torch.Tensor]] = field(default_factory=dict)
 
 
 def as_tensor(values: Iterable[int]) -> torch.Tensor:

@@ -63,7 +63,7 @@ class _Outbox:
         return lambda: self._sent[place]
 
     def put_rows(self, indices: list[int]) -> Callable[[], slice | torch.Tensor]:
-        """They must ascend."""
+        """An index of these rows, which must ascend: a slice if they are neighbours."""
         first, end = (indices[0], indices[-1] + 1) if indices else (0, 0)
         return self.put(indices) if end - first > len(indices) else lambda: slice(first, end)
 
@@ -89,14 +89,13 @@ def sample(logits: torch.Tensor, rows: list[LogitsRow]) -> Draws:
 
 
 class _Drawing:
-    """It is made before the scores are processed, so that its indices go to the device with the processors'."""
+    """Chooses tokens. It is made before the processors run, so that its indices go to the device with theirs."""
 
     def __init__(self, rows: list[LogitsRow], outbox: _Outbox) -> None:
         given = {index: row.given for index, row in enumerate(rows) if row.given is not None}
         by_method: dict[Callable[..., torch.Tensor], list[int]] = defaultdict(list)
         for index, row in enumerate(rows):
-            sampled = row.settings.do_sample and row.given is None
-            by_method[(_unseeded if row.request.seed is None else _seeded) if sampled else _greedy].append(index)
+            by_method[_method(row) if row.settings.do_sample else _greedy].append(index)
         self._rows = rows
         self._methods = [(method, group, outbox.put_rows(group)) for method, group in by_method.items()]
         self._given = (outbox.put_rows(list(given)), outbox.put(list(given.values()))) if given else None
@@ -124,6 +123,14 @@ class _Drawing:
             index: (float(own[0]), dict(zip(ids[:count].tolist(), own[1 : count + 1].tolist(), strict=True)))
             for (index, count), ids, own in zip(counts.items(), *by_row, strict=True)
         }
+
+
+def _method(row: LogitsRow) -> Callable[..., torch.Tensor]:
+    if row.request.lockstep:  # A finished row still takes its random numbers.
+        return _multinomial
+    if row.given is not None:
+        return _greedy
+    return _unseeded if row.request.seed is None else _seeded
 
 
 def _logprobs_wanted(row: LogitsRow) -> int | None:
@@ -170,7 +177,9 @@ def _process(
         scores.view(-1).index_fill_(0, ruled_out_places(), -math.inf)
 
     for group, history in zip(by_history.values(), histories, strict=True):
-        errors |= _apply(rows[group[0]].settings.processors, scores, group, next(places)(), history())
+        first = rows[group[0]]
+        chain, whole = first.settings.processors, bool(first.request.lockstep)
+        errors |= _apply(chain, scores, group, next(places)(), history(), whole)
     for group in by_filters.values():
         no_ids = scores.new_empty(len(group), 0, dtype=torch.int64)
         errors |= _apply(rows[group[0]].settings.filters, scores, group, next(places)(), no_ids)
@@ -178,9 +187,14 @@ def _process(
 
 
 def _apply(
-    chain: tuple[Processor, ...], scores: torch.Tensor, group: list[int], where: slice | torch.Tensor, ids: torch.Tensor
+    chain: tuple[Processor, ...],
+    scores: torch.Tensor,
+    group: list[int],
+    where: slice | torch.Tensor,
+    ids: torch.Tensor,
+    whole: bool = False,
 ) -> dict[int, Exception]:
-    """Processes the group's rows of `scores` in place, and returns what that raised for each."""
+    """Processes the group's rows of `scores` in place, and returns each one's error. If `whole`, they fail together."""
     try:
         processed = scores[where]
         for processor in chain:
@@ -188,8 +202,8 @@ def _apply(
         scores[where] = processed
         return {}
     except Exception as error:
-        if len(group) == 1:
-            return {group[0]: error}
+        if whole or len(group) == 1:
+            return dict.fromkeys(group, error)
     errors: dict[int, Exception] = {}
     for index, own_ids in zip(group, ids, strict=True):  # one row's NaN makes some filters raise, and must end no other
         errors |= _apply(chain, scores, [index], slice(index, index + 1), own_ids[None])
@@ -206,12 +220,16 @@ def choose(weights: torch.Tensor, noise: torch.Tensor | None = None) -> torch.Te
 
 
 def draw(probabilities: torch.Tensor) -> torch.Tensor:
-    """With the random numbers that transformers would take from torch's generator."""
+    """Samples each row, with the random numbers that `torch.multinomial` would take from torch's generator."""
     return choose(probabilities, torch.empty_like(probabilities).exponential_())
 
 
 def _greedy(scores: torch.Tensor, rows: Iterable[LogitsRow]) -> torch.Tensor:
     return choose(scores)
+
+
+def _multinomial(scores: torch.Tensor, rows: Iterable[LogitsRow]) -> torch.Tensor:
+    return draw(scores.float().softmax(-1))
 
 
 def _seeded(scores: torch.Tensor, rows: Iterable[LogitsRow]) -> torch.Tensor:

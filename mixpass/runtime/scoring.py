@@ -40,7 +40,7 @@ def _steps(
 
 
 def sequence_logits(runner: Runner, input_ids: Tensor, spans: list[TokenSpan], kept: int, length: int | None) -> Tensor:
-    """For the last `kept` columns; padding gets zeros. `length` is one past the last position, if any was given."""
+    """The logits of the last `kept` columns, with zeros for padding. `length` is one past any given position."""
     if length is None and any(isinstance(kind, GroupKind) for kind in runner.program.kinds):
         spans = [span._replace(shift=0) for span in spans]  # A model that groups its tokens counts without padding.
     rows, width = input_ids.shape

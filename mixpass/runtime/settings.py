@@ -52,7 +52,8 @@ LARGEST_INTEGER = 2**63 - 1  # that torch takes
 
 LENGTHS = ("max_new_tokens", "max_length", "min_new_tokens", "min_length")
 NGRAM_SIZES = ("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "max_matching_ngram_size")
-NUMBERS = ("temperature", "min_p", "repetition_penalty", "encoder_repetition_penalty", "guidance_scale", "max_time")
+PENALTIES = ("repetition_penalty", "encoder_repetition_penalty")
+NUMBERS = ("temperature", "top_k", "min_p", "guidance_scale", "max_time", *PENALTIES)
 
 
 @dataclass(eq=False, frozen=True, kw_only=True)
@@ -95,7 +96,7 @@ class SamplingSettings:
 
     @cached_property
     def filters_key(self) -> str:
-        """Equal for equal filters. A tensor's `repr` rounds, so it is read as a list."""
+        """A key that is equal for equal filters. A tensor's `repr` rounds, so it is read as a list."""
         return repr(
             [
                 (type(each), [value.tolist() if torch.is_tensor(value) else value for value in vars(each).values()])
@@ -107,6 +108,11 @@ class SamplingSettings:
 def is_stock(callback: object) -> bool:
     """Whether this is one of transformers' own classes, and not a caller's subclass of it."""
     return type(callback).__module__.startswith("transformers.generation.")
+
+
+def has_stateful_processor(config: Any) -> bool:
+    """Guidance and watermarks must be called once for each token, in order."""
+    return config.guidance_scale not in (None, 1) or config.watermarking_config is not None
 
 
 def unserved_reason(config: Any) -> str | None:
@@ -135,8 +141,14 @@ def check_limit(count: int, limit: int, what: str) -> None:
         raise RequestError(f"{what} is over the limit of {limit:,}")
 
 
-def check_config(config: Any, vocab_size: int) -> None:
-    """transformers finds these faults late, or never."""
+def check_config(config: Any, vocab_size: int, negative_prompt_ids: Any = None) -> None:
+    """Refuses the invalid settings that transformers finds late, or never."""
+    if negative_prompt_ids is not None:
+        if not torch.is_tensor(ids := negative_prompt_ids) or ids.ndim != 2 or ids.is_meta or not ids.numel():
+            raise RequestError("negative_prompt_ids must be a tensor of shape [batch, length] that holds token ids")
+        if ids.dtype not in (torch.int32, torch.int64):
+            raise RequestError(f"negative_prompt_ids must hold whole token ids, not {ids.dtype}")
+        check_ids(ids.flatten().tolist(), vocab_size, "negative_prompt_ids")
     for name in (*LENGTHS, *NGRAM_SIZES):
         if (count := getattr(config, name)) is not None and not _is_whole(count):
             raise RequestError(f"{name} must be a whole number, not {count!r}")

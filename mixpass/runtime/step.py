@@ -1,22 +1,22 @@
 """One step: draft, schedule, run, sample."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
 
-from mixpass.runtime.execution.batch import Chunk
+from mixpass.runtime.drafting import Drafters
 from mixpass.runtime.execution.collector import collector_paused
 from mixpass.runtime.execution.runner import Runner
-from mixpass.runtime.execution.workspace import batch_of
+from mixpass.runtime.isolation import requests_at_fault
 from mixpass.runtime.outcome import record
-from mixpass.runtime.packing import logits_to_hold, pack, rows_to_sample, show_hidden_states
+from mixpass.runtime.packing import next_column, rows_to_sample, show_hidden_states
 from mixpass.runtime.queue import RequestQueue
-from mixpass.runtime.request import Request
-from mixpass.runtime.sampler import sample
+from mixpass.runtime.request import Lockstep, Request
+from mixpass.runtime.sampler import Draws, LogitsRow, sample
 from mixpass.runtime.speculation import draft
 from mixpass.runtime.watcher import ModelWatcher
-from mixpass.scheduling.scheduler import Plan
 
 LARGE_BATCH = 128  # requests: so many make enough objects in a step to set off Python's garbage collector
 
@@ -28,67 +28,74 @@ class Step:
     requests: list[Request] = field(default_factory=list)  # those that gained tokens or ended in this step
 
 
-def run_step(runner: Runner, queue: RequestQueue, watcher: ModelWatcher) -> Step:
-    watcher.before_step()
-    draft(runner, queue, watcher.drafters)
-    # A step's objects reach the collector's oldest generation and would trigger a full collection, which with torch
-    # loaded stalls every request for a third of a second. Reference counting frees them anyway.
-    with collector_paused(len(queue.scheduler.running) >= LARGE_BATCH):
-        prefill_tokens, decode_tokens = _run_batch(runner, queue, watcher)
+def run_step(runner: Runner, queue: RequestQueue, watcher: ModelWatcher, drafters: Drafters) -> Step:
+    queue.begin_step()
+    tokens = 0, 0
+    if queue.live:
+        watcher.before_step()
+        draft(runner, queue, drafters)
+        # A step's objects reach the collector's oldest generation and would trigger a full collection, which with
+        # torch loaded stalls every request for a third of a second. Reference counting frees them anyway.
+        with collector_paused(queue.stats.running_requests >= LARGE_BATCH):
+            tokens = _run_batch(runner, queue, watcher)
     queue.flush_streamers()
-    return Step(prefill_tokens, decode_tokens, list(queue.updated or ()))
+    return Step(*tokens, queue.end_step())
 
 
 def _run_batch(runner: Runner, queue: RequestQueue, watcher: ModelWatcher) -> tuple[int, int]:
-    with queue.lock:
-        hits, plan = queue.scheduler.prefix_hit_tokens, queue.scheduler.schedule()
-        chunks, batch = batch_of(pack(plan), len(plan.decodes), runner.options, queue.scheduler.pool.size)
-        prefill_tokens = sum(size for _, size in plan.prefills)
-        decode_tokens = len(plan.decodes) + sum(len(request.drafts) for request in plan.decodes if request.drafts)
+    step = queue.schedule()
     if not watcher.accepts_reused_pages():
-        queue.scheduler.prefix_hit_tokens = hits
-        return _run_batch(runner, queue, watcher)
-    for request, _ in plan.prefills:
-        if request.cached_tokens is None:
-            request.cached_tokens = chunks[request].start
-    if chunks:
-        logits, dequantized = runner.run(batch)
-        show_hidden_states(chunks, runner.hidden_states)
-        _sample_and_append(queue, plan, chunks, logits)
-        stats = queue.stats
-        stats.steps += 1
-        stats.mixed_steps += bool(prefill_tokens and decode_tokens)
-        stats.prefill_tokens += prefill_tokens
-        stats.decode_tokens += decode_tokens
-        stats.draft_tokens += decode_tokens - len(plan.decodes)
-        stats.dequantized_tokens += dequantized
-    return prefill_tokens, decode_tokens
-
-
-def _sample_and_append(
-    queue: RequestQueue, plan: Plan[Request], chunks: dict[Request, Chunk], logits: torch.Tensor
-) -> None:
-    held = logits_to_hold(chunks, logits)
-    rows, logits = rows_to_sample(chunks, logits)
+        step = queue.schedule()
+    if not step.chunks:
+        return 0, 0
+    try:
+        logits, dequantized = runner.run(step.batch)
+    except Exception as error:
+        if not (errors := requests_at_fault(runner, step, error)):
+            raise
+        queue.restart()
+        for request, own in errors.items():
+            queue.end(request, "error", own)
+        return 0, 0
+    show_hidden_states(step.chunks, runner.hidden_states)
+    (rows, logits), groups = rows_to_sample(step.chunks, logits)
     draws = sample(logits, rows) if rows else None
+    queue.advance(step, dequantized)
+    if draws:
+        queue.append(_accepted(queue, rows, draws, logits))
+    for group in groups:
+        _sample_columns(runner, queue, group)
+    return step.prefill_tokens, step.decode_tokens
 
-    with queue.lock:
-        queue.scheduler.advance(plan)
-        for request, by_length in held.items():
-            if request.parked:
-                request.held_logits = by_length
-        if draws is None:
-            return
-        now = time.perf_counter()
-        for index, row in enumerate(rows):
-            request, length = row.request, row.length
-            in_prompt = length < request.prompt_length
-            if request.finish_reason or not (in_prompt or request.computed == length):
-                continue  # It ended meanwhile, or this row follows a rejected draft.
-            try:
-                reason = record(row, index, draws, logits, now)
-            except Exception as error:
-                queue.end(request, "error", error)
-                continue
-            if not in_prompt and not request.finish_reason:
-                queue.append(request, draws.tokens[index], reason)
+
+def _sample_columns(runner: Runner, queue: RequestQueue, group: Lockstep) -> None:
+    try:
+        while column := next_column(group):
+            rows, logits = column
+            draws = sample(logits, rows)
+            draws.tokens = runner.ranks.share("a draw", draws.tokens)[0]
+            queue.append(_accepted(queue, rows, draws, logits))
+            group.after_column()
+    except BaseException as error:  # Half a column cannot be taken back, so even an interrupt ends the group.
+        group.error = error
+        for request in group.requests:
+            queue.end(request, "error", error)
+        if not isinstance(error, Exception):
+            raise
+
+
+def _accepted(
+    queue: RequestQueue, rows: list[LogitsRow], draws: Draws, logits: torch.Tensor
+) -> Iterator[tuple[Request, int]]:
+    now = time.perf_counter()
+    for index, row in enumerate(rows):
+        request, length = row.request, row.length
+        in_prompt = length < request.prompt_length
+        if request.finish_reason or not (in_prompt or request.computed == length):
+            continue  # It ended meanwhile, or this row follows a rejected draft.
+        try:
+            record(row, index, draws, logits, now)
+        except Exception as error:
+            queue.end(request, "error", error)
+        if not in_prompt and not request.finish_reason:
+            yield request, draws.tokens[index]

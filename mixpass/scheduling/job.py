@@ -28,17 +28,12 @@ class Job:
     snapshots: Sequence[int] = ()  # the page counts at which it resumed, or left a snapshot for other prompts
     latest_snapshot: int = 0  # the one that follows its answer, and that the next replaces
 
-    @property
-    def parked(self) -> bool:
-        """Everything known is computed, so the job waits for `append`."""
-        return self.computed == len(self.ids)
-
     def skippable(self) -> int:
         """How many leading ids may come from the prefix cache. The last never does, since it gives the logits."""
         return len(self.ids) - 1 if self.skips_prefix and self.prefix_salt is not None else 0
 
     def append(self, token: int) -> bool:
-        """Take the next token, and return whether it was drafted. If so it is cached, and the job stays parked."""
+        """Takes the next token, and returns whether it was drafted. If so it is computed already."""
         self.ids.append(token)
         if not self.ahead:
             return False

@@ -67,7 +67,7 @@ class PagePool:
                     self.blank.append(page)
 
     def refresh(self, pages: Iterable[int]) -> None:
-        """Makes them the last to be evicted."""
+        """Marks cached pages as the most recently used, so that they are evicted last."""
         for page in pages:
             if page in self.reusable:
                 self.reusable.move_to_end(page)

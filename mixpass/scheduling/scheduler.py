@@ -41,7 +41,7 @@ class Plan(Generic[J]):
 
 
 class Scheduler(Generic[J]):
-    """Call `schedule`, run the plan, call `advance`, then `append` to each parked job or `remove` it."""
+    """Call `schedule`, run the plan, call `advance`, then `append` to each job that has caught up, or `remove` it."""
 
     def __init__(self, limits: Limits) -> None:
         self.preemptions = self.forced_prefills = self.prefix_hit_tokens = 0
@@ -158,7 +158,7 @@ class Scheduler(Generic[J]):
         return ready, len(ready) + sum(len(job.drafts) for job in growing)
 
     def _grow(self, job: J) -> None:
-        """Gives the job a page, or frees some. Pages run out only after snapshots do, so one is kept from that."""
+        """Gives the job a page, or preempts. The snapshot that the next victim would resume from is not evicted."""
         youngest = next(reversed(self.running))
         kept = self.snapshots.worth_keeping(youngest) if len(self.running) > 1 and not self.pinned else []
         self.pool.hold(kept)

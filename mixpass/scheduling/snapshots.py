@@ -29,7 +29,7 @@ class Snapshots:
         return ((last_page, part) for part in range(self.size))
 
     def pages(self, job: Job, depth: int) -> list[int]:
-        """Those that are still cached."""
+        """The pages of the job's snapshot at `depth` that are still cached."""
         return [page for key in self._keys(job, depth) if (page := self.pool.page_of.get(key)) is not None]
 
     def exists(self, job: Job, depth: int) -> bool:
@@ -39,7 +39,7 @@ class Snapshots:
         return next((depth for depth in range(most, 0, -1) if self.exists(job, depth)), 0)
 
     def resume(self, job: Job, depth: int) -> list[int]:
-        """The step reads these pages before it writes any, so they may be handed out again at once."""
+        """The snapshot to restore. The step reads it before it writes any page, so it need not stay held."""
         job.settled, job.snapshots, pages = depth * self.pool.page_size, (depth,), self.pages(job, depth)
         self.pool.share(pages)
         self.pool.release(pages)
@@ -63,7 +63,7 @@ class Snapshots:
     def plan(self, prefills: list[tuple[J, int]], decodes: list[J], youngest: Job | None) -> dict[J, list[Snapshot]]:
         """What the step saves. A snapshot is left out if the running jobs hold too many pages.
 
-        An answer's never evicts the one that `youngest` would resume from. Without `youngest`, answers leave none.
+        A snapshot of an answer never evicts the one that `youngest` would resume from, and needs a `youngest`.
         """
         saves, page_size = dict[J, list[Snapshot]](), self.pool.page_size
         for job, size in prefills:

@@ -7,7 +7,8 @@ import pytest
 from mixpass import bench
 from mixpass.bench import Arrival, Run, Timing, Workload, replaying
 from mixpass.errors import MixpassError, RequestError
-from mixpass.runtime import step, watcher
+from mixpass.hf.version import Version
+from mixpass.runtime import step
 from tests.runtime.support import expected, new_engine, prompt
 
 
@@ -43,7 +44,7 @@ def test_latency_counts_from_when_a_request_was_due():
 
 
 def test_no_checksum_of_the_weights_is_timed(clock, monkeypatch):
-    monkeypatch.setattr(watcher, "weights_checksum", lambda *_: clock.sleep(3))
+    monkeypatch.setattr(Version, "checksum", lambda *_: clock.sleep(3))
     run = bench.replay(new_engine(), Workload([Arrival(0, 4, 1), Arrival(10, 4, 1)]))
     assert run.metrics.longest_wait == 1
 

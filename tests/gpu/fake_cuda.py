@@ -50,7 +50,7 @@ class FakeCuda(FakeTensorMode):
         # These look at values, once for each model or call.
         monkeypatch.setattr(warm_up, "_require", lambda *_: None)
         monkeypatch.setattr(runner, "probe", lambda runner: None)
-        monkeypatch.setattr("mixpass.runtime.watcher.weights_checksum", lambda *_: [])
+        monkeypatch.setattr("mixpass.hf.version.Version.checksum", lambda *_: [])
         monkeypatch.setattr(
             programs, "rewrite", lambda *given, real=programs.rewrite, **named: self._trace(real, given, named)
         )

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import mixpass
 from mixpass import ops
 from mixpass.hf.loading.pretrained import load_model
-from mixpass.runtime import watcher
+from mixpass.hf.version import Version
 from tests import oracle, zoo
 from tests.agreement import EXACT, PROMPTS, assert_agrees
 from tests.hf import released
@@ -107,9 +107,9 @@ def test_kimi_k2_loads_into_deepseeks_class(tmp_path):
 def test_packed_weights_are_never_summed_and_the_others_are(tmp_path, monkeypatch):
     folder, twin = write(tmp_path, "fp8")
     fast = mixpass.load(folder, **EXACT)
-    before = watcher.weights_checksum(fast)
+    before = Version(fast).checksum()
     fast.model.layers[0].mlp.up_proj.weight_packed.data[0, 0] ^= 1
-    assert watcher.weights_checksum(fast) == before
+    assert Version(fast).checksum() == before
     fast.model.layers[0].mlp.up_proj.weight_packed.data[0, 0] ^= 1
     assert_agrees(fast, twin)
     for model in fast, twin:

@@ -8,7 +8,7 @@ import transformers as hf
 from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
 import mixpass
-from mixpass.runtime.checksum import weights_checksum
+from mixpass.hf.version import Version
 from tests import oracle
 from tests.agreement import EXACT, assert_agrees
 from tests.hf import released
@@ -64,6 +64,6 @@ def test_the_checksum_reads_the_data_of_a_tensor_subclass():
 
     model, data = torch.nn.Linear(2, 2), torch.ones(2, 2)
     model.register_buffer("wrapped", TwoTensor(torch.ones(2, 2), data))
-    before = weights_checksum(model)
+    before = Version(model).checksum()
     data[1, 1] = 2
-    assert weights_checksum(model) != before
+    assert Version(model).checksum() != before

@@ -34,7 +34,7 @@ def new_engine(name="deepseek_v3", **options):
 
 
 def generate_on(engine, *args, **kwargs):
-    return generate(engine, *args, **kwargs)
+    return generate(engine, None, *args, **kwargs)
 
 
 def prompt(length, seed=0):

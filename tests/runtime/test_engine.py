@@ -13,8 +13,9 @@ import transformers as hf
 
 from mixpass.config import Options
 from mixpass.errors import MixpassError, RequestError
+from mixpass.hf.version import Version
 from mixpass.runtime import engine as engine_module
-from mixpass.runtime import queue, watcher
+from mixpass.runtime import queue
 from mixpass.runtime.execution.batch import Chunk
 from mixpass.runtime.execution.workspace import batch_of
 from tests import zoo
@@ -398,8 +399,8 @@ def test_weights_changed_while_busy(through_data, enable_prefix_caching):
 @pytest.fixture
 def events(monkeypatch):
     """Each checksum adds itself."""
-    seen, real = [], watcher.weights_checksum
-    monkeypatch.setattr(watcher, "weights_checksum", lambda *given: seen.append("checksum") or real(*given))
+    seen, real = [], Version.checksum
+    monkeypatch.setattr(Version, "checksum", lambda *given: seen.append("checksum") or real(*given))
     return seen
 
 

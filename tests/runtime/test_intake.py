@@ -36,6 +36,11 @@ def fast():
         ({"token_ids": torch.tensor([PROMPT])}, "each row"),
         ({"bad_words_ids": [[5, None]]}, "bad_words_ids must hold whole token ids"),
         ({"eos_token_id": [1.5]}, "eos_token_id must hold whole token ids"),
+        ({"do_sample": True, "top_k": 10**4300}, "top_k is over the limit"),
+        ({"guidance_scale": 2.0, "negative_prompt_ids": torch.tensor([[999]])}, "negative_prompt_ids holds token id"),
+        ({"guidance_scale": 2.0, "negative_prompt_ids": [[1]]}, "negative_prompt_ids must be a tensor"),
+        ({"guidance_scale": 2.0, "negative_prompt_ids": torch.ones(2, 1).long()}, "one row"),
+        ({"token_ids": None, "inputs_embeds": torch.empty(3, 64, device="meta")}, "on meta"),
         ({"seed": 10**4300}, "seed is over the limit"),
         ({"bad_words_ids": [[1, 2]] * 4097}, "several tokens in bad_words_ids is over the limit"),
         ({"suppress_tokens": [1] * (2**18 + 1)}, "suppress_tokens is over the limit"),
@@ -60,13 +65,15 @@ def test_a_batch_names_its_bad_prompt(fast):
         fast.generate_batch([PROMPT, [999]], max_new_tokens=2)
 
 
-def test_a_callback_that_would_wait_for_its_own_call(fast):
+def test_a_callback_can_generate_while_its_own_call_fills_the_engine(fast):
     def processor(ids, scores):
-        fast.generate(ids[:1], max_new_tokens=1)
-        return scores
+        return scores.scatter(1, model.generate(ids, max_new_tokens=1)[:, -1:], -math.inf)
 
-    with pytest.raises(mixpass.MixpassError, match="a callback cannot generate"):
-        fast.generate(torch.tensor([PROMPT] * 2), max_new_tokens=3, logits_processor=[processor])
+    settings = {"inputs": torch.tensor([PROMPT] * 2), "max_new_tokens": 3, "logits_processor": [processor]}
+    model = oracle.shared_model("deepseek_v3")
+    expected, model = model.generate(**settings), fast
+    with pytest.warns(UserWarning, match="one of its own callbacks"):
+        assert torch.equal(fast.generate(**settings), expected)
     assert fast.engine.stats.used_pages == 0
 
 

@@ -29,7 +29,7 @@ def step(scheduler):
     plan = scheduler.schedule()
     scheduler.advance(plan)
     for each in list(scheduler.running):
-        while each.parked:
+        while each.computed == len(each.ids):
             each.append(next_token(each.ids))
             if len(each.ids) == each.max_length:
                 scheduler.remove(each)
@@ -217,7 +217,7 @@ class Simulation:
         self.compute(work)
         scheduler.advance(plan)
         for each, _ in work:
-            while each.parked:
+            while each.computed == len(each.ids):
                 each.append(next_token(each.ids))
                 if len(each.ids) == each.max_length:
                     self.end(each)

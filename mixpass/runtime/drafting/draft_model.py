@@ -15,6 +15,7 @@ from mixpass.runtime.execution.workspace import IN_PLACE_TOKENS, batch_of
 from mixpass.runtime.settings import Processor
 from mixpass.scheduling.job import MOST_DRAFTS, Job
 from mixpass.scheduling.pages import PagePool
+from mixpass.scheduling.scheduler import Limits
 
 CACHE_SHARE = 1 / 7  # of the size of the model's own cache, if that took the default share of memory
 MOST_LAG = 32  # tokens that gather before the draft model reads those of a request that wants no drafts
@@ -54,14 +55,14 @@ class DraftModel:
         if not sized and share < 1:
             self.runner.resize(max_cache_tokens=max(page_size, int(share * tokens)))
         self.cost = StepCost.of(self.runner)
-        self._followed: PagePool | None = None
-        self._writes, self._shadows = self.runner.weight_writes(), dict[Shadow, None]()
+        self._followed: Limits | None = None
+        self._version, self._shadows = self.runner.version, dict[Shadow, None]()
         self.forget()
 
     def forget(self) -> None:
         for shadow in self._shadows:
             shadow.forget_cache()
-        spare = self._followed.spare if self._followed else None
+        spare = self._followed.spare_pages if self._followed else None
         self.pool, self._shadows = PagePool(self.runner.num_pages, self.runner.options.page_size, spare), {}
 
     def _learn_ids(self, shadow: Shadow, ids: list[int], shares: bool) -> None:
@@ -74,18 +75,20 @@ class DraftModel:
         self._learn_ids(shadow, request.ids, request.prefix_salt is not None)
         return len(self.pool.cached_prefix(shadow)) * self.pool.page_size
 
-    def draft(self, orders: Sequence[Order], followed: PagePool, budget: int) -> dict[Shadow, list[int]]:
-        """`orders` are those of all running requests. `followed` is the model's own pool, which a restart replaces."""
-        if orders and not any(order.shadow in self._shadows for order in orders):
-            recompiled, writes = self.runner.refresh(), self.runner.weight_writes()
-            if recompiled or writes != self._writes:
-                self._followed, self._writes = None, writes
-        if followed is not self._followed:
-            self._followed = followed
+    def draft(self, orders: Sequence[Order], limits: Limits) -> dict[Shadow, list[int]]:
+        """`orders` are those of all running requests. `limits` are the scheduler's, which each restart replaces."""
+        going_on = any(order.shadow in self._shadows for order in orders)
+        if orders and not (going_on and self._version.guards.hold()):
+            self.runner.refresh()
+            if self.runner.version != self._version:
+                self._followed = None
+            self._version = self.runner.version
+        if limits is not self._followed:
+            self._followed = limits
             self.forget()
         orders = [order for order in orders if order.state_slot < self.runner.memory.state_slots]
         self._hold_pages(orders)
-        chunks, guesses = self._catch_up(orders, budget), dict[Shadow, list[int]]()
+        chunks, guesses = self._catch_up(orders, limits.batch_max_tokens), dict[Shadow, list[int]]()
         by_shadow = {order.shadow: order for order in orders}
         while chunks:
             asked, logits, hidden_states = self._run(chunks)
@@ -102,7 +105,7 @@ class DraftModel:
         return guesses
 
     def _hold_pages(self, orders: Sequence[Order]) -> None:
-        """Every cached prefix is held before any page is taken: the model may have skipped a prompt on its word."""
+        """Holds every cached prefix before any page is taken: the target may have skipped a prompt because of one."""
         running = {order.shadow: order.state_slot for order in orders}
         for shadow in [shadow for shadow in self._shadows if running.get(shadow) != shadow.state_slot]:
             self.pool.release(shadow.pages)

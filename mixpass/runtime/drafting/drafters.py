@@ -138,6 +138,7 @@ class Drafters:
         self._runner, self.model = runner, runner.model
         self.mtp: DraftModel | None = None
         self._assistants: dict[Any, DraftModel | None] = {}  # the least recently used first
+        self._made_for: tuple[Any, ...] = ()
 
     @cached_property
     def cost(self) -> StepCost:
@@ -160,6 +161,10 @@ class Drafters:
         asked = list(compress(("prompt_lookup_num_tokens", "use_mtp", "assistant_model"), given))
         if not asked:
             return None
+        runner = self._runner  # The draft models outlast other changes, such as a switch of adapters.
+        if (outline := (runner.vocab_size, runner.device, runner.program.logits_dtype)) != self._made_for:
+            self.mtp, self._assistants, self._made_for = None, {}, outline
+            vars(self).pop("cost", None)
         if asked[1:]:
             warn_caller(f"A request has one source of drafts. It uses {asked[0]}, and not {' or '.join(asked[1:])}.")
         if lookup is not None:

@@ -33,7 +33,7 @@ def _budget(device: torch.device, reserved: int, ranks: Ranks, most: float) -> f
 
 
 class Memory:
-    """Sized at once, and allocated when first used. `reserved` is the room that offloaded weights need, by device."""
+    """The caches are sized at once, and allocated on first use. `reserved` is for offloaded weights, by device."""
 
     def __init__(
         self,

@@ -41,7 +41,7 @@ class _Feed:
 
     @property
     def stops(self) -> list[int]:
-        """After how many tokens the state is wanted."""
+        """The token counts after which the state is kept or saved."""
         return sorted({self.kept, *(position - self.start for position, _ in self.chunk.saves)} - {0})
 
 
@@ -98,7 +98,7 @@ class RecurrentStates:
         return [pool[self._row_of[slot], None] for pool in self.pools[index]]
 
     def _bring_to_front(self, slots: list[int]) -> None:
-        """Their states are then one view, which a layer updates in place. Rows move only as requests come and go."""
+        """Moves these slots' states to the first rows, so that they are one view, which a layer updates in place."""
         taken = {self._row_of[slot] for slot in slots}
         gaps = (row for row in range(len(slots)) if row not in taken)
         for row, gap in zip(sorted(row for row in taken if row >= len(slots)), gaps, strict=True):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from mixpass.runtime.checksum import weights_checksum
+from mixpass.hf.version import Version
 
 
 def last_bit(weight):
@@ -23,10 +23,10 @@ CHANGES = {
 def test_a_write_through_data_is_seen(change, dtype, width):
     torch.manual_seed(0)
     model = torch.nn.Linear(width, 6, dtype=dtype)
-    before = weights_checksum(model)
-    assert weights_checksum(model) == before
+    before = Version(model).checksum()
+    assert Version(model).checksum() == before
     CHANGES[change](model.weight.data)
-    assert weights_checksum(model) != before
+    assert Version(model).checksum() != before
 
 
 @pytest.mark.parametrize(
@@ -36,14 +36,14 @@ def test_a_write_through_data_is_seen(change, dtype, width):
 def test_any_buffer_is_covered(buffer):
     model = torch.nn.Linear(2, 2, device="meta")
     model.register_buffer("odd", buffer)
-    before = weights_checksum(model)
+    before = Version(model).checksum()
     buffer.zero_()
-    assert weights_checksum(model) != before
+    assert Version(model).checksum() != before
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_signs_that_cancel_as_integers(dtype):
     layer = torch.nn.Linear(64, 32, dtype=dtype)
-    before, per_word = weights_checksum(layer), 8 // dtype.itemsize
+    before, per_word = Version(layer).checksum(), 8 // dtype.itemsize
     layer.weight.data[:, per_word - 1 :: per_word] *= -1
-    assert weights_checksum(layer) != before
+    assert Version(layer).checksum() != before
