@@ -166,6 +166,16 @@ def fails_on_every_rank(fast, whole):
     assert_generates_as(fast, whole)
 
 
+def ends_the_request_at_fault(fast, whole):
+    def run(batch, real=fast.engine.runner.run):
+        return real(batch) if all(chunk.prompt_length != 3 for chunk in batch.chunks) else 1 / 0
+
+    with mock.patch.object(fast.engine.runner, "run", run):
+        faulty = fast.engine.submit([1, 2, 3], max_new_tokens=2)
+        assert_generates_as(fast, whole)
+    assert isinstance(faulty.error, ZeroDivisionError)
+
+
 def rounds_its_cache_as_one_process(fast, whole):
     ours, theirs = (
         oracle.staggered(oracle.exact(each, kv_cache_dtype="fp8", backend="cpu").engine, BATCH, 4)
@@ -223,6 +233,7 @@ def main():
     names_what_differs(fast, whole)
     refuses_on_every_rank(fast)
     fails_on_every_rank(fast, whole)
+    ends_the_request_at_fault(fast, whole)
     sparse_attention_in_fp8()
     packed_weights()
     flags = "--port 0 --log-level error --compiler eager --kv-cache-dtype auto --prompt-lookup-num-tokens 2"
