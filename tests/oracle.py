@@ -70,3 +70,20 @@ def assert_generates_alike(model, lengths=(23, 5, 14), new=6, **options):
     fast = exact(model, **{"batch_max_tokens": 7} | options)
     assert_same(staggered(fast.engine, batch, new), [greedy(model, prompt, new) for prompt in batch])
     return fast
+
+
+def together(engine, batch, lengths):
+    requests = [
+        engine.submit(prompt, max_new_tokens=new, do_sample=False, output_logits=True)
+        for prompt, new in zip(batch, lengths, strict=True)
+    ]
+    engine.run_until(lambda: not engine.busy)
+    return [(request.tokens, torch.stack(request.logits)) for request in requests]
+
+
+def assert_right(model, request):
+    assert request.error is None
+    if request.logits:
+        with torch.no_grad():
+            expected = model(torch.tensor([request.ids[:-1]]), use_cache=False).logits[0, request.prompt_length - 1 :]
+        torch.testing.assert_close(torch.stack([row.flatten() for row in request.logits]), expected, atol=1e-4, rtol=0)

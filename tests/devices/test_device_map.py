@@ -15,7 +15,7 @@ from tests import oracle, zoo
 from tests.agreement import EXACT, PROMPTS, assert_agrees
 from tests.cli.support import byte_tokenizer
 from tests.devices.pretend_gpus import pretend_gpus
-from tests.hf.test_checkpoints import as_on_a_gpu, experts_layer
+from tests.hf.support import as_on_a_gpu, experts_layer
 
 accelerate = pytest.importorskip("accelerate")
 pytestmark = pytest.mark.filterwarnings("error:mixpass cannot serve")

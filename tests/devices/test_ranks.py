@@ -17,7 +17,7 @@ from transformers.distributed import DistributedConfig
 
 from tests import oracle
 from tests.cli.support import byte_tokenizer
-from tests.hf import released, test_checkpoints
+from tests.hf import released, support
 
 ROOT = Path(__file__).parents[2]
 BLOCK = (8, 8)  # it divides every shard
@@ -31,7 +31,7 @@ def save_in_fp8(plain, quantized):
     weights = {name: weight.clone() for name, weight in load_file(plain / "model.safetensors").items()}
     codes = dict(weights)
     for name in [name for name in weights if "_proj" in name and "indexer" not in name]:
-        codes[name], codes[f"{name}_scale_inv"] = test_checkpoints.quantize_(weights[name])
+        codes[name], codes[f"{name}_scale_inv"] = support.quantize_(weights[name])
     save_file(weights, plain / "model.safetensors"), save_file(codes, quantized / "model.safetensors")
     config = json.loads((plain / "config.json").read_text())
     kept = ["lm_head", "model.layers.0.self_attn.indexer"]
@@ -82,7 +82,7 @@ def test_two_ranks(tmp_path, monkeypatch):
     for name, model in models.items():
         model.save_pretrained(tmp_path / name)
         tokenizer.save_pretrained(tmp_path / name)
-    monkeypatch.setattr(test_checkpoints, "BLOCK", BLOCK)
+    monkeypatch.setattr(support, "BLOCK", BLOCK)
     save_in_fp8(tmp_path / "sparse", tmp_path / "fp8")
     released.release(models["moe"], tmp_path / "ragged", *released.RELEASES["fp8"][1:])
     lines = map(json.dumps, [*QUESTIONS, NOT_TEXT])

@@ -13,6 +13,7 @@ from mixpass.runtime.execution import cuda_recorder, replays
 from tests import oracle, zoo
 from tests.hardware import DEVICE, model_on_device
 from tests.hf import released
+from tests.oracle import together
 
 
 class PythonPool:
@@ -41,15 +42,6 @@ def captures(monkeypatch):
 def with_graphs(model, **options):
     backend = "triton" if DEVICE == "cuda" else "reference"
     return oracle.exact(model, **{"backend": backend, "cuda_graphs": True, "max_cache_tokens": 1024} | options)
-
-
-def together(engine, batch, lengths):
-    requests = [
-        engine.submit(prompt, max_new_tokens=new, do_sample=False, output_logits=True)
-        for prompt, new in zip(batch, lengths, strict=True)
-    ]
-    engine.run_until(lambda: not engine.busy)
-    return [(request.tokens, torch.stack(request.logits)) for request in requests]
 
 
 @pytest.mark.parametrize(("name", "page_size"), [("deepseek_v32", 5), ("deepseek_v4", 8)])

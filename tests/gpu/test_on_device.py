@@ -7,7 +7,7 @@ import mixpass
 from mixpass.hf.loading.pretrained import load_model
 from tests import oracle, zoo
 from tests.hardware import DEVICE, model_on_device
-from tests.hf.test_checkpoints import as_on_a_gpu, experts_layer
+from tests.hf.support import as_on_a_gpu, experts_layer
 
 pytestmark = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
 

@@ -5,7 +5,7 @@ import torch
 
 import mixpass
 from tests import oracle
-from tests.hf.test_checkpoints import as_on_a_gpu, experts_layer
+from tests.hf.support import as_on_a_gpu, experts_layer
 
 pytest.importorskip("triton")
 from tests.gpu.fake_cuda import CUDA, FakeCuda

@@ -8,45 +8,21 @@ import pytest
 import torch
 import transformers as hf
 from safetensors.torch import load_file
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import mixpass
-from mixpass import ops
 from mixpass.hf.loading.pretrained import load_model
 from mixpass.hf.version import Version
-from tests import oracle, zoo
+from tests import zoo
 from tests.agreement import EXACT, PROMPTS, assert_agrees
 from tests.hf import released
 from tests.hf.released import RELEASES, edit_config, edit_tensors, release
-
-ON_KERNELS = EXACT | {"backend": "cpu"}
+from tests.hf.support import ON_KERNELS, Widenings, write
 
 
 @pytest.fixture
 def plain(tmp_path):
     zoo.build("deepseek_v3", **released.SIZES).save_pretrained(tmp_path / "plain")
     return tmp_path / "plain"
-
-
-def write(tmp_path, kind):
-    family, pack, config = RELEASES[kind]
-    if family not in zoo.NAMES:
-        pytest.skip(f"this transformers has no {family}")
-    return tmp_path / "packed", release(oracle.shared_model(family), tmp_path / "packed", pack, config)
-
-
-class Widenings(TorchDispatchMode):
-    """The shapes of the real weights that are widened."""
-
-    def __init__(self):
-        super().__init__()
-        self.shapes = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        out = function(*args, **kwargs or {})
-        if function is ops.dequantize:
-            self.shapes.append(tuple(out.shape))
-        return out
 
 
 @pytest.mark.parametrize("kind", RELEASES)

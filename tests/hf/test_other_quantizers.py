@@ -12,8 +12,7 @@ from mixpass.hf.version import Version
 from tests import oracle
 from tests.agreement import EXACT, assert_agrees
 from tests.hf import released
-from tests.hf.test_checkpoints import as_on_a_gpu, experts_layer
-from tests.hf.test_loading import Widenings
+from tests.hf.support import Widenings, as_on_a_gpu, experts_layer
 
 
 def test_no_probe_or_step_widens_the_fp8_experts_of_transformers():

@@ -15,7 +15,7 @@ from mixpass.hf.packed.modules import PackedModule
 from tests import oracle, zoo
 from tests.agreement import EXACT, PROMPTS, assert_agrees
 from tests.hf import released
-from tests.hf.test_loading import ON_KERNELS, Widenings, write
+from tests.hf.support import ON_KERNELS, Widenings, write
 
 
 def saved(tmp_path, name="deepseek_v3", **overrides):

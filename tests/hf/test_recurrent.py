@@ -6,8 +6,8 @@ import transformers as hf
 
 from mixpass.hf import recurrent
 from tests import oracle, zoo
+from tests.oracle import assert_right
 from tests.runtime.support import drain
-from tests.runtime.test_snapshots import assert_right
 
 
 def hybrid():

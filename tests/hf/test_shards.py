@@ -10,7 +10,7 @@ import torch
 from mixpass.hf.loading import conversion
 from mixpass.hf.loading.pretrained import load_model
 from mixpass.kernels.weights import Packed
-from tests.hf.test_loading import write
+from tests.hf.support import write
 
 RANKS = 4
 

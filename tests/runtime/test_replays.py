@@ -15,7 +15,7 @@ from mixpass.runtime.execution.batch import Batch, Chunk
 from mixpass.runtime.execution.cpu_recorder import CpuRecorder
 from mixpass.runtime.execution.replays import ReplayCache
 from tests import oracle, zoo
-from tests.gpu.test_graphs import together
+from tests.oracle import together
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from mixpass.runtime.execution import memory
 from mixpass.runtime.execution.states import RecurrentStates
 from mixpass.scheduling.windows import WindowPages
 from tests import oracle, zoo
+from tests.oracle import assert_right
 from tests.runtime.support import drain
 
 STATEFUL = ["deepseek_v4", "dots3_note", "kimi_linear", "bailing_hybrid", "glm5_next"]
@@ -26,14 +27,6 @@ NARROW = {"suppress_tokens": list(range(3, zoo.VOCAB)), "output_logits": True}
 def stateful_engine(name, **options):
     defaults = {"enable_prefix_caching": True, "page_size": PAGE, "max_cache_tokens": 8192, "backend": "cpu"}
     return oracle.exact(oracle.shared_model(name), **defaults | options).engine
-
-
-def assert_right(model, request):
-    assert request.error is None
-    if request.logits:
-        with torch.no_grad():
-            expected = model(torch.tensor([request.ids[:-1]]), use_cache=False).logits[0, request.prompt_length - 1 :]
-        torch.testing.assert_close(torch.stack([row.flatten() for row in request.logits]), expected, atol=1e-4, rtol=0)
 
 
 def assert_accounted_for(engine):
