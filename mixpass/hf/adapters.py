@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from mixpass.errors import RequestError, UnsupportedModelError
+from mixpass.hf.transformers_private import ACTIVATE_LORA, ADAPTERS_DISABLED
 from mixpass.torch_private import children_of, shallow_copy
 
 
@@ -57,7 +58,7 @@ def run_method(model: Any, fast: Any, inner: Any, name: str, *args: Any, **kwarg
 def settle_adapters(model: nn.Module) -> None:
     """A merged layer that is disabled unmerges itself in its next forward. That must not be the traced one."""
     for module in model.modules() if "peft" in sys.modules else ():
-        if vars(module).get("_disable_adapters") and vars(module).get("merged_adapters"):
+        if vars(module).get(ADAPTERS_DISABLED) and vars(module).get("merged_adapters"):
             module.unmerge()  # type: ignore[operator]
 
 
@@ -81,5 +82,5 @@ def use_traceable_adapters(model: nn.Module) -> None:
     """LoRA on a bare parameter, such as the experts', registers a parametrization in each forward, which no tracer
     can follow. A borrowed model adds the same update to the weight instead, and `split_low_rank` takes it out again."""
     for module in model.modules():
-        if hasattr(type(module), "_activate_lora"):
-            vars(module)["_activate_lora"] = functools.partial(_with_deltas, module)
+        if hasattr(type(module), ACTIVATE_LORA):
+            vars(module)[ACTIVATE_LORA] = functools.partial(_with_deltas, module)

@@ -33,6 +33,8 @@ __getattr__ = on_demand(NEEDED_FOR, globals())
 # accelerate keeps its hook on a module, and the forward that the hook wraps, under these names.
 HOOK, UNHOOKED_FORWARD = "_hf_hook", "_old_forward"
 FULL_PRECISION_FORWARD = "_original_forward"  # where it keeps the forward that its mixed precision wraps
+# On a layer of PEFT's: whether its adapters are off, and the method that parametrizes a bare parameter for a forward.
+ADAPTERS_DISABLED, ACTIVATE_LORA = "_disable_adapters", "_activate_lora"
 # What transformers notes on a module or a config, with no effect on the traced forward.
 NOTES = {"_gradient_checkpointing_func", "_experts_implementation_internal", "_name_or_path", "_kernels_mode"}
 NOTES |= {"_require_grads_hook", "_require_grads_hooks", "_output_capturing_hooks_installed"}
@@ -46,6 +48,11 @@ def use_traceable_code(config: Any) -> None:
     config._experts_implementation_internal = "batched_mm"
     if config._attn_implementation != "sdpa":
         config._attn_implementation_internal = "eager"
+
+
+def saves_only_adapters(model: Any) -> bool:
+    """Whether the model has had an adapter added through transformers, which then saves nothing else."""
+    return getattr(model, "_hf_peft_config_loaded", False)
 
 
 def commit_of(config: Any) -> str | None:

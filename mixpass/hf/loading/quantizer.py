@@ -126,8 +126,8 @@ class PackingQuantizer(HfQuantizer):
 
     def get_state_dict_and_metadata(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         """`save_pretrained` calls this first."""
-        if getattr(model, "_hf_peft_config_loaded", False):
-            return None, {}  # Only its adapter is saved.
+        if transformers_private.saves_only_adapters(model):
+            return None, {}
         if self.quantization_config.weights and not getattr(model, "peft_config", None):
             self._describe_formats(model)
         return row_major_state(model), {}

@@ -15,6 +15,7 @@ from mixpass.hf.rope import depends_on_length, private_copy
 from mixpass.runtime.execution.batch import Batch, Chunk
 from mixpass.runtime.execution.cpu_recorder import CpuRecorder
 from mixpass.runtime.execution.executor import Executor
+from mixpass.torch_private import buffers_of
 
 LENGTHS = (9, 3)
 # For each step: (request, first token, end) of its chunks, and how many of them decode.
@@ -37,7 +38,7 @@ def _packed_logits(runner: Executor, prompts: list[list[int]]) -> list[Tensor]:
 def _undisturbed(original: Any) -> Iterator[Any]:
     with borrowed(original) as model, torch.no_grad():
         for module in filter(depends_on_length, model.modules()):
-            module._buffers = private_copy(module)._buffers
+            buffers_of(module).update(buffers_of(private_copy(module)))
         yield model
 
 
