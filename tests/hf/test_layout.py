@@ -46,6 +46,13 @@ def test_no_second_copy_stays_and_the_model_computes_the_same(folders):
         assert torch.equal(each(IDS).logits, before)
 
 
+def test_the_layout_follows_the_dtype(folders):
+    model, fast = interleaved(folders[0])
+    for dtype in torch.float32, torch.bfloat16:
+        model.to(dtype), fast.engine.refresh()
+        assert model.lm_head.weight.packed.interleaved == (dtype == torch.bfloat16)
+
+
 def test_the_saved_files_are_the_same(folders, tmp_path):
     row_major(folders[0]).save_pretrained(tmp_path / "before")
     interleaved(folders[0])[1].save_pretrained(tmp_path / "after")

@@ -39,7 +39,6 @@ class Runner(Executor):
         self._programs: dict[Hashable, Any] = {}
         self._constants: list[Tensor] = []
         self._volatile: set[int] = set()
-        arrange_weights(model)
         self.refresh()
 
     def read_version(self) -> Version:
@@ -51,6 +50,8 @@ class Runner(Executor):
         settle_adapters(self.model)
         version = self.read_version()
         if self.ranks.any("the start of a call", version.structure != self._compiled_structure):
+            del version  # It would keep a second copy of each weight that is rearranged.
+            arrange_weights(self.model)
             self._rebuild(Version(self.model))
             return
         if version != self.version:
