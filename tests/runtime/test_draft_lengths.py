@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from mixpass.hf.loading.pretrained import load_model
 from mixpass.runtime.drafting.cost import StepCost
 from mixpass.runtime.drafting.lengths import Offer, draft_lengths
 from mixpass.runtime.drafting.lookup import PromptLookup
@@ -55,6 +56,7 @@ def test_lengths_follow_the_cost_of_a_row():
     assert lengths(rate=0.2) == lengths(length=100_000) == [0] and not any(lengths(dense, requests=64))
     assert lengths(replace(MOE, top_keys=512), length=20_000) > [0]
     assert lengths(draft_model=MOE) == [0] < lengths(draft_model=replace(dense, overhead=0.0, dense=0.004))
+    assert lengths(replace(gpu, unreplayed=lambda requests, rows: 0.1 * (rows > requests))) == [0]
     assert sum(lengths(gpu, requests=3, budget=8)) == 5
 
 
@@ -82,3 +84,12 @@ def test_the_cost_counts_the_share_of_the_experts_that_a_row_reads(name):
     dense = sum(size for path, size in sizes.items() if not re.search("embed_tokens|vis|projector", path)) - experts
     assert cost.experts / cost.dense == pytest.approx(experts / dense, rel=0.3)
     assert 0.3 < cost.routed_share < 0.55 or not experts  # Most have two of four.
+
+
+def test_packed_weights_cost_the_bytes_that_they_hold(tmp_path):
+    zoo.build("deepseek_v3").save_pretrained(tmp_path)
+    models = [load_model(tmp_path, weights, dtype="float32") for weights in (None, "int4")]
+    plain, packed = (
+        StepCost.of(SimpleNamespace(model=it, device=it.device, cache_bytes_per_token=64)) for it in models
+    )
+    assert packed.experts / plain.experts == pytest.approx(5 / 32) and packed.dense < plain.dense

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from mixpass.runtime.drafting.cost import StepCost
 
-PRIOR_WEIGHT = 4  # the guesses that a prior counts as
+PRIOR_WEIGHT = 8  # the guesses that a prior counts as
 DECAY = 0.95  # of a guess's weight, with each later one
 LEAST_CHANCE = 0.1  # of being accepted: a draft below it is not considered
 
@@ -51,8 +51,11 @@ def draft_lengths(offers: Sequence[Offer], rows: Sequence[int], cost: StepCost, 
     def ranked(index: int) -> Iterator[tuple[float, int]]:
         return zip(accumulate(offers[index].rates, operator.mul), repeat(index))
 
+    def seconds(drafts: int) -> float:
+        return cost.matmuls(len(rows) + drafts) + cost.unreplayed(len(rows), len(rows) + drafts) + other_seconds
+
     tokens, other_seconds = float(len(rows)), sum(map(cost.attention, rows))
-    best_rate, best_count = tokens / (cost.matmuls(len(rows)) + other_seconds), 0
+    best_rate, best_count = tokens / seconds(0), 0
     taken, depths, rows_at_depth = list[int](), [0] * len(offers), dict[int, int]()
     for chance, index in heapq.merge(*map(ranked, range(len(offers))), reverse=True):
         if chance < LEAST_CHANCE or len(rows) + len(taken) >= budget:
@@ -66,7 +69,7 @@ def draft_lengths(offers: Sequence[Offer], rows: Sequence[int], cost: StepCost, 
             rows_at_depth[depths[index]] = before + 1
             other_seconds += draft_model.matmuls(before + 1) - (draft_model.matmuls(before) if before else 0)
             other_seconds += draft_model.attention(length)
-        if (rate := tokens / (cost.matmuls(len(rows) + len(taken)) + other_seconds)) > best_rate:
+        if (rate := tokens / seconds(len(taken))) > best_rate:
             best_rate, best_count = rate, len(taken)
     for index in taken[best_count:]:
         depths[index] -= 1

@@ -9,7 +9,7 @@ from mixpass.runtime.drafting.lengths import AcceptanceRate
 
 LONGEST_SEARCH = 8  # tokens, unless `max_matching_ngram_size` is set
 # How often the token after a match is right, by the least length of the match.
-PRIORS = {1: 0.2, 2: 0.35, 3: 0.5, 4: 0.6, 6: 0.7, 10: 0.85, 20: 0.95}
+PRIORS = {1: 0.15, 2: 0.3, 3: 0.4, 4: 0.6, 6: 0.75, 10: 0.88, 20: 0.97}
 _LENGTHS = list(PRIORS)
 
 
