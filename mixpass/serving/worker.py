@@ -102,7 +102,7 @@ class Worker:
                     log.exception("A step failed")
                 self.fault = repr(error)
                 self._metrics.failed_steps.inc()
-                # Admission is in order, so whatever caused this is among these. Retried, it would fail again.
+                # The engine found no request at fault. The running ones end, since their step would fail again.
                 suspects = list(self._live.values())[: self._engine.options.max_running_requests]
                 self._abort([choice for _, choice in suspects], "error", error)
             if self._outbox:
