@@ -1,7 +1,8 @@
 """What multi-token prediction costs on a model with real experts: python benchmarks/drafting.py
 
 The model is `released.py`'s at 5 layers, with a prediction layer, packed by `weights="int4"`. Random weights accept no
-drafts, so this gives a step's cost, and the share of drafts that must be accepted to pay for it.
+drafts, and the engine would soon send none. So this forces one in each step, and gives that step's cost and the share
+of drafts that must be accepted to pay for it.
 """
 
 import tempfile
@@ -15,6 +16,7 @@ from generate import machine, timed
 from workloads import random_prompts
 
 import mixpass
+from mixpass.runtime import speculation
 from mixpass.runtime.drafting.draft_model import DraftModel
 
 LAYERS, PROMPT, WARM_UP_STEPS, STEPS, TURNS = 5, 256, 12, 16, 5
@@ -44,6 +46,7 @@ def step_seconds(engine: Any, count: int, **settings: Any) -> float:
 def main() -> None:
     print(machine())
     time_the_draft_model()
+    speculation.draft_lengths = lambda offers, *_: [1] * len(offers)
     with tempfile.TemporaryDirectory() as folder:
         whole = mixpass.load(released.write(Path(folder, "whole"), LAYERS, predicts=True), weights="int4").engine
         changes = {"first_k_dense_replace": 0, "vocab_size": whole.vocab_size}

@@ -1,6 +1,6 @@
-"""The gains from prefix caching and prompt lookup, on the trained model in bf16: python benchmarks/reuse.py
+"""The gain from prefix caching, on the trained model in bf16: python benchmarks/reuse.py
 
-Each is mixpass against itself with the feature off. The times are those of whole `generate` calls, so they include
+It is mixpass against itself with the feature off. The times are those of whole `generate` calls, so they include
 the checksum of the weights that a call takes before it reuses a page.
 """
 
@@ -14,7 +14,6 @@ from workloads import left_padded, trained
 import mixpass
 
 SYSTEM_TOKENS, QUESTION_TOKENS, QUESTIONS = 1000, 32, 3
-PASSAGE_TOKENS, CUE_TOKENS, COPIED_TOKENS, DRAFTS = 128, 16, 96, 10
 
 
 def first_token_seconds(fast: Any, prompts: list[list[int]]) -> float:
@@ -34,32 +33,11 @@ def prefix_caching(cached: Any, plain: Any, prose: list[int]) -> str:
     )
 
 
-def prompt_lookup(plain: Any, prose: list[int]) -> str:
-    """Times prompt lookup on a passage followed by its own opening, which makes the model copy the rest."""
-    passage = prose[:PASSAGE_TOKENS]
-    inputs = left_padded([passage + passage[:CUE_TOKENS]])
-    outputs = []
-
-    def seconds(drafts: int | None) -> float:
-        config = greedy(COPIED_TOKENS)
-        config.prompt_lookup_num_tokens = drafts
-        return timed(lambda: outputs.append(plain.generate(**inputs, generation_config=config).tolist()))
-
-    on, off = seconds(DRAFTS), seconds(None)
-    stats = plain.engine.stats
-    return (
-        f"prompt lookup, copying {COPIED_TOKENS} tokens ({stats.accepted_draft_tokens} of {stats.draft_tokens} drafts "
-        f"kept, {'equal' if outputs[0] == outputs[1] else 'different'} output): "
-        f"{on:.2f} s on, {off:.2f} s off; {off / on:.1f}x"
-    )
-
-
 def main() -> None:
     print(machine())
     model, prose = trained()
     cached, plain = mixpass.compile(model), mixpass.compile(model, enable_prefix_caching=False)
-    print(prefix_caching(cached, plain, prose), flush=True)
-    print(prompt_lookup(plain, prose))
+    print(prefix_caching(cached, plain, prose))
 
 
 if __name__ == "__main__":
