@@ -76,8 +76,7 @@ def report(folder: Path, parts: bool) -> None:
                 ours(None, path, kv_cache_dtype=cache)
         row("Q8_0 in fp32", fp32_logits(folder, token_ids, 8))
         for weights in "int8", "int4":
-            for dtype, cache in (torch.float32, "auto"), (torch.bfloat16, "auto"), (torch.bfloat16, "fp8"):
-                ours(weights, "prefill", dtype, kv_cache_dtype=cache)
+            ours(weights, "prefill", torch.float32, kv_cache_dtype="auto")
 
 
 def main() -> None:
