@@ -91,9 +91,9 @@ class Executor:
 
     def release(self) -> None:
         """Frees the cache; the next step allocates it again."""
-        self.memory.release()
-        if self.graphs:
+        if self.graphs:  # first, or an interrupt could leave replays that use a cache which is gone
             self.graphs.clear()
+        self.memory.release()
 
     @torch.inference_mode(False)
     @torch.no_grad()
