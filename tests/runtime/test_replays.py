@@ -23,7 +23,6 @@ def replays(monkeypatch):
     """Grows with each replay."""
     seen, replay = [], Recording.replay
     monkeypatch.setattr("mixpass.runtime.execution.replays.LEAST_CONTEXT", 8)
-    monkeypatch.setattr(CpuRecorder, "steps_before_recording", 0)
     monkeypatch.setattr(Recording, "replay", lambda recording: seen.append(recording) or replay(recording))
     return seen
 

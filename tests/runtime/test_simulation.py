@@ -14,7 +14,6 @@ import torch
 import mixpass
 from mixpass.kernels.cpu.recording import Recording
 from mixpass.runtime.execution import runner
-from mixpass.runtime.execution.cpu_recorder import CpuRecorder
 from tests import oracle, zoo
 
 PAGE = 8
@@ -151,7 +150,6 @@ class Simulation:
 def replays(monkeypatch):
     """Grows with each replay. Steps are recorded at once, since the model changes every few steps."""
     seen, replay = [], Recording.replay
-    monkeypatch.setattr(CpuRecorder, "steps_before_recording", 0)
     monkeypatch.setattr(Recording, "replay", lambda recording: seen.append(1) or replay(recording))
     return seen
 

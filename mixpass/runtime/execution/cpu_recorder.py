@@ -22,7 +22,6 @@ MOST_ROWS = 32  # With more, the Python matters less, and Inductor's kernels are
 
 class CpuRecorder(Recorder):
     most_bytes = 128 << 20
-    steps_before_recording = 1  # Recording costs little, but many shapes never come again.
 
     def covers(self, requests: int, rows: int) -> bool:
         return rows <= MOST_ROWS

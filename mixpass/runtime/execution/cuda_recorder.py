@@ -85,7 +85,6 @@ def takes_cuda_graphs(program: Program, options: Options, device: torch.device, 
 
 class CudaRecorder(Recorder):
     most_bytes = 2 << 30
-    steps_before_recording = 0
 
     @property
     def _most_rows(self) -> int:

@@ -40,9 +40,6 @@ class HostInputs:
             step.update(zip(plan_names(number), ([next(tensors) for _ in plan.arrays], plan.counts), strict=True))
         return step
 
-    def on(self, device: torch.device) -> dict[str, Any]:
-        return self.by_name(in_one_copy(self.arrays(), device))
-
 
 def _requests(queries: Ints, lengths: Ints, pages: Sequence[Sequence[int]], page_size: int) -> Requests:
     used = -(-lengths // page_size)
@@ -102,7 +99,7 @@ def step_inputs(
     given = [(at, chunk.embeddings) for at, chunk in zip(starts, chunks, strict=False) if chunk.embeddings is not None]
     if given:
         inputs.named["embedded_rows"] = np.concatenate([at + np.arange(len(part)) for at, part in given])
-    step = inputs.on(device)
+    step = inputs.by_name(in_one_copy(inputs.arrays(), device))
     step["embeddings"] = (step["embedded_rows"], torch.cat([part.to(device) for _, part in given])) if given else None
     step |= host_values(chunks, layout, inputs, memory)
     return step, max(plan.workspace_tokens for plan in inputs.plans)

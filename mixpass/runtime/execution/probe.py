@@ -89,12 +89,11 @@ def _check(error: float, tolerance: float, offloaded: bool, custom: bool) -> Non
 
 def _check_replay(runner: Executor, ids: list[int]) -> None:
     """A recording that missed a kernel would repeat its first values. Of three steps, the last is replayed."""
-    logits = []
-    for steps_before_recording in 0, len(ids):
-        small = runner.unquantized(1, len(ids))
-        if not (small.graphs and isinstance(small.graphs.recorder, CpuRecorder)):
-            return
-        small.graphs.recorder.steps_before_recording = steps_before_recording
+    if not (runner.graphs and isinstance(runner.graphs.recorder, CpuRecorder)):
+        return
+    replaying, plain, logits = runner.unquantized(1, len(ids)), runner.unquantized(1, len(ids)), []
+    plain.graphs = None
+    for small in replaying, plain:
         batches = (Batch([Chunk([token], at, [0], 0, 1, 1)], decodes=min(at, 1)) for at, token in enumerate(ids))
         logits.append([small.run(batch)[0] for batch in batches][-1])
     if not _error(*logits) <= TOLERANCE[4]:

@@ -6,7 +6,6 @@ step in its bucket of context, and only the contents of its input buffers change
 
 import math
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -54,7 +53,6 @@ class Replay(NamedTuple):
 
 class Recorder(ABC):
     most_bytes: int  # of all its recordings
-    steps_before_recording: int  # of one shape
 
     def __init__(
         self, kinds: Sequence[Kind], options: Options, memory: Memory, device: torch.device, most_tokens: int
@@ -110,7 +108,6 @@ class ReplayCache:
     def clear(self) -> None:
         """Call it when the caches are freed, or the model has changed."""
         self._replays: dict[Hashable, Replay] = {}  # the least recently used first
-        self._seen = Counter[Hashable]()
         self.recorder.clear()
 
     def rebind(self, weights: Sequence[Tensor], derived: Any) -> Any:
@@ -138,15 +135,11 @@ class ReplayCache:
         if replay := self._replays.pop(step.shape, None):
             self._replays[step.shape] = replay
             results = replay.run(step)
-        elif self._seen[step.shape] < self.recorder.steps_before_recording:
-            self._seen[step.shape] += 1
-            return forward(step.inputs.on(self.recorder.device) | step.values)
         else:
             results = self.record(step, forward)
         return [result[:, : len(layout.positions)].clone() for result in results]
 
     def record(self, step: DecodeStep, forward: Forward) -> Sequence[Tensor]:
-        del self._seen[step.shape]
         self._replays[step.shape], results = self.recorder.record(step, forward)
         while self.nbytes > self.recorder.most_bytes:
             del self._replays[next(iter(self._replays))]
