@@ -3,7 +3,6 @@
 Trainers add such wrappers, for arguments of their own. Each is dry-run on tensors that record any use.
 """
 
-import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -14,6 +13,8 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from mixpass.hf.version import Version
 from mixpass.hf.wrappers import without_casts_and_moves
+
+CASTS_AND_MOVES = Tensor.to, Tensor.dtype, Tensor.device  # These show nothing of a tensor's values or shape.
 
 _stand_in: ContextVar[Callable[..., Any] | None] = ContextVar("stand_in", default=None)
 
@@ -29,7 +30,7 @@ def _is_passthrough(fast: Any) -> bool:
     class Watched(Tensor):
         @classmethod
         def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if not sys._getframe(1).f_globals.get("__name__", "").startswith("accelerate."):  # It casts and moves.
+            if getattr(func, "__self__", func) not in CASTS_AND_MOVES:
                 looks.append(func)
             return super().__torch_function__(func, types, args, kwargs)
 

@@ -49,13 +49,13 @@ class PackedModule(nn.Module):
                 codes, scales = (nn.Parameter(each, requires_grad=False) for each in (new.codes, new.scales))
                 parameters_of(self).update({name + CODES: codes, name + SCALES: scales})
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, state_dict: Any, prefix: Any, *args: Any, **kwargs: Any) -> None:
         for name in self.weight_formats:
             own, keys = self.packed_weight(name), (prefix + name + CODES, prefix + name + SCALES)
-            if all(key in state for key in keys):
-                given = Packed(state[keys[0]], state[keys[1]], own.format)
-                state.update(zip(keys, rearranged(given, own.interleaved), strict=False))
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+            if all(key in state_dict for key in keys):
+                given = Packed(state_dict[keys[0]], state_dict[keys[1]], own.format)
+                state_dict.update(zip(keys, rearranged(given, own.interleaved), strict=False))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def __setattr__(self, name: str, item: Any) -> None:
         if name in vars(self).get("weight_formats", ()) and name in buffers_of(self):
@@ -170,7 +170,8 @@ def row_major_state(model: nn.Module) -> dict[str, Tensor]:
     for path, module in model.named_modules(remove_duplicate=False):
         for name in module.weight_formats if isinstance(module, PackedModule) else ():
             if (weight := module.packed_weight(name)).interleaved:
-                for suffix, tensor in zip((CODES, SCALES), rearranged(weight, False), strict=False):
+                codes, scales, _ = rearranged(weight, False)
+                for suffix, tensor in (CODES, codes), (SCALES, scales):
                     spills = type(tensor) is Tensor and tensor.is_cpu
                     state[f"{path}.{name}{suffix}"] = in_a_temporary_file(tensor) if spills else tensor
     return state
