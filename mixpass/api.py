@@ -50,7 +50,7 @@ def _calls(item: Any, owner: Any) -> bool:
 class _OwnAttributes(dict[str, Any]):
     """The `__dict__` of a compiled model, from which accelerate pops its note when it takes mixed precision off."""
 
-    def pop(self, name: str, *default: Any) -> Any:  # type: ignore[override]
+    def pop(self, name: str, *default: Any) -> Any:
         if name == FULL_PRECISION_FORWARD and name in vars(self["_uncompiled"]):
             extract_model_from_parallel(self["_uncompiled"], keep_fp32_wrapper=False)
         return super().pop(name, *default)

@@ -17,6 +17,7 @@ from mixpass.cli.arguments import compile_options
 from mixpass.cli.loading import start_engine
 from mixpass.cli.tokenizer import load_tokenizer
 from mixpass.errors import ConfigError
+from mixpass.runtime.sharded import ShardedEngine
 
 HEARTBEAT_SECONDS = 1
 SILENCE = timedelta(seconds=60)  # A process that dies closes its sockets, and is missed at once.
@@ -97,6 +98,6 @@ def follow(arguments: argparse.Namespace) -> NoReturn:
     for number in signal.SIGINT, signal.SIGTERM:  # torchrun signals every rank, and the first decides when to stop.
         signal.signal(number, signal.SIG_IGN)
     try:
-        engine.follow()
+        cast(ShardedEngine, engine).follow()
     except Exception as error:
         cast(Watchdog, arguments.watchdog).give_up(error)

@@ -49,7 +49,7 @@ class _OptimizerSteps:
 
     def latest(self, tensors: list[Tensor]) -> int:
         """The number of the last step that had one of these. A step of another model's optimizer changes nothing."""
-        return max((self._by_parameter.get(each, 0) for each in tensors if self.total), default=0)
+        return max((self._by_parameter.get(each, 0) for each in tensors), default=0) if self.total else 0
 
 
 _optimizer_steps = functools.cache(_OptimizerSteps)
@@ -103,11 +103,13 @@ class Version:
         self.tensors: dict[str, Tensor] = {}  # parameters and buffers, by path
         watched = []
         for path, module in self.modules.items():
+            is_rope = "rope_type" in vars(module)
             for name, tensor in (*parameters_of(module).items(), *buffers_of(module).items()):
                 if tensor is not None:
                     self.tensors[key := f"{path}.{name}" if path else name] = tensor
                     # The model's own forward replaces an offloaded weight, and the frequencies that rope caches.
-                    if key not in self.offloaded and ("original" in name or not is_cached_by_rope(module, name)):
+                    cached = is_rope and "original" not in name and is_cached_by_rope(module, name)
+                    if not (cached or key in self.offloaded):
                         watched.append(tensor)
 
         walk = fingerprint.walk_model(self.modules)
@@ -115,8 +117,11 @@ class Version:
         self._others = [each for each in (*walk.tensors, *constants) if each.layout is torch.strided]
         watched += self._others
         watched += [part for tensor in watched if (part := local_part(tensor)) is not tensor]  # counted apart
-        watched = [tensor for tensor in watched if id(tensor) not in volatile]
-        self.guards = Guards([each for each in walk.containers if id(each) not in volatile], watched, walk.readers)
+        containers = walk.containers
+        if volatile:
+            containers = [each for each in containers if id(each) not in volatile]
+            watched = [each for each in watched if id(each) not in volatile]
+        self.guards = Guards(containers, watched, walk.readers)
         self.objects = list(map(id, (*self.modules.values(), *watched))), self.guards.addresses
         self.writes = self.guards.write_counts, _optimizer_steps().latest(watched)
 

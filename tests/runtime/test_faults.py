@@ -80,6 +80,7 @@ def test_a_sampling_call_streams_on_its_own_thread_while_another_steps():
     assert torch.equal(output, plain_model().generate(**settings)) and threads == [threading.get_ident()] * 9
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # in a generator that is being closed
 def test_ctrl_c_at_any_call_or_return_loses_nothing():
     """Every lock is free afterwards, too. The kernels' and the tracer's own calls are left out."""
     engine, seen = compile_exactly(oracle.smallest("kimi_linear"), max_running_requests=2).engine, set()

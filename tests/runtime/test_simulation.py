@@ -16,6 +16,7 @@ from mixpass.kernels.cpu.recording import Recording
 from mixpass.runtime.execution import runner
 from tests import oracle, zoo
 
+pytestmark = pytest.mark.filterwarnings("ignore:a request may run past")
 PAGE = 8
 SIZES = {"page_size": PAGE, "batch_max_tokens": 24, "max_running_requests": 4}
 # Few tokens are allowed, so that answers repeat themselves and some drafts are right.
