@@ -31,6 +31,8 @@ def test_a_release_stays_packed_equals_its_twin_and_is_saved_as_it_came(tmp_path
     fast = mixpass.load(folder, dtype=torch.float32, **ON_KERNELS)
     assert isinstance(fast, type(twin))
     assert_agrees(fast, twin)
+    code = "".join(subgraph.code for subgraph in fast.engine.runner.program.partition.subgraphs)
+    assert "fused_experts" in code and "routed_matmul" not in code
     stored = load_file(folder / "model.safetensors")
     assert sum(each.nbytes for each in fast.state_dict().values()) <= sum(each.nbytes for each in stored.values())
     with Widenings() as widened, torch.no_grad():

@@ -5,7 +5,9 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from mixpass import ops
 from tests import oracle, zoo
+from tests.hardware import DEVICE
 
 
 class Calls(TorchDispatchMode):
@@ -40,3 +42,21 @@ def test_opcheck(name, expected):
     assert {function.overloadpacket.__name__ for function in calls.last} == expected
     for function, args in calls.last.items():
         torch.library.opcheck(function, args)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "triton"])
+@pytest.mark.parametrize("idle", [[False, True, False, True, True], [True] * 5], ids=["some", "all"])
+def test_idle_rows_of_a_routed_matmul_are_zeros(backend, idle):
+    device, generator = DEVICE if backend == "triton" else "cpu", torch.Generator().manual_seed(0)
+    x, weight = torch.randn(5, 16, generator=generator), torch.randn(3, 32, 16, generator=generator)
+    experts, idle = torch.tensor([2, 2, 0, 1, 2]), torch.tensor(idle)
+    expected = torch.einsum("ti,toi->to", x, weight[experts]) * ~idle[:, None]
+    x, weight, experts, idle = (each.to(device) for each in (x, weight, experts, idle))
+    actual = ops.routed_matmul(x, weight, None, "plain", experts, idle, backend)
+    torch.testing.assert_close(actual.cpu(), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_an_unknown_activation_is_named():
+    x, ids, weight = torch.ones(1, 2), torch.zeros(1, 1, dtype=torch.long), (torch.ones(1, 2, 2), None, "plain")
+    with pytest.raises(ValueError, match=r"one of silu, .* not 'tanh'"):
+        ops.fused_experts(x, ids, x[:, :1], *weight, *weight, "tanh", 1.0, "reference")
