@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Literal
 
 from mixpass.errors import ConfigError
@@ -17,16 +17,6 @@ CHOICES = {
     "compiler": ("inductor", "eager"),
 }
 WEIGHTS = ("int8", "int4")  # the values of `load`'s `weights`
-SWITCHES = (
-    "split_decode_attn",
-    "enable_prefill_decode_mixed",
-    "enable_prefix_caching",
-    "assume_frozen_weights",
-    "cuda_graphs",
-    "cpu_graphs",
-)
-SIZES = ("max_running_requests", "page_size")
-OPTIONAL_SIZES = ("batch_max_tokens", "prefill_interval", "max_cache_tokens")
 
 
 def split_by_default() -> bool:
@@ -82,3 +72,9 @@ class Options:
             raise ConfigError(
                 f"max_cache_tokens ({self.max_cache_tokens}) is less than one page (page_size is {self.page_size})"
             )
+
+
+# An option's annotation says how it is checked, and what kind of flag it gets.
+SWITCHES = tuple(each.name for each in fields(Options) if each.type in (bool, bool | Literal["auto"]))
+SIZES = tuple(each.name for each in fields(Options) if each.type is int)
+OPTIONAL_SIZES = tuple(each.name for each in fields(Options) if each.type == int | None)

@@ -20,6 +20,9 @@ def _count_or_none(text: str) -> int | None:
     return None if text.lower() == "none" else count(text)
 
 
+SIZE_PARSERS = dict.fromkeys(SIZES, count) | dict.fromkeys(OPTIONAL_SIZES, _count_or_none)
+
+
 def _device_map(text: str) -> str | dict[str, Any]:
     if not text.lstrip().startswith("{"):
         return {"": text} if text == "disk" else text
@@ -75,22 +78,16 @@ def add_serving(parser: argparse.ArgumentParser) -> None:
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     """A flag for each option of `compile`, with dashes, and with underscores as LightLLM spells it."""
-    group = parser.add_argument_group("options of mixpass.compile (see docs/options.md)")
+    group = parser.add_argument_group(
+        "options of mixpass.compile (see docs/options.md)", argument_default=argparse.SUPPRESS
+    )
     kinds: dict[str, dict[str, Any]] = {name: {"choices": choices} for name, choices in CHOICES.items()}
     kinds |= {name: {"action": argparse.BooleanOptionalAction} for name in SWITCHES}
-    kinds |= {name: {"type": count, "metavar": "N"} for name in SIZES}
-    kinds |= {name: {"type": _count_or_none, "metavar": "N"} for name in OPTIONAL_SIZES}
+    kinds |= {name: {"type": parse, "metavar": "N"} for name, parse in SIZE_PARSERS.items()}
     for name, kind in kinds.items():
-        group.add_argument(
-            *dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"]), default=argparse.SUPPRESS, **kind
-        )
-    auto: dict[str, Any] = {
-        "dest": "cuda_graphs",
-        "action": "store_const",
-        "const": "auto",
-        "default": argparse.SUPPRESS,
-    }
-    group.add_argument("--auto-cuda-graphs", help="use CUDA graphs if the model allows", **auto)
+        group.add_argument(*dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"]), **kind)
+    meaning = "use CUDA graphs if the model allows"
+    group.add_argument("--auto-cuda-graphs", dest="cuda_graphs", action="store_const", const="auto", help=meaning)
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
