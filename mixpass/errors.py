@@ -2,6 +2,8 @@
 
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 
 ON_THE_WAY = ("mixpass", "torch", "transformers", "accelerate", "peft")  # between a caller's line and ours
@@ -21,6 +23,23 @@ class ConfigError(MixpassError, ValueError):
 
 class RequestError(MixpassError, ValueError):
     """A prompt or a generation setting is invalid, or the request can never fit the cache."""
+
+
+class TooLarge(ConfigError):
+    """A model's weights do not fit the free memory."""
+
+    shortfall: str
+
+
+@contextmanager
+def loading(what: object) -> Iterator[None]:
+    try:
+        yield
+    except TooLarge:
+        raise
+    except Exception as error:  # A damaged file can fail anywhere in transformers.
+        cause = repr(error) if isinstance(error, KeyError | EOFError) else error
+        raise ConfigError(f"cannot load {what}: {cause}") from error
 
 
 def warn_caller(message: str) -> None:

@@ -11,8 +11,7 @@ from mixpass.cli.loading import compile_model, load_model
 from mixpass.cli.progress import waiting
 from mixpass.cli.prompts import read_text
 from mixpass.cli.tokenizer import load_tokenizer
-from mixpass.errors import ConfigError, RequestError
-from mixpass.hf.loading.footprint import TooLarge
+from mixpass.errors import ConfigError, RequestError, TooLarge
 from mixpass.hf.model import borrowed, embedding_shape, model_device
 from mixpass.runtime.accuracy import agreement, cached_logits, sample_prose
 

@@ -16,7 +16,7 @@ from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from transformers.models.gpt2 import tokenization_gpt2
 from transformers.utils import cached_file
 
-from mixpass.errors import ConfigError
+from mixpass.errors import ConfigError, loading
 from mixpass.hf import transformers_private
 
 Name = str | os.PathLike[str]
@@ -49,7 +49,7 @@ def load_tokenizer(
         tokenizer.chat_template = chat_template
     elif not tokenizer.chat_template:
         checkpoint = name if model is None else model
-        with _loading(f"the config of {checkpoint}"):
+        with loading(f"the config of {checkpoint}"):
             config, _ = PreTrainedConfig.get_config_dict(checkpoint, **hub)
         if config.get("model_type") in FORMATS:
             _bring_template(tokenizer, config["model_type"])
@@ -62,7 +62,7 @@ def read_tokenizer(name: Name, trust_remote_code: bool = False, **hub: Any) -> A
     def has(file: str) -> bool:
         return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub) is not None
 
-    with _loading(f"the tokenizer of {name}"):
+    with loading(f"the tokenizer of {name}"):
         if not os.path.isdir(name) and (os.path.isabs(name) or os.path.exists(name)):
             raise ConfigError("it is not a folder")
         settings = get_tokenizer_config(name, **hub)
@@ -119,14 +119,6 @@ def check_template(template: str) -> None:
 
 def _note(message: str) -> None:
     print(f"mixpass: {message}", file=sys.stderr)
-
-
-@contextmanager
-def _loading(what: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise ConfigError(f"cannot load {what}: {error}") from error
 
 
 def _stand_in_config(name: Name, hub: dict[str, Any]) -> Any:

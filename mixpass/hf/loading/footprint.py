@@ -7,13 +7,9 @@ from typing import Any
 import psutil
 import torch
 
-from mixpass.errors import ConfigError
+from mixpass.errors import TooLarge
 
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
-
-
-class TooLarge(ConfigError):
-    shortfall: str
 
 
 def free_bytes(device: torch.device) -> float:

@@ -3,8 +3,6 @@
 import json
 import os
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +11,8 @@ import transformers
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from mixpass.config import WEIGHTS
-from mixpass.errors import ConfigError
+from mixpass.errors import ConfigError, loading
 from mixpass.hf.loading.checkpoint import declared_blocks
-from mixpass.hf.loading.footprint import TooLarge
 from mixpass.hf.loading.quantizer import PackingConfig
 from mixpass.hf.transformers_private import attention_implementation
 
@@ -84,19 +81,8 @@ def _use_packing(config: Any, weights: str | None, backend: str, keywords: dict[
     keywords["quantization_config"] = PackingConfig(weights=weights, stored=stored, backend=backend)
 
 
-@contextmanager
-def _loading(name: str | os.PathLike[str]) -> Iterator[None]:
-    try:
-        yield
-    except TooLarge:
-        raise
-    except Exception as error:  # A damaged file can fail anywhere in transformers.
-        cause = repr(error) if isinstance(error, KeyError | EOFError) else error
-        raise ConfigError(f"cannot load {name}: {cause}") from error
-
-
 def load_config(name: str | os.PathLike[str], trust_remote_code: bool = False) -> Any:
-    with _loading(name):
+    with loading(name):
         return _class_and_config(name, {"trust_remote_code": trust_remote_code})[1]
 
 
@@ -113,7 +99,7 @@ def load_model(name: str | os.PathLike[str], weights: str | None = None, backend
         raise ConfigError("output_loading_info is not taken: a weight that is missing is an error")
     keywords.setdefault("trust_remote_code", False)
     model_class = keywords.pop("model_class", None)
-    with _loading(name):
+    with loading(name):
         loader, config = _class_and_config(name, keywords)
         loader = model_class or loader
         _use_packing(config, weights, backend, keywords)
