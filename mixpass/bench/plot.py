@@ -1,7 +1,6 @@
 """Draws runs. This needs matplotlib, the `plot` extra."""
 
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -19,7 +18,7 @@ def _longest_gaps(run: Run) -> tuple[list[float], list[float]]:
     return list(longest), list(longest.values())
 
 
-def draw(results: Results, title: str = "") -> Figure:
+def draw(results: Results, title: str) -> Figure:
     """For each setting, the repeat with the median throughput. A ramp-up that was not measured is drawn faint."""
     figure = Figure(figsize=(12, 3.9), layout="constrained")
     output, waits, gaps = figure.subplots(1, 3, sharex=True)
@@ -52,7 +51,3 @@ def draw(results: Results, title: str = "") -> Figure:
 
 def formats() -> list[str]:
     return sorted(Figure().canvas.get_supported_filetypes())
-
-
-def save(results: Results, path: Path, title: str = "") -> None:
-    draw(results, title).savefig(path, dpi=100)

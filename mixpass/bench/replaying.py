@@ -5,8 +5,8 @@ import gc
 import random
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
@@ -23,17 +23,10 @@ COUNTERS = ["steps", "mixed_steps", "forced_prefills", "preemptions"]
 COUNTERS += ["prefill_tokens", "decode_tokens", "dequantized_tokens", "prefix_hit_tokens"]
 EXACT_LENGTH = {"do_sample": False, "eos_token_id": None, "stop_strings": None, "max_time": None}
 WARM_UP_TOKENS = 4
-
-
-@contextmanager
-def _arrivals() -> Iterator[dict["Request", float]]:
-    """Submitted requests with their times of arrival. None is left running, however the replay ends."""
-    arrived: dict[Request, float] = {}
-    try:
-        yield arrived
-    finally:
-        for request in arrived:
-            request.cancel()
+NO_STEADY_STATE = (
+    "there is no steady state, since the last request starts before the first batch turns over: send more "
+    "requests, or fewer at a time"
+)
 
 
 def _check(engine: "Engine", workload: Workload) -> None:
@@ -53,10 +46,10 @@ def _check(engine: "Engine", workload: Workload) -> None:
 def _warm_up(engine: "Engine", length: int, new_tokens: int, settings: dict[str, Any]) -> None:
     """A prefill, a mixed and a decode step, so that no kernel is first loaded in the measured time."""
     rng = random.Random("warm-up")
-    with _arrivals() as arrived:
+    with ExitStack() as cleanup:
         for _ in range(2):
             prompt = rng.choices(range(engine.vocab_size), k=min(length, engine.batch_max_tokens))
-            arrived[engine.submit(prompt, max_new_tokens=min(new_tokens, WARM_UP_TOKENS), **settings)] = 0
+            cleanup.callback(engine.submit(prompt, max_new_tokens=min(new_tokens, WARM_UP_TOKENS), **settings).cancel)
             engine.step()
         engine.run_until(lambda: not engine.busy)
 
@@ -76,7 +69,7 @@ def replay(engine: "Engine", workload: Workload, *, steady: bool = False, name: 
     at_once = sum(due == pending[0][0] for due, _, _ in pending)
     first_batch = min(at_once, concurrency, engine.options.max_running_requests)
     if steady and total <= first_batch:
-        raise _no_steady_state()
+        raise RequestError(NO_STEADY_STATE)
 
     _, prompt, new_tokens = max(pending, key=lambda arrival: len(arrival[1]) + arrival[2])
     _warm_up(engine, len(prompt), new_tokens, settings)
@@ -86,7 +79,8 @@ def replay(engine: "Engine", workload: Workload, *, steady: bool = False, name: 
     vacancies = deque([0.0] * min(concurrency, total))  # since when each free place has been free
     started, ended, end = 0, 0, 0.0
     opening = None if steady else (0.0, copy.copy(engine.stats))
-    with _arrivals() as arrived, tqdm(desc=name, total=total, unit="request", disable=None, leave=False) as bar:
+    arrived: dict[Request, float] = {}  # each submitted request's time of arrival
+    with ExitStack() as cleanup, tqdm(desc=name, total=total, unit="request", disable=None, leave=False) as bar:
         origin = time.perf_counter()
         while (started if steady else ended) < total:
             now = time.perf_counter() - origin
@@ -95,6 +89,7 @@ def replay(engine: "Engine", workload: Workload, *, steady: bool = False, name: 
                 # Not `submit`, whose checksum of the weights would be timed.
                 request = engine.make_request(prompt, max_new_tokens=new_tokens, **settings)
                 arrived[request] = max(due, vacancies.popleft())
+                cleanup.callback(request.cancel)  # None is left running, however the replay ends.
                 engine.enqueue([request])
             if not engine.busy:
                 time.sleep(pending[0][0] - now)
@@ -111,20 +106,13 @@ def replay(engine: "Engine", workload: Workload, *, steady: bool = False, name: 
             if opening is None and ended and first_batch <= started < total:
                 opening = end, copy.copy(engine.stats)
     if opening is None:
-        raise _no_steady_state()
+        raise RequestError(NO_STEADY_STATE)
     start, before = opening
     timings = [
         Timing(arrival, request.prompt_length, [each - origin for each in request.token_times])
         for request, arrival in arrived.items()
     ]
     return Run(timings, start, end, {key: getattr(engine.stats, key) - getattr(before, key) for key in COUNTERS})
-
-
-def _no_steady_state() -> RequestError:
-    return RequestError(
-        "there is no steady state, since the last request starts before the first batch turns over: send more "
-        "requests, or fewer at a time"
-    )
 
 
 def compare(

@@ -73,11 +73,10 @@ class Choice:
         if self.params.max_tokens == 0:  # the engine scores a prompt on its way to one token, which is dropped
             self.finish_reason, self.error = "error" if request.error else "length", request.error
             return
-        ends = request.settings.end_tokens if request.settings else ()
         for token in request.ids[request.prompt_length + len(self.offsets) :]:
             self.offsets.append(transcript.length)
             may_stop = len(self.offsets) > self.params.min_tokens
-            if token not in ends and token not in self.skipped:
+            if token not in request.settings.end_tokens and token not in self.skipped:
                 self._add(transcript.add(self.spellings[token], may_stop=may_stop))
             elif marker := self.skipped.get(token):
                 self._add(transcript.add_marker(marker, may_stop=may_stop))

@@ -13,7 +13,7 @@ from mixpass.chat.text import Transcript, with_markers
 from mixpass.chat.tools import AnswerSpec, format_grammar
 from mixpass.hf.model import context_length
 from mixpass.hf.spellings import Spellings
-from mixpass.hf.tool_formats import ToolFormat, tool_format
+from mixpass.hf.tool_formats import Override, tool_format
 from mixpass.runtime.engine import Engine
 from mixpass.runtime.settings import SEED_BITS, check_ids
 
@@ -38,7 +38,7 @@ class InputProcessor:
     tokenizer: Any
     settings: dict[str, Any] = field(default_factory=dict)  # for every request
     past_context: bool = False  # With it, only the cache limits a sequence's length.
-    tool_call_parser: ToolFormat | dict[str, Any] | None = None
+    tool_call_parser: Override = None
     splits_reasoning: bool = False
 
     def __post_init__(self) -> None:
@@ -70,7 +70,7 @@ class InputProcessor:
             raise FieldError("it must be at least 1", limit)
         if params.top_logprobs and not params.logprobs:
             raise FieldError("it needs logprobs to be true", "top_logprobs")
-        calling = self._tool_format(params)
+        calling = tool_format(self.tokenizer, chat_template(params, self.tokenizer), self.tool_call_parser)
         spec = AnswerSpec(params, self.tokenizer, calling)
         ids = chat_ids(params, self.tokenizer, calling, partial(self._check_length, param="messages"))
         logprobs = params.top_logprobs if params.logprobs else None
@@ -89,7 +89,7 @@ class InputProcessor:
             check_size(len(text), most, "the number of characters", "prompt" if isinstance(source, str) else "messages")
 
         if not isinstance(source, str):
-            return chat_ids(source, self.tokenizer, self._tool_format(source), check)
+            return chat_ids(source, self.tokenizer, self.tool_call_parser, check)
         check(source)
         return list(self.tokenizer(source, add_special_tokens=add_special_tokens, verbose=False).input_ids)
 
@@ -130,9 +130,6 @@ class InputProcessor:
             offsets.append(transcript.length)
             texts.append(transcript.add(self.spellings[token]))
         return Echo("".join(texts) + transcript.add(b"", last=True), offsets)
-
-    def _tool_format(self, params: ChatParams) -> ToolFormat:
-        return tool_format(self.tokenizer, chat_template(params, self.tokenizer), self.tool_call_parser)
 
     def _check_length(self, text: str, param: str) -> None:
         """Refuses a text far beyond the context by its start alone: tokenizing all of it could take gigabytes."""

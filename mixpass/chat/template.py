@@ -10,7 +10,7 @@ from typing import Any
 from mixpass.chat.params import ChatParams, FieldError, Message, blaming
 from mixpass.chat.tools import offered_tools
 from mixpass.hf import tokenizer as hf
-from mixpass.hf.tool_formats import ToolFormat, tool_format
+from mixpass.hf.tool_formats import Override, ToolFormat, tool_format
 
 TOOLS_PROMPT = "## Tools\n\nYou may call these tools:\n\n{tools}\n\nWrite a call in exactly this form:\n\n{example}"
 
@@ -23,10 +23,10 @@ def chat_template(params: ChatParams, tokenizer: Any) -> str:
 
 
 def chat_ids(
-    params: ChatParams, tokenizer: Any, calling: ToolFormat | None = None, check: Callable[[str], object] = len
+    params: ChatParams, tokenizer: Any, override: Override = None, check: Callable[[str], object] = len
 ) -> list[int]:
     """`check` sees the prompt's text first, and can refuse one that would take too long to tokenize."""
-    apply = partial(tokenizer.apply_chat_template, **_template_arguments(params, tokenizer, calling))
+    apply = partial(tokenizer.apply_chat_template, **_template_arguments(params, tokenizer, override))
     with blaming("messages", Exception):  # A template raises what it likes.
         text = apply(tokenize=False)
         text.encode()  # A template's settings may hold half of a surrogate pair.
@@ -36,9 +36,9 @@ def chat_ids(
         return list(apply(tokenize=True, return_dict=False, tokenizer_kwargs={"verbose": False}))
 
 
-def _template_arguments(params: ChatParams, tokenizer: Any, calling: ToolFormat | None) -> dict[str, Any]:
+def _template_arguments(params: ChatParams, tokenizer: Any, override: Override) -> dict[str, Any]:
     template = chat_template(params, tokenizer)
-    calling = calling or tool_format(tokenizer, template)
+    calling = tool_format(tokenizer, template, override)
     effort = {"reasoning_effort": params.reasoning_effort} if params.reasoning_effort else {}
     variables = params.chat_template_kwargs | effort
     if unread := variables.keys() - hf.template_variables(template):

@@ -44,10 +44,8 @@ class AnswerSpec:
         mode = choice.allowed_tools.mode if choice.allowed_tools else choice.type
         tools = _named(params, [choice.function.name]) if choice.function else offered_tools(params)
         self._functions = [] if mode == "none" else [tool.function for tool in tools]
-        self._required, self._single = (
-            mode not in ("none", "auto"),
-            mode == "function" or not params.parallel_tool_calls,
-        )
+        self._required = mode not in ("none", "auto")
+        self._single = mode == "function" or not params.parallel_tool_calls
         if self._required and not tools:
             raise FieldError("it needs tools", "tool_choice")
         self._earlier_calls = sum(len(message.tool_calls) for message in params.messages)
@@ -66,9 +64,8 @@ class AnswerSpec:
             prefix = prefix if answer == tail else answer
         typed = [] if self._forces_calls else list(map(_with_plain_types, self._functions))
         first = self._earlier_calls
-        withheld = frozenset(tool.function.name for tool in self._params.tools) - {
-            each.name for each in self._functions
-        }
+        allowed = {function.name for function in self._functions}
+        withheld = frozenset(tool.function.name for tool in self._params.tools) - allowed
         return ReplyFormat(
             template, prefix, lambda name, at: calling.id_of(name, first + at), most_calls, typed, withheld
         )

@@ -104,7 +104,7 @@ def run(arguments: argparse.Namespace) -> int:
         report = {"arguments": vars(arguments), "machine": machine, "versions": versions, "results": settings}
         arguments.json.write_text(json.dumps(report, default=str) + "\n")
     if arguments.plot:
-        from mixpass.bench.plot import save
+        from mixpass.bench.plot import draw
 
-        save(results, arguments.plot, title)
+        draw(results, title).savefig(arguments.plot, dpi=100)
     return 0

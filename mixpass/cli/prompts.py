@@ -17,14 +17,9 @@ STANDARD_INPUT = Path("-")
 JSON_OPENING = re.compile(r'\s*(\{\s*"|\[\s*["{\]])')
 
 
-class Prompt(NamedTuple):
-    place: str  # for messages
-    record: dict[str, Any]  # has "prompt" or "messages"; the rest is copied to the result
-
-
 class Row(NamedTuple):
-    place: str
-    record: Any  # as a prompt's; with a fault, whatever could be read
+    place: str  # for messages
+    record: Any  # has "prompt" or "messages", and the rest is copied to the result; with a fault, what could be read
     fault: str | None = None
 
 
@@ -53,12 +48,8 @@ def parse_json(line: str, place: str) -> Any:
         raise RequestError(f"{place} is not JSON ({why}): write one object a line") from None
 
 
-def read_lines(path: Path) -> list[tuple[str, str]]:
+def lines_of(text: str, name: str) -> list[tuple[str, str]]:
     """The lines that are not blank, each with its place for messages."""
-    return _lines(read_text(path), name_of(path))
-
-
-def _lines(text: str, name: str) -> list[tuple[str, str]]:
     # Not splitlines(), which also breaks at form feeds and Unicode separators inside a prompt.
     return [(line, f"{name}, line {number}") for number, line in enumerate(text.split("\n"), start=1) if line.strip()]
 
@@ -80,7 +71,7 @@ def _json_rows(text: str, name: str) -> Iterator[Row]:
     except (ValueError, RecursionError) as error:
         if text.lstrip().startswith("[") and "Extra data" not in str(error):
             raise RequestError(f"{name} opens a JSON array, but is not JSON: {error}") from None
-        for line, place in _lines(text, name):
+        for line, place in lines_of(text, name):
             try:
                 yield _row(parse_json(line, "the row"), place)
             except RequestError as fault:
@@ -129,20 +120,20 @@ def read_rows(path: Path) -> list[Row]:
     if (suffix in TABLES or not suffix) and (delimiter := _delimiter(first)):
         return list(_table_rows(text, name, delimiter))
     if suffix in TABLES and first:
-        lines = [line for line, _ in _lines(text, name)]
+        lines = [line for line, _ in lines_of(text, name)]
         if any(map(_delimiter, lines)) or any(all(each in line for line in lines[:2]) for each in DELIMITERS):
             raise RequestError(f'{name} needs a column named "prompt" in its first line, which is {first[:200]!r}')
         print(f'mixpass: {name} has no column named "prompt", so each line is taken as a prompt', file=sys.stderr)
-    return [Row(place, {"prompt": line}) for line, place in _lines(text, name)]
+    return [Row(place, {"prompt": line}) for line, place in lines_of(text, name)]
 
 
-def read_prompts(path: Path) -> list[Prompt]:
+def read_prompts(path: Path) -> list[Row]:
     """As `read_rows`, but one bad row is an error."""
     rows = read_rows(path)
     for row in rows:
         if row.fault:
             raise RequestError(f"{row.place}: {row.fault}")
-    return [Prompt(row.place, row.record) for row in rows]
+    return rows
 
 
 def token_ids(tokenizer: Any, record: dict[str, Any], raw: bool = False) -> list[int]:
@@ -153,6 +144,6 @@ def token_ids(tokenizer: Any, record: dict[str, Any], raw: bool = False) -> list
 
     params = read_params({key: record.get(key) for key in ("prompt", "messages")}, tokenizer, raw)
     with blaming(None, Exception):
-        return (
-            chat_ids(params, tokenizer) if isinstance(params, RowChat) else list(tokenizer(record["prompt"]).input_ids)
-        )
+        if isinstance(params, RowChat):
+            return chat_ids(params, tokenizer)
+        return list(tokenizer(record["prompt"]).input_ids)

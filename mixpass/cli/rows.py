@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 from pydantic import AfterValidator, ConfigDict, Field
 from transformers import GenerationConfig
@@ -16,7 +16,7 @@ from mixpass.errors import RequestError
 from mixpass.runtime.grammar import make_matcher
 
 SETTINGS = {*ChatParams.model_fields, *CompletionParams.model_fields}
-ROLES = ("system", "developer", "user", "assistant", "tool")
+ROLES = get_args(Message.model_fields["role"].annotation)
 # Keys that people expect to set something, by the setting that does it.
 OTHER_NAMES = {
     "max_tokens": ("max_new_tokens", "max_output_tokens", "max_length"),

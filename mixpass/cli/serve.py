@@ -10,11 +10,10 @@ import socket
 import sys
 from collections.abc import Callable
 from importlib.util import find_spec
-from typing import Any
 
 from mixpass.cli.arguments import compile_options
 from mixpass.cli.serve_flags import KEY_VARIABLE, parsers
-from mixpass.cli.tokenizer import load_tokenizer, read_template
+from mixpass.cli.tokenizer import checked_variables, load_tokenizer, read_template
 from mixpass.errors import ConfigError
 
 EXTRA = ("fastapi", "uvicorn", "prometheus_client")
@@ -54,14 +53,6 @@ def _allow_connections(calls: int) -> None:
         print(f"mixpass: the limit of {hard} open files (ulimit -Hn) is below --max-queued-requests", file=sys.stderr)
 
 
-def _check_template(tokenizer: Any) -> None:
-    from mixpass.hf.tokenizer import template_variables, using_template
-
-    if tokenizer.chat_template:
-        with using_template():
-            template_variables(tokenizer.get_chat_template())
-
-
 def _on_first_signal(action: Callable[[], None]) -> None:
     """Runs `action` on the first SIGINT or SIGTERM. A second one ends the process at once."""
 
@@ -88,7 +79,7 @@ def run(arguments: argparse.Namespace) -> int:
         if api_key is None and not ipaddress.ip_address(host).is_loopback:
             print(f"mixpass: with no --api-key, anyone who reaches port {port} can use the model", file=sys.stderr)
         parsing = parsers(arguments)
-        _check_template(tokenizer := load_tokenizer(arguments, template))
+        checked_variables(tokenizer := load_tokenizer(arguments, template))
         server = Server(
             start_engine(arguments, options, tokenizer, **parsing),
             name=name,

@@ -13,7 +13,7 @@ THINKING = {"thinking", "enable_thinking"}
 
 
 def read_template(arguments: argparse.Namespace) -> str | None:
-    if (path := getattr(arguments, "chat_template", None)) is None:
+    if (path := arguments.chat_template) is None:
         return None
     if not (template := read_text(path)).strip():
         raise ConfigError(f"the chat template {path} is empty")
@@ -22,27 +22,29 @@ def read_template(arguments: argparse.Namespace) -> str | None:
 
 def load_tokenizer(arguments: argparse.Namespace, template: str | None = None) -> Any:
     """`template` is what `read_template` gave, if the caller has read it: the file may be a pipe."""
-    given, template = vars(arguments), template or read_template(arguments)
+    template = template or read_template(arguments)
     from mixpass.hf import tokenizer as hf
 
-    name = arguments.model if given.get("tokenizer") is None else arguments.tokenizer
-    trust = given.get("trust_remote_code", False)
-    if why := "--raw turns chat templates off" if given.get("raw") else PLAIN.get(given.get("command", "")):
+    name = arguments.model if arguments.tokenizer is None else arguments.tokenizer
+    if why := "--raw turns chat templates off" if vars(arguments).get("raw") else PLAIN.get(arguments.command):
         _pass_over_template(template, why)
-        return hf.read_tokenizer(name, trust)
-    return hf.load_tokenizer(name, template, trust, model=arguments.model)
+        return hf.read_tokenizer(name, arguments.trust_remote_code)
+    return hf.load_tokenizer(name, template, arguments.trust_remote_code, model=arguments.model)
+
+
+def checked_variables(tokenizer: Any) -> set[str]:
+    """The variables of the tokenizer's chat template, if it has one. A template that cannot be used is refused."""
+    from mixpass.hf.tokenizer import template_variables, using_template
+
+    with using_template():
+        return template_variables(tokenizer.get_chat_template()) if tokenizer.chat_template else set()
 
 
 def thinking_settings(arguments: argparse.Namespace, tokenizer: Any) -> dict[str, Any]:
     """The chat template's variables that --thinking or --no-thinking sets."""
-    from mixpass.hf.tokenizer import template_variables, using_template
-
     if arguments.thinking is None:
         return {}
-    with using_template():
-        chats = tokenizer.chat_template and not vars(arguments).get("raw")
-        names = THINKING & template_variables(tokenizer.get_chat_template()) if chats else None
-    if not names:
+    if vars(arguments).get("raw") or not (names := THINKING & checked_variables(tokenizer)):
         raise ConfigError("--thinking and --no-thinking need a chat template that reads thinking or enable_thinking")
     return {"chat_template_kwargs": dict.fromkeys(names, arguments.thinking)}
 
@@ -50,7 +52,7 @@ def thinking_settings(arguments: argparse.Namespace, tokenizer: Any) -> dict[str
 def pass_over_tokenizer(arguments: argparse.Namespace, why: str) -> None:
     """For a run that reads no text: checks --tokenizer and --chat-template, and says that they have no effect."""
     _pass_over_template(read_template(arguments), why)
-    if getattr(arguments, "tokenizer", None) is not None:
+    if arguments.tokenizer is not None:
         from mixpass.hf.tokenizer import read_tokenizer
 
         read_tokenizer(arguments.tokenizer, arguments.trust_remote_code)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mixpass.bench.workload import Arrival
-from mixpass.cli.prompts import parse_json, read_lines
+from mixpass.cli.prompts import lines_of, name_of, parse_json, read_text
 from mixpass.errors import RequestError
 
 EXAMPLE = '{"time": 0.5, "prompt_tokens": 512, "new_tokens": 64}'
@@ -39,7 +39,7 @@ def _prompt(record: dict[str, Any], place: str, tokenize: Callable[[str], list[i
 def read_trace(path: Path, tokenize: Callable[[str], list[int]]) -> list[Arrival]:
     """The arrivals in a file. Times count from the earliest one, so a log's own timestamps will do."""
     arrivals = []
-    for line, place in read_lines(path):
+    for line, place in lines_of(read_text(path), name_of(path)):
         record = parse_json(line, place)
         time = record.get("time") if isinstance(record, dict) else None
         if isinstance(time, bool) or not isinstance(time, int | float) or not math.isfinite(time):

@@ -50,6 +50,9 @@ class ToolFormat:
         return self.response_template | {"fields": fields | {"tool_calls": calls}}
 
 
+Override = ToolFormat | dict[str, Any] | None  # a whole format, or a response template
+
+
 @functools.cache
 def formats() -> dict[str, ToolFormat]:
     paths = sorted((files("mixpass.hf") / "response_templates").iterdir(), key=str)
@@ -67,7 +70,7 @@ def read_override(given: str) -> ToolFormat | dict[str, Any]:
     return dict(template)
 
 
-def tool_format(tokenizer: Any, chat_template: str, override: ToolFormat | dict[str, Any] | None = None) -> ToolFormat:
+def tool_format(tokenizer: Any, chat_template: str, override: Override = None) -> ToolFormat:
     if isinstance(override, ToolFormat):
         return override
     fitting = [each for each in formats().values() if all(mark in chat_template for mark in each.marks)]

@@ -135,9 +135,8 @@ class Rebinding:
 
 def _around(wrapper: Any, module: nn.Module, forward: Any) -> Any:
     """A copy of a plan's wrapper that calls `forward` in place of the module's own."""
-    return Rebinding(lambda item: forward if isinstance(item, MethodType) and item.__self__ is module else None)(
-        wrapper
-    )
+    rebound = Rebinding(lambda item: forward if isinstance(item, MethodType) and item.__self__ is module else None)
+    return rebound(wrapper)
 
 
 @contextmanager

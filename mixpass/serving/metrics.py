@@ -1,6 +1,7 @@
 """What `/metrics` reports."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -34,16 +35,11 @@ class ServerMetrics:
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
-
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"mixpass_{name}", meaning, labels, registry=registry)
-
-        def histogram(name: str, meaning: str) -> Histogram:
-            return Histogram(f"mixpass_{name}_seconds", meaning, buckets=SECONDS, registry=registry)
-
-        self.refusals = counter("error_responses", "Calls answered with an error status", "status")
+        counter = partial(Counter, namespace="mixpass", registry=registry)
+        histogram = partial(Histogram, namespace="mixpass", unit="seconds", buckets=SECONDS, registry=registry)
+        self.refusals = counter("error_responses", "Calls answered with an error status", ["status"])
         self.failed_steps = counter("failed_steps", "Steps that raised")
-        self._finished = counter("finished_requests", "Sequences that ended", "reason")
+        self._finished = counter("finished_requests", "Sequences that ended", ["reason"])
         self._prompt_tokens = counter("prompt_tokens", "In the prompts that were read to their end")
         self._new_tokens = counter("completion_tokens", "Tokens generated")
         self._first_token = histogram("time_to_first_token", "From a call's arrival to a sequence's first token")

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 import prometheus_client
@@ -101,9 +102,9 @@ class Server:
 
     def _app(self) -> FastAPI:
         api = APIRouter(dependencies=[Depends(self._authorize)])
-        api.post("/v1/completions")(self._completions)
-        api.post("/v1/chat/completions")(self._chat_completions)
-        api.post("/v1/responses")(self._responses)
+        api.post("/v1/completions")(partial(self._answer, CompletionBody, InputProcessor.completion, CompletionReply))
+        api.post("/v1/chat/completions")(partial(self._answer, ChatBody, InputProcessor.chat, CompletionReply))
+        api.post("/v1/responses")(partial(self._answer, ResponsesBody, choices_of, ResponseReply))
         api.get("/v1/models")(self._models)
         api.get("/v1/models/{name:path}")(self._model)
         api.post("/tokenize")(self._tokenize)
@@ -115,15 +116,6 @@ class Server:
         for kind in (FieldError, HTTPException, ClientDisconnect, Exception):
             app.add_exception_handler(kind, self._refuse)
         return app
-
-    async def _completions(self, request: Request) -> Response:
-        return await self._answer(request, CompletionBody, InputProcessor.completion, CompletionReply)
-
-    async def _chat_completions(self, request: Request) -> Response:
-        return await self._answer(request, ChatBody, InputProcessor.chat, CompletionReply)
-
-    async def _responses(self, request: Request) -> Response:
-        return await self._answer(request, ResponsesBody, choices_of, ResponseReply)
 
     async def _tokenize(self, request: Request) -> Response:
         def answer() -> str:
@@ -142,9 +134,8 @@ class Server:
 
     async def _detokenize(self, request: Request) -> Response:
         body = await self._read(request, DetokenizeBody)
-        return Response(
-            dumps({"prompt": await asyncio.to_thread(self._inputs.detokenize, body.tokens)}), media_type=JSON
-        )
+        text = await asyncio.to_thread(self._inputs.detokenize, body.tokens)
+        return Response(dumps({"prompt": text}), media_type=JSON)
 
     async def _models(self) -> dict[str, Any]:
         return {"object": "list", "data": [await self._model(self._name)]}
@@ -165,10 +156,10 @@ class Server:
 
     async def _answer(
         self,
-        request: Request,
         kind: type[G],
         make_choices: Callable[[InputProcessor, G], list[Choice]],
         make_reply: Callable[[str, list[Choice], G], Reply],
+        request: Request,
     ) -> Response:
         """An API is its body's class, a function from that to choices, and its reply's class."""
         arrival, body = time.perf_counter(), await self._read(request, kind)

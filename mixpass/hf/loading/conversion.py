@@ -107,9 +107,8 @@ def _window(conversion: Conversion, shard: tuple[slice, ...]) -> Window:
         return range(start // step * step, min(size, -(stop // -step) * step))
 
     rows = shard[-2] if len(conversion.sources) == 1 else slice(0, conversion.part_shape[0])
-    return rounded_out(rows.start, rows.stop, 0, 1), rounded_out(
-        shard[-1].start * per_byte, shard[-1].stop * per_byte, 1, WORD
-    )
+    columns = shard[-1].start * per_byte, shard[-1].stop * per_byte
+    return rounded_out(rows.start, rows.stop, 0, 1), rounded_out(*columns, 1, WORD)
 
 
 def _loaded(read: Reader, conversion: Conversion, parameters: list[Tensor], kernels: Any) -> list[Tensor]:

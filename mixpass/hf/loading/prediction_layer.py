@@ -59,10 +59,8 @@ def _one_layer_class(base: Any, number: int) -> Any:
             decoder = self.get_decoder()
             (layer,), size = decoder.layers, config.hidden_size
             layer.enorm, layer.hnorm = copy.deepcopy(decoder.norm), copy.deepcopy(decoder.norm)
-            layer.eh_proj, layer.shared_head = (
-                nn.Linear(2 * size, size, bias=False),
-                nn.ModuleDict({"norm": decoder.norm}),
-            )
+            layer.eh_proj = nn.Linear(2 * size, size, bias=False)
+            layer.shared_head = nn.ModuleDict({"norm": decoder.norm})
             decoder.layers = nn.ModuleDict({str(number): layer})
             decoder.embed_tokens = decoder.norm = self.lm_head = nn.Identity()
 
