@@ -11,7 +11,7 @@ from torch.fx import Graph, Node, map_arg
 from torch.fx.node import map_aggregate
 
 from mixpass import torch_private
-from mixpass.ops import FAKES
+from mixpass.ops.library import FAKES
 from mixpass.patterns.graph import MOVES, Size, aten, inputs, is_size, op, operand, shape, size, value, varies
 
 SIZE_OPS: dict[str, Callable[..., Any]] = {

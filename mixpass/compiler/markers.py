@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from mixpass.ops import define
+from mixpass.ops.library import define
 
 
 def _only_traced() -> NoReturn:

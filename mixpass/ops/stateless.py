@@ -1,8 +1,12 @@
 """Latent attention with no cache of its own, in whichever of its two forms costs less."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from mixpass.ops.library import define
 
 CPU_QUERIES = 256  # at once: each block of queries skips the keys that are hidden from all of it
 SCORE_BYTES = 256 << 20  # of the absorbed form's scores at once
@@ -68,7 +72,12 @@ def _absorbed(
     return torch.cat(parts, 1)
 
 
-def attend(
+def attention_fake(query: Tensor, latent: Tensor, rope: Tensor, key_up: Any, value_up: Any, *_: Any) -> Tensor:
+    return query.new_empty(*query.shape[:-1], latent.shape[-1] if value_up is None else value_up.shape[1])
+
+
+@define(attention_fake)
+def latent_attention(
     query: Tensor,
     latent: Tensor,
     rope: Tensor,
@@ -78,7 +87,13 @@ def attend(
     scale: float,
     bias: Tensor | None,
 ) -> Tensor:
-    """Implements `ops.latent_attention`. A CPU computes in fp32, since most are far slower in half precision."""
+    """Attention with no cache, to [batch, queries, heads, value].
+
+    query [batch, queries, heads, nope + rope], latent [batch, keys, rank], rope [batch, keys, rope], key_up
+    [heads, nope, rank], value_up [heads, value, rank], sinks [heads], bias [batch, heads, queries, keys] or less.
+
+    A CPU computes in fp32, since most are far slower in half precision.
+    """
     dtype = query.dtype
     working = torch.promote_types(dtype, torch.float32) if query.is_cpu else dtype
     query, latent, rope = query.to(working), latent.to(working), rope.to(working)

@@ -1,8 +1,5 @@
 """Turns each stateless attention op into the boundary-split op: its cache and the step's plan become graph inputs."""
 
-import itertools
-from typing import Any, NamedTuple
-
 from torch.fx import Graph, Node
 
 from mixpass import ops
@@ -12,18 +9,12 @@ from mixpass.compiler.paging import Paging
 from mixpass.compiler.passes.page_indexer import page_indexer
 from mixpass.compiler.report import Finding
 from mixpass.ops.addressing import Space
-from mixpass.ops.attention import Activations, AttentionSettings, AttentionWeights, PagedCaches
 from mixpass.ops.cache import CacheSpec
 from mixpass.ops.plan import AttentionKind
 from mixpass.patterns.graph import Refusal, Size, arguments, aten, op, operand, scope, shape, value, varies
 from mixpass.patterns.mask import causal_window
 from mixpass.patterns.selection import match_selection, shows_complete_groups
 from mixpass.patterns.trials import ratio_of
-
-
-class Selected(NamedTuple):
-    indices: Any = None  # a node, if keys are selected
-    top_k: int = 0
 
 
 def _joined(node: Node | None, dim: int) -> list[Node]:
@@ -35,14 +26,15 @@ def _joined(node: Node | None, dim: int) -> list[Node]:
     return list(operand(node))
 
 
-def _select(bias: Node, entries: bool, paging: Paging) -> Selected:
+def _select(bias: Node, entries: bool, paging: Paging) -> tuple[Node, int]:
+    """The node that lists each row's keys, and their top-k."""
     match = match_selection(bias, paging.trials)
     if isinstance(match, Refusal):
         raise match
     spread = 1 if entries else match.ratio
     if spread > 1 and not match.tail:
         raise Refusal(bias, "its first tokens see no key at all, since their group is not complete")
-    return Selected(page_indexer(match, spread, paging), match.top_k * spread)
+    return page_indexer(match, spread, paging), match.top_k * spread
 
 
 def _compressed(node: Node, paging: Paging) -> tuple[Node, Node, Node, Node, int]:
@@ -57,27 +49,26 @@ def _compressed(node: Node, paging: Paging) -> tuple[Node, Node, Node, Node, int
 
 
 def _page(node: Node, paging: Paging) -> AttentionKind:
-    named = arguments(node)
-    build: Any = paging.build  # Its nodes stand in for the tensors that the op's arguments declare.
+    named, build = arguments(node), paging.build
     batch, queries, heads, width = shape(named["query"])
     if (batch, queries) != (1, paging.length):
         raise Refusal(node, "its queries are not the tokens of one sequence, one each")
     latent, bias, entries, ratio = named["latent"], named["bias"], None, 0
     rank, rope_width = shape(latent)[2], shape(named["rope"])[2]
     with build.before(node):
-        selected, window = Selected(), 0
+        selected, top_k, window = None, 0, 0
         if shape(latent)[1] != paging.length:
             latent, entries, bias, entry_bias, ratio = _compressed(node, paging)
             if varies(entry_bias):
-                selected = _select(entry_bias, True, paging)
+                selected, top_k = _select(entry_bias, True, paging)
             elif not shows_complete_groups(entry_bias, ratio, paging.trials):
                 raise Refusal(node, "its mask does not show each token exactly the compressed entries before it")
         if varies(bias) and entries is None:
-            selected = _select(bias, False, paging)
+            selected, top_k = _select(bias, False, paging)
         else:
             window = causal_window(node, bias)
         sizes = heads, rank, rope_width, width - rope_width, shape(node)[3]
-        kind = AttentionKind(*sizes, named["key_up"] is not None, window, selected.top_k, ratio)
+        kind = AttentionKind(*sizes, named["key_up"] is not None, window, top_k, ratio)
 
         # Where keys are values too, rope rotates the columns that were joined on last. Those are never quantised.
         columns = _joined(latent, -1)
@@ -85,19 +76,15 @@ def _page(node: Node, paging: Paging) -> AttentionKind:
         dtype = value(latent).dtype
         query, latent = build.reshape(named["query"], queries, heads, width), build.reshape(latent, queries, rank)
         rope = build.reshape(named["rope"], queries, rope_width) if rope_width else None
-        cache: Any = paging.cache((latent, rope), CacheSpec(rank, rope_width, dtype, Space(window), tail))
-        entry_cache: Any = None
+        cache = paging.cache((latent, rope), CacheSpec(rank, rope_width, dtype, Space(window), tail))
+        entry_cache = None
         if entries is not None:
             entries = build.reshape(entries, shape(entries)[-2], rank)
             entry_cache = paging.cache(entries, CacheSpec(rank, 0, dtype, Space(ratio=ratio), tail))
-        plan: Any = paging.plan(kind)
-        groups = (
-            Activations(query, latent, rope, entries, selected.indices),
-            AttentionWeights(named["key_up"], named["value_up"], named["sinks"]),
-            AttentionSettings(named["scale"], window, selected.top_k, tail),
-            PagedCaches(cache, entry_cache, *plan),
-        )
-        out = build(ops.split_attention, *itertools.chain(*groups), paging.backend)
+        activations = query, latent, rope, entries, selected
+        weights = named["key_up"], named["value_up"], named["sinks"]
+        settings, caches = (named["scale"], window, top_k, tail), (cache, entry_cache, *paging.plan(kind))
+        out = build(ops.split_attention, *activations, *weights, *settings, *caches, paging.backend)
         node.replace_all_uses_with(build.reshape(out, *shape(node)))
     return kind
 
