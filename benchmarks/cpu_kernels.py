@@ -65,14 +65,15 @@ def weights(*shape: int) -> list[torch.Tensor]:
 
 def linear(rows: int, inputs: int, outputs: int) -> Case:
     x, size = random(rows, inputs), inputs * outputs
-    return Case("linear", [(x, weight, None) for weight in weights(outputs, inputs)], 2 * rows * size, 2 * size)
+    return Case("linears", [(x, [weight], [None]) for weight in weights(outputs, inputs)], 2 * rows * size, 2 * size)
 
 
 def packed_linear(form: WeightFormat, rows: int, inputs: int, outputs: int) -> Case:
     x, stack = random(rows, inputs), weights(outputs, inputs // form.per_byte // 2)
     scales = torch.ones(len(stack), *form.scale_shape(outputs, inputs)).to(form.scale_dtype)
-    calls = [(x, Packed(codes.view(torch.uint8), own, form), None) for codes, own in zip(stack, scales, strict=True)]
-    return Case("linear", calls, 2 * rows * inputs * outputs, stack[0].nbytes + scales[0].nbytes)
+    packed = (Packed(codes.view(torch.uint8), own, form) for codes, own in zip(stack, scales, strict=True))
+    calls = [(x, [weight], [None]) for weight in packed]
+    return Case("linears", calls, 2 * rows * inputs * outputs, stack[0].nbytes + scales[0].nbytes)
 
 
 def head_linear(rows: int, heads: int, inputs: int, outputs: int, transposed: bool) -> Case:
@@ -203,7 +204,7 @@ def main() -> None:
             else f"{least_seconds(getattr(reference, case.kernel), case.calls) / seconds:.1f}x"
         )
         print(f"{name:44}{seconds * 1e3:9.3f}{share:>11}{traffic:>7}{gain:>11}", flush=True)
-        if case.kernel == "linear" and len(case.calls[0][0]) == 1:
+        if case.kernel == "linears" and len(case.calls[0][0]) == 1:
             rate, share_of_rate = read_share(case)
             print(f"  {share_of_rate:.0%} of the read rate, {rate / 1e9:.1f} GB/s")
 

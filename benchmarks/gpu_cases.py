@@ -242,7 +242,7 @@ def packed_linear(form: WeightFormat, rows: int, count: int, outputs: int, input
     x, weight, routes = _random(rows, inputs), _packed(form, count, outputs, inputs), torch.randperm(rows) % count
     one = weight.expert(0)
     return Case(
-        lambda: backend.linear(x, one, None) if count == 1 else backend.routed_linear(x, weight, routes),
+        lambda: backend.linears(x, [one], [None])[0] if count == 1 else backend.routed_linear(x, weight, routes),
         lambda: reference.routed_linear(x[:CHECKED_ROWS], weight, routes[:CHECKED_ROWS]),
         flops=2 * rows * outputs * inputs,
         bytes=min(rows, count) * (one.codes.nbytes + one.scales.nbytes) + x.nbytes + 2 * rows * outputs,

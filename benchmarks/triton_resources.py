@@ -180,7 +180,7 @@ def call_on_weights(
         for matrix in weight, stack(inputs, outputs).mT:
             backend.routed_linear(x, matrix, experts)
     elif kernel == "dense":
-        backend.linear(x, weight.expert(0), empty(outputs))
+        backend.linears(x, [weight.expert(0)], [empty(outputs)])
     elif kernel == "experts":
         backend.routed_linear(x, weight, experts)
     else:

@@ -101,11 +101,8 @@ class Backend(Protocol):
         [T, H] times relu(query . key), and as -inf from `counts[t]` on. The keys have a `CacheLayout` with no rope.
         """
 
-    def linear(self, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-        """x [T, in] times weight [out, in], plus bias [out]. All that is not packed has one dtype."""
-
     def linears(self, x: Tensor, weights: Sequence[Weight], biases: Sequence[Tensor | None]) -> list[Tensor]:
-        """`linear` for each of several weights."""
+        """x [T, in] times each weight [out, in], plus its bias [out]. All that is not packed has one dtype."""
 
     def head_linear(self, x: Tensor, weight: Tensor) -> Tensor:
         """x [T, H, in] times each head's weight [H, out, in]. Either of the weight's last two strides is 1."""

@@ -70,12 +70,6 @@ def _parts(weight: Weight) -> tuple[Tensor, Tensor | None, tuple[int, ...]]:
     return weight, None, format_numbers(PLAIN)
 
 
-def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-    if isinstance(weight, Packed):
-        return linears(x, [weight], [bias])[0]
-    return F.linear(x, weight, bias) if _suits_amx(x) else load().linear(x, weight, bias)
-
-
 def linears(x: Tensor, weights: Sequence[Weight], biases: Sequence[Tensor | None]) -> list[Tensor]:
     """It lays x out and wakes its threads once for all weights of a kind."""
     stored, scales, formats = zip(*map(_parts, weights), strict=True) if weights else ((), (), ())

@@ -5,10 +5,9 @@ from mixpass.kernels.gpu.decode import decode
 from mixpass.kernels.gpu.dequantize import dequantize
 from mixpass.kernels.gpu.fused_experts import fused_experts
 from mixpass.kernels.gpu.index_scores import index_scores
-from mixpass.kernels.gpu.linear import linear, linears
+from mixpass.kernels.gpu.linear import linears, routed_linear
 from mixpass.kernels.gpu.prefill import prefill
 from mixpass.kernels.gpu.read_cache import read_cache
-from mixpass.kernels.gpu.routed_linear import routed_linear
 from mixpass.kernels.gpu.write_cache import write_cache
 from mixpass.kernels.reference import head_linear
 
@@ -19,7 +18,6 @@ __all__ = [
     "fused_experts",
     "head_linear",
     "index_scores",
-    "linear",
     "linears",
     "prefill",
     "read_cache",

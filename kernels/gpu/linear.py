@@ -11,7 +11,7 @@ from mixpass.kernels import reference
 from mixpass.kernels.gpu import settings
 from mixpass.kernels.gpu.dequantize import load_weights, stored
 from mixpass.kernels.gpu.gating import Gating, gated
-from mixpass.kernels.gpu.group_rows import Routes
+from mixpass.kernels.gpu.group_rows import Routes, group_rows
 from mixpass.kernels.gpu.launch import Strided, gpu_of, launch, strided
 from mixpass.kernels.gpu.numerics import cast, dot, upcast
 from mixpass.kernels.gpu.tiles import padded, row_starts, within
@@ -114,7 +114,7 @@ def matmul(
     fused: bool = False,
     gating: Gating | None = None,
 ) -> Tensor:
-    """`linear`, or with `routes` `routed_linear`. A row that no expert has gives NaN.
+    """A dense layer, or with `routes` each row's expert. A row that no expert has gives NaN.
 
     In a `fused` MoE block such a row is not written, and the inputs are never split, so the call is one launch.
     """
@@ -153,9 +153,16 @@ def matmul(
     return run(rows, few if rows <= settings.FEW_ROWS * shape.experts else many)
 
 
-def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-    return matmul(x, weight, bias, None) if isinstance(weight, Packed) else reference.linear(x, weight, bias)
-
-
 def linears(x: Tensor, weights: Sequence[Weight], biases: Sequence[Tensor | None]) -> list[Tensor]:
-    return [linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
+    return [
+        matmul(x, weight, bias, None) if isinstance(weight, Packed) else reference.linear(x, weight, bias)
+        for weight, bias in zip(weights, biases, strict=True)
+    ]
+
+
+def routed_linear(x: Tensor, weight: Weight, experts: Tensor) -> Tensor:
+    """One launch, over rows grouped by expert.
+
+    A row whose expert does not exist gives NaN: raising would synchronize with the device.
+    """
+    return matmul(x, weight, None, group_rows(experts, weight.shape[0]))

@@ -180,7 +180,7 @@ def matmul(kernels: Backend, x: Tensor, weight: Weight, bias: Tensor | None = No
     added = None if bias is None else bias[: len(plain)].cpu()
     for rows in sample[:1].to(x.device), sample.to(x.device).repeat(experts, 1):
         chosen = torch.full([len(rows)], experts - 1, device=x.device)
-        out = kernels.routed_linear(rows, weight, chosen) if routed else kernels.linear(rows, weight, bias)
+        out = kernels.routed_linear(rows, weight, chosen) if routed else kernels.linears(rows, [weight], [bias])[0]
         out = out[-len(sample) :, : len(plain)].cpu()
         if plain.isfinite().all():  # A weight that holds NaN is no fault of the kernel.
             error = tolerances.matmul_error(out, sample[: len(out)], plain, added, _slack(x))

@@ -53,7 +53,7 @@ class OneWrong:
     """The reference kernels, but the first tensor that one of them takes, other than a cache, is slightly off."""
 
     def __init__(self, wrong):
-        self.wrong = wrong
+        self.wrong = "linears" if wrong == "linear" else wrong
 
     def __getattr__(self, name):
         def kernel(*arguments):

@@ -210,3 +210,8 @@ def indexer_case(heads, rank, rows, dtype=F32, cache_dtype=FP8, page_size=16, sp
     if margin:
         query, weights = embedded(query.transpose(0, 1), margin).transpose(0, 1), embedded(weights, margin)
     return Indexer(query, weights, keys, ints(requests), ints(counts), max(counts) + spare)
+
+
+def linear(backend, x, weight, bias):
+    (out,) = backend.linears(x, [weight], [bias])
+    return out

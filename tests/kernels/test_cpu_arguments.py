@@ -148,13 +148,13 @@ X, WEIGHT, STACK = torch.ones(2, 8), torch.ones(4, 8), torch.ones(3, 4, 8)
 @pytest.mark.parametrize(
     ("kernel", "arguments", "message"),
     [
-        ("linear", (X, WEIGHT.T, None), "weight must have size 8"),
-        ("linear", (X.bfloat16(), WEIGHT, None), "weight must have dtype"),
-        ("linear", (X, strided(WEIGHT), None), "last two strides"),
-        ("linear", (X.long(), WEIGHT.long(), None), "x must have dtype"),
-        ("linear", (X[None], WEIGHT, None), "x must have 2 dimensions"),
-        ("linear", (X, WEIGHT, torch.ones(3)), "bias must have size 4"),
-        ("linear", (X, WEIGHT, torch.ones(4).half()), "bias must have dtype"),
+        ("linears", (X, [WEIGHT.T], [None]), "weight must have size 8"),
+        ("linears", (X.bfloat16(), [WEIGHT], [None]), "weight must have dtype"),
+        ("linears", (X, [strided(WEIGHT)], [None]), "last two strides"),
+        ("linears", (X.long(), [WEIGHT.long()], [None]), "x must have dtype"),
+        ("linears", (X[None], [WEIGHT], [None]), "x must have 2 dimensions"),
+        ("linears", (X, [WEIGHT], [torch.ones(3)]), "bias must have size 4"),
+        ("linears", (X, [WEIGHT], [torch.ones(4).half()]), "bias must have dtype"),
         ("linears", (X, [WEIGHT, WEIGHT], [None]), "2 weights, but 1 biases"),
         ("linears", (X, [WEIGHT, WEIGHT.T.contiguous().T], [None, None]), "each must have a last stride of 1"),
         ("head_linear", (torch.ones(2, 4, 8), STACK), "weight must have size 4"),
@@ -171,4 +171,4 @@ def test_linears(kernel, arguments, message):
 
 def test_a_weight_on_another_device():
     with pytest.raises(NotImplementedError, match="Meta"):
-        backend.linear(X, WEIGHT.to("meta"), None)
+        backend.head_linear(torch.ones(2, 3, 8), STACK.to("meta"))

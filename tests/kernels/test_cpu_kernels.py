@@ -14,7 +14,7 @@ from mixpass.kernels.cpu import backend, build
 from mixpass.kernels.interface import PagedKeys
 from mixpass.kernels.layout import FP8, CacheLayout, CompactLayout
 from mixpass.kernels.weights import CODES, SCALE_DTYPES, WeightFormat
-from tests.kernels.cases import BF16, F16, F32, SIZES, Size, decode_case, embedded, ints, prefill_case
+from tests.kernels.cases import BF16, F16, F32, SIZES, Size, decode_case, embedded, ints, linear, prefill_case
 from tests.kernels.packed import random_packed
 
 RUNNABLE = {
@@ -65,7 +65,8 @@ def check_product(kernel, *arguments):
     exact = getattr(reference, kernel)(
         *(t.float() if t is not None and t.is_floating_point() else t for t in arguments)
     )
-    assert torch.equal(getattr(backend, kernel)(*arguments), exact.to(arguments[0].dtype))
+    out = linear(backend, *arguments) if kernel == "linear" else getattr(backend, kernel)(*arguments)
+    assert torch.equal(out, exact.to(arguments[0].dtype))
 
 
 @pytest.mark.usefixtures("instruction_set", "threads")
@@ -106,7 +107,7 @@ def test_packed_products_are_exact(codes):
             if weight.can_interleave and rng.random() < 0.7:
                 weight = weight.in_other_layout()
             assert torch.equal(backend.dequantize(weight, F32), plain)
-            assert torch.equal(backend.linear(x, weight.expert(1), None), (x.float() @ plain[1].T).to(dtype))
+            assert torch.equal(linear(backend, x, weight.expert(1), None), (x.float() @ plain[1].T).to(dtype))
             exact = reference.routed_linear(x.float(), plain, experts).to(dtype)
             assert torch.equal(backend.routed_linear(x, weight, experts), exact)
 
@@ -118,7 +119,7 @@ def test_the_largest_integer_sums_do_not_overflow(codes, rows):
     weight = random_packed(WeightFormat(codes), 16, 64)
     weight.codes.copy_(17 * torch.arange(16)[:, None]), weight.scales.fill_(1)
     x = torch.tensor([127, -127], dtype=BF16).repeat(rows // 2)[:, None].expand(-1, 64).contiguous()
-    assert torch.equal(backend.linear(x, weight, None), reference.linear(x.float(), weight, None).to(BF16))
+    assert torch.equal(linear(backend, x, weight, None), reference.linear(x.float(), weight, None).to(BF16))
 
 
 @pytest.mark.usefixtures("instruction_set")
@@ -131,7 +132,7 @@ def test_large_activations_do_not_wipe_out_their_groups(codes, rows, outliers):
     x.view(rows, -1, 32)[..., : len(outliers)] = torch.tensor(outliers)
     zero = 0x88 if weight.format.per_byte == 2 else 0x80
     weight.codes.view(40, 19, -1)[..., : 12 // weight.format.per_byte] = zero
-    out, exact = backend.linear(x.to(BF16), weight, None), reference.linear(x.to(BF16).float(), weight, None)
+    out, exact = linear(backend, x.to(BF16), weight, None), reference.linear(x.to(BF16).float(), weight, None)
     assert (out - exact).norm() < 0.03 * exact.norm()
 
 
@@ -139,9 +140,9 @@ def test_large_activations_do_not_wipe_out_their_groups(codes, rows, outliers):
 @pytest.mark.parametrize("codes", INTEGER_CODES)
 def test_an_integer_matmul_gives_a_row_the_same_bits_in_any_batch(codes):
     x, weight = (torch.randn(140, 1120) ** 7).to(F16), random_packed(WeightFormat(codes), 150, 1120)
-    together = backend.linear(x, weight.in_other_layout(), None)
+    together = linear(backend, x, weight.in_other_layout(), None)
     for rows in 1, 3, 8, 9:
-        assert torch.equal(backend.linear(x[-rows:], weight, None), together[-rows:])
+        assert torch.equal(linear(backend, x[-rows:], weight, None), together[-rows:])
 
 
 @pytest.mark.usefixtures("instruction_set")
@@ -149,7 +150,7 @@ def test_an_integer_matmul_gives_a_row_the_same_bits_in_any_batch(codes):
 def test_a_weight_in_half_precision_is_upcast_as_it_is_read(dtype):
     for rows in 1, 5, 40:
         x, weight = whole_numbers(rows, 100, dtype=F32) * 1025, whole_numbers(70, 100, dtype=dtype)
-        assert torch.equal(backend.linear(x, weight, None), x @ weight.float().T)
+        assert torch.equal(linear(backend, x, weight, None), x @ weight.float().T)
 
 
 @pytest.mark.usefixtures("instruction_set", "threads")
@@ -292,7 +293,7 @@ def test_calls_from_several_python_threads():
 
 def test_large_bf16_linears_go_to_torch_where_it_is_fast(monkeypatch):
     ops, seen = build.load(), []
-    spy = ops._replace(linear=lambda x, *rest: seen.append((len(x), x.dtype)) or ops.linear(x, *rest))
+    spy = ops._replace(linears=lambda x, *rest: seen.append((len(x), x.dtype)) or ops.linears(x, *rest))
     monkeypatch.setattr(backend, "load", lambda: spy)
     monkeypatch.setattr(backend, "FAST_BF16_MATMUL", True)
     for rows, inputs, dtype in (31, 32, BF16), (32, 32, BF16), (32, 32, F32), (40, 3, BF16):

@@ -1,8 +1,10 @@
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.kernels.cases import BF16, F16, F32, embedded, moved
+from tests.kernels.cases import BF16, F16, F32, embedded, linear, moved
 
 DTYPES = pytest.mark.parametrize("dtype", [F32, BF16, F16])
 TRANSPOSED = pytest.mark.parametrize("transposed", [False, True])
@@ -27,7 +29,7 @@ def test_linear(backend, device, dtype, biased, rows, inputs, outputs):
     x, weight = operands(dtype, (rows, inputs), (outputs, inputs))
     bias = torch.randn(outputs).to(dtype) if biased else None
     exact = x.double() @ weight.double().T + (bias.double() if biased else 0)
-    check(backend.linear, device, (x, weight, bias), exact)
+    check(functools.partial(linear, backend), device, (x, weight, bias), exact)
 
 
 @pytest.mark.parametrize("inputs", [200, 224])
@@ -42,8 +44,7 @@ def test_a_nan_stays_in_its_row_on_amx(backend, device, monkeypatch, inputs):
     monkeypatch.setattr("mixpass.kernels.cpu.backend.FAST_BF16_MATMUL", True)
     x, weight = (torch.randn(rows, inputs, dtype=BF16, device=device) for rows in (70, 131))
     x[5] = torch.nan
-    for out in backend.linear(x, weight, None), *backend.linears(x, [weight], [None]):
-        assert out.isnan().any(1).nonzero().tolist() == [[5]]
+    assert linear(backend, x, weight, None).isnan().any(1).nonzero().tolist() == [[5]]
 
 
 @DTYPES

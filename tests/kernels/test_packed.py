@@ -5,7 +5,7 @@ import torch
 
 from mixpass.kernels import reference
 from mixpass.kernels.weights import CODES, Packed, WeightFormat
-from tests.kernels.cases import BF16, F16, F32
+from tests.kernels.cases import BF16, F16, F32, linear
 from tests.kernels.packed import FORMATS, assert_product, moved, random_packed
 
 EVERY_FORMAT = pytest.mark.parametrize("form", FORMATS, ids=str)
@@ -64,7 +64,7 @@ def test_dequantize(backend, device, form):
 @pytest.mark.parametrize(("dtype", "rows"), [(F32, 2), (BF16, 1), (BF16, 35), (F16, 5)])
 def test_linear(backend, device, form, dtype, rows):
     x, weight, bias = torch.randn(rows, 160).to(dtype), random_packed(form, 134, 160), torch.randn(134).to(dtype)
-    assert_product(backend.linear(*(moved(each, device) for each in (x, weight, bias))), x, weight, bias)
+    assert_product(linear(backend, *(moved(each, device) for each in (x, weight, bias))), x, weight, bias)
 
 
 @EVERY_FORMAT
@@ -105,14 +105,16 @@ def test_several_formats_on_one_input(backend, device):
 def test_an_activation_that_is_not_finite_spoils_its_own_row(backend, device, codes, fault, rows):
     x, weight = torch.randn(rows, 64).to(BF16), random_packed(WeightFormat(codes), 8, 64)
     x[1, 40] = fault
-    finite = backend.linear(x.to(device), moved(weight, device), None).isfinite().cpu()
+    finite = linear(backend, x.to(device), moved(weight, device), None).isfinite().cpu()
     assert not finite[1].any() and finite[0].all() and finite[2:].all()
 
 
 def test_scales_of_another_shape_are_refused(backend, device):
     weight = random_packed(WeightFormat("e4m3", (16, 32)), 40, 64)
     with pytest.raises(ValueError, match="scales"):
-        backend.linear(torch.ones(1, 64, device=device), moved(weight._replace(scales=weight.scales[:2]), device), None)
+        linear(
+            backend, torch.ones(1, 64, device=device), moved(weight._replace(scales=weight.scales[:2]), device), None
+        )
 
 
 @pytest.mark.parametrize("count", [0, 1, 1000, 70_001])

@@ -15,6 +15,7 @@ from mixpass.runtime.execution.batch import Batch, Chunk
 from mixpass.runtime.execution.cpu_recorder import CpuRecorder
 from mixpass.runtime.execution.replays import ReplayCache
 from tests import oracle, zoo
+from tests.kernels.cases import linear
 from tests.oracle import together
 
 
@@ -91,7 +92,7 @@ def test_the_cache_keeps_to_its_bytes(replays, monkeypatch):
 
 
 def two_layers(x, weight):
-    return backend.linear(backend.linear(x, weight, None).relu(), weight, None).topk(3).values
+    return linear(backend, linear(backend, x, weight, None).relu(), weight, None).topk(3).values
 
 
 @pytest.mark.usefixtures("three_threads")
@@ -101,7 +102,7 @@ def test_a_replay_runs_no_python_and_reuses_its_buffers():
     def step():
         hidden = x
         for _ in range(50):
-            hidden = backend.linear(hidden, weight, None)
+            hidden = linear(backend, hidden, weight, None)
         return two_layers(hidden, weight)
 
     result = recording.record(step)

@@ -7,7 +7,7 @@ from mixpass.kernels import reference
 from mixpass.kernels.gpu import settings
 from mixpass.kernels.layout import FP8, CacheLayout
 from mixpass.kernels.weights import CODES, SCALE_DTYPES, Packed, WeightFormat
-from tests.kernels.cases import BF16, F16, F32, SIZES, decode_case, embedded, ints, moved, prefill_case
+from tests.kernels.cases import BF16, F16, F32, SIZES, decode_case, embedded, ints, linear, moved, prefill_case
 
 TINY = SIZES["tiny"]
 E8M0 = torch.float8_e8m0fnu
@@ -110,7 +110,7 @@ def test_every_code_meets_extreme_scales(backend, device, codes, scale_dtype, dt
 )
 def test_packed_tiles_and_splits(backend, device, form, dtype, rows, outputs, inputs):
     x, weight, bias = torch.randn(rows, inputs).to(dtype), packed(form, outputs, inputs), torch.randn(outputs).to(dtype)
-    out = backend.linear(moved(embedded(x), device), on(device, weight), bias.to(device))
+    out = linear(backend, moved(embedded(x), device), on(device, weight), bias.to(device))
     assert_product(out, x, weight, bias=bias)
 
 
@@ -129,7 +129,7 @@ def test_the_padding_of_a_tile_does_not_overflow(backend, device):
     """It has code 0, which stands for -128, and fp16 cannot hold that times this scale."""
     form = WeightFormat("uint8b128", (1, 128))
     weight = Packed(torch.full((1, 32), 129, dtype=torch.uint8), torch.tensor([[1000.0]]), form)
-    assert backend.linear(torch.ones(1, 32, dtype=F16, device=device), on(device, weight), None).item() == 32000
+    assert linear(backend, torch.ones(1, 32, dtype=F16, device=device), on(device, weight), None).item() == 32000
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -145,11 +145,11 @@ def test_a_weights_first_launch_compiles_for_every_batch(backend, device, monkey
     monkeypatch.setattr("mixpass.kernels.gpu.linear.compiled", set())
     monkeypatch.setattr("mixpass.kernels.gpu.linear.launch", lambda _, grid, tile, *__: launched.append((tile, grid)))
     weight = on(device, packed(INT4, 64, 1024))
-    backend.linear(torch.empty(10**5, 1024, dtype=BF16, device=device), weight, None)
+    linear(backend, torch.empty(10**5, 1024, dtype=BF16, device=device), weight, None)
     first = {tile for tile, _ in launched}
     launched.clear()
     for rows in 1, 100:
-        backend.linear(torch.empty(rows, 1024, dtype=BF16, device=device), weight, None)
+        linear(backend, torch.empty(rows, 1024, dtype=BF16, device=device), weight, None)
     assert {tile for tile, _ in launched} == first and settings.SUM_PARTS in first and len(first) == 3
     assert all(grid[0] for _, grid in launched)
 
@@ -158,11 +158,11 @@ def test_operands_that_do_not_fit_a_packed_weight_are_refused(backend, device):
     x, weight = torch.ones(2, 64, device=device), on(device, packed(INT4, 3, 8, 64))
     one = weight.expert(0)
     for words, call in [
-        ("needs bytes and scales", lambda: backend.linear(x, one._replace(scales=one.scales[:, :1]), None)),
-        ("call for", lambda: backend.linear(x[:, :32], one, None)),
+        ("needs bytes and scales", lambda: linear(backend, x, one._replace(scales=one.scales[:, :1]), None)),
+        ("call for", lambda: linear(backend, x[:, :32], one, None)),
         ("call for", lambda: backend.routed_linear(x, weight, torch.tensor([0], device=device))),
-        ("bias", lambda: backend.linear(x, one, x[0])),
-        ("rank", lambda: backend.linear(x, weight, None)),
+        ("bias", lambda: linear(backend, x, one, x[0])),
+        ("rank", lambda: linear(backend, x, weight, None)),
     ]:
         with pytest.raises(ValueError, match=words):
             call()
