@@ -1,7 +1,6 @@
 """How a weight is stored. Every backend reads these descriptions, and `CODES` is the one table of their traits."""
 
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,19 +18,13 @@ class Code(NamedTuple):
     values: tuple[float, ...]
 
 
-def _e4m3(code: int) -> float:
-    exponent, mantissa = code >> 3 & 15, code & 7
-    magnitude = math.nan if code & 127 == 127 else (mantissa + 8 * bool(exponent)) * 2.0 ** (max(exponent, 1) - 10)
-    return -magnitude if code & 128 else magnitude
-
-
 # The names are vLLM's: "b8" means that 8 is subtracted. The C++ kernels number the codes in this order.
 CODES = {
     "uint4b8": Code(4, tuple(range(-8, 8))),
     "e2m1": Code(4, (*E2M1, *(-value for value in E2M1))),
     "uint8b128": Code(8, tuple(range(-128, 128))),
     "int8": Code(8, (*range(128), *range(-128, 0))),
-    "e4m3": Code(8, tuple(map(_e4m3, range(256)))),
+    "e4m3": Code(8, tuple(torch.arange(256, device="cpu").byte().view(torch.float8_e4m3fn).tolist())),
 }
 SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e8m0fnu)
 

@@ -6,8 +6,7 @@ A name is imported when it is first used. So a release that moves one disables t
 import functools
 import pkgutil
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from importlib.metadata import version
 from operator import attrgetter
 from typing import Any
@@ -107,17 +106,6 @@ def shallow_copy(module: Any, **registries: Any) -> Any:
     kept = {name: item for name, item in vars(module).items() if name not in ("forward", "generate", COMPILED_CALL)}
     vars(clone).update(kept, **{f"_{name}": held for name, held in registries.items()})
     return clone
-
-
-@contextmanager
-def replaced(owner: type, name: str, method: Callable[..., Any]) -> Iterator[None]:
-    """Replaces a class's method within the block, for the two methods of these libraries that offer no hook."""
-    original = getattr(owner, name)
-    try:
-        setattr(owner, name, method)
-        yield
-    finally:
-        setattr(owner, name, original)
 
 
 @functools.cache

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mixpass import torch_private
 from mixpass.hf import transformers_private
 
 
@@ -29,5 +29,5 @@ def true_block_sizes() -> Iterator[None]:
         whole = F.pad(weight.view(torch.uint8), (0, -columns % width, 0, -rows % height)).view(weight.dtype)
         return theirs(self, whole, scales, *args, **kwargs)[..., :rows, :columns].contiguous()
 
-    with torch_private.replaced(transformers_private.Fp8Dequantize, theirs.__name__, padded):
+    with patch.object(transformers_private.Fp8Dequantize, theirs.__name__, padded):  # It offers no hook.
         yield

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
+from unittest.mock import patch
 
 import sympy
 import torch
@@ -28,7 +29,7 @@ from mixpass.compiler.trace.out_of_place import out_of_place
 from mixpass.compiler.trace.stand_ins import is_stored, use_stand_ins
 from mixpass.hf.adapters import use_traceable_adapters
 from mixpass.hf.model import borrowed, context_length, named_tensors, use_traceable_code
-from mixpass.hf.placement import Placement, drop_moving_hooks, placement_of
+from mixpass.hf.placement import Placement, drop_moving_hooks
 from mixpass.patterns.graph import aten, op
 from mixpass.torch_private import local_part, pytree
 
@@ -163,17 +164,6 @@ class _LayerReuse:
 
 
 @contextmanager
-def _quiet_fakes() -> Iterator[None]:
-    """Silences the traceback that FakeTensorMode logs for each error, which is reported anyway."""
-    logger = logging.getLogger(torch_private.FakeTensorMode.__module__)
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = was_disabled
-
-
-@contextmanager
 def _instrumented(
     original: Any, placement: Placement, mode: torch_private.FakeTensorMode, scopes: _Scopes, run_layer: LayerRunner
 ) -> Iterator[tuple[Any, list[HostCall]]]:
@@ -183,7 +173,8 @@ def _instrumented(
         torch.no_grad(),
         torch_private.compiling_state_context(),
         sdpa_kernel(SDPBackend.MATH),
-        _quiet_fakes(),
+        # FakeTensorMode logs a traceback for each error, which is reported anyway.
+        patch.object(logging.getLogger(torch_private.FakeTensorMode.__module__), "disabled", True),
     ):
         drop_moving_hooks(model)
         if not placement.in_one_place:
@@ -228,12 +219,12 @@ def _attach_buffers(graph: Graph, weights: list[str | Tensor], model: nn.Module,
                 node.meta["tensor"] = placement.offloaded[weight](torch.device("cpu")) if tensor.is_meta else tensor
 
 
-def capture(model: Any, placement: Placement | None = None, as_one_token: bool = False) -> Capture:
+def capture(model: Any, placement: Placement, as_one_token: bool = False) -> Capture:
     """Traces the model at a long example length, or at its context length if that fails.
 
     With `as_one_token`, it takes the branches that the model has for a single token.
     """
-    context, placement = context_length(model), placement or placement_of(model)
+    context = context_length(model)
     try:
         return _capture(model, placement, max(context, LONG), as_one_token)
     except CaptureError:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -48,5 +49,5 @@ def sharding_unguarded(shape_env: Any) -> Iterator[None]:
         with shape_env.suppress_guards():
             return theirs(*args)
 
-    with torch_private.replaced(torch_private.ShardingPropagator, theirs.__name__, choose):
+    with patch.object(torch_private.ShardingPropagator, theirs.__name__, choose):  # It offers no hook.
         yield
