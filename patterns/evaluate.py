@@ -14,6 +14,7 @@ from mixpass.patterns.graph import (
     MOVES,
     Refusal,
     Size,
+    arguments,
     aten,
     is_float_cast,
     is_size,
@@ -22,10 +23,10 @@ from mixpass.patterns.graph import (
     scalar_factor,
     shape,
     size,
-    value,
 )
 
 LEAF_SPAN = 1 << 40
+JOINS = (aten.cat, aten.slice_scatter)
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class Evaluator:
                 return known[node]
             if is_float_cast(node):
                 known[node] = visit(operand(node))
-            elif op(node) in MOVES or _joins_columns(node):
+            elif op(node) in MOVES or joins_columns(node):
                 sources = {source: visit(source) for source in node.all_input_nodes if not is_size(source)}
                 known[node] = self._call(node, sources)
             else:
@@ -124,9 +125,5 @@ class Evaluator:
         return known[node]
 
 
-def _joins_columns(node: Node) -> bool:
-    if op(node) not in (aten.cat, aten.slice_scatter):
-        return False
-    position = 1 if op(node) is aten.cat else 2
-    dim = operand(node, position) if len(node.args) > position else 0
-    return dim % value(node).ndim == value(node).ndim - 1
+def joins_columns(node: Node) -> bool:
+    return op(node) in JOINS and (arguments(node)["dim"] + 1) % len(shape(node)) == 0

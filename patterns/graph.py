@@ -99,13 +99,15 @@ def inputs(node: Node) -> list[Node]:
     return [source for source in node.all_input_nodes if not is_size(source)]
 
 
-def ancestors(nodes: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> set[Node]:
+def ancestors(
+    nodes: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False, reads: Callable[[Node], list[Node]] = inputs
+) -> set[Node]:
     """`nodes` and all that they read, not looking behind those where `stop` holds."""
     found = set(nodes)
     pending = list(found)
     while pending:
         node = pending.pop()
-        fresh = [] if stop(node) else [source for source in inputs(node) if source not in found]
+        fresh = [] if stop(node) else [source for source in reads(node) if source not in found]
         found.update(fresh)
         pending.extend(fresh)
     return found
@@ -128,6 +130,11 @@ def is_float_cast(node: Node) -> bool:
     return op(node) is aten._to_copy and all(
         value(side).is_floating_point() and value(side).itemsize >= 2 for side in (node, operand(node))
     )
+
+
+def uncast(node: Any) -> Any:
+    """`node` before any changes of precision."""
+    return uncast(operand(node)) if is_float_cast(node) else node
 
 
 def scalar_factor(node: Node) -> float | None:

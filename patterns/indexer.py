@@ -40,26 +40,26 @@ def _weighted_heads(node: Node) -> tuple[Node, Node] | None:
     return None
 
 
-def match_indexer(scores: Node) -> IndexerMatch | Refusal:
+def match_indexer(scores: Node) -> IndexerMatch:
     refusal = Refusal(scores, "its indexer's scores are not a weighted sum over heads of relu(query . key)")
     evaluator, total = Evaluator(), Path.behind(scores)
     queries, keys = shape(scores)[-2:]
     if (parts := _weighted_heads(total.source)) is None:
-        return refusal
+        raise refusal
     weights, terms = Path.behind(parts[0]), Path.behind(parts[1])
     heads = shape(parts[1])[-2]
     if op(terms.source) is not aten.relu or shape(parts[1])[-3:] != (queries, heads, keys):
-        return refusal
+        raise refusal
     dots = Path.behind(operand(terms.source))
     if op(dots.source) not in MATMULS or shape(dots.source)[-1] != keys:
-        return refusal
+        raise refusal
     query, key = Path.behind(operand(dots.source)), Path.behind(operand(dots.source, 1))
     width, inner_factor = shape(operand(dots.source))[-1], dots.factor * query.factor * key.factor
     if inner_factor <= 0 or numel(key.source) != keys * width or not isinstance(heads, int):
-        return refusal
+        raise refusal
     labels = evaluator.numbered(key.source)
     shared = (evaluator.move(labels, key.steps) == labels.view(-1, width).T).all()
     if not (shared and all(_in_order(path, evaluator) for path in (total, terms, dots))):
-        return refusal
+        raise refusal
     factor = math.prod([total.factor, weights.factor, terms.factor, inner_factor])
     return IndexerMatch(query, weights, key.source, heads, width, factor)

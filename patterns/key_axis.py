@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from mixpass.patterns.evaluate import Evaluator, Path
+from mixpass.patterns.evaluate import Evaluator, Path, joins_columns
 from mixpass.patterns.graph import MOVES, Refusal, arguments, aten, inputs, is_float_cast, op, operand, shape
 
 FEW_KEYS = 3
-JOINS = (aten.cat, aten.slice_scatter)
 
 
 class Place(NamedTuple):
@@ -78,7 +77,7 @@ class FewKeys(Evaluator):
     def to_leaves(self, path: Path, place: Place) -> None:
         """Follows the key axis back to the leaves at which `Evaluator.origins` stops."""
         node, place = path.source, self.along(path, place)
-        if op(node) in JOINS and (arguments(node)["dim"] + 1) % len(shape(node)) == 0:
+        if joins_columns(node):
             for source in inputs(node):
                 self.to_leaves(Path(source, (), 1), place)
         elif op(node) in MOVES or is_float_cast(node):

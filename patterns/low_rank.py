@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from mixpass.patterns.graph import MATMULS, aten, inputs, is_float_cast, op, operand, scalar_factor, shape
+from mixpass.patterns.graph import MATMULS, aten, inputs, is_float_cast, op, operand, scalar_factor, shape, uncast
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,7 @@ def _update(node: Node) -> Update | None:
 
 def match_low_rank(weight: Node) -> tuple[Node, list[Update]]:
     """The base weight, and the updates that are added to it to give `weight`, if there are any."""
-    total = weight
-    while is_float_cast(total):
-        total = operand(total)
+    total = uncast(weight)
     if op(total) is aten.add and total.kwargs.get("alpha", 1) == 1:
         terms = [term for term in inputs(total) if shape(term) == shape(total)]
         for base, added in itertools.permutations(terms, 2):

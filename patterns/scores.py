@@ -20,6 +20,7 @@ from mixpass.patterns.graph import (
     op_name,
     operand,
     shape,
+    uncast,
     value,
     varies,
 )
@@ -143,10 +144,6 @@ def _hides(term: MaskTerm) -> bool:
     return isinstance(fill, int | float) and fill * term.factor <= HIDDEN
 
 
-def _without_casts(node: Node) -> Node:
-    return _without_casts(operand(node)) if is_float_cast(node) else node
-
-
 def _without_shift(node: Node) -> Node:
     """Softmax does not change when each row's maximum is subtracted."""
     if op(node) is not aten.sub or not isinstance(peak := operand(node, 1), Node):
@@ -156,12 +153,12 @@ def _without_shift(node: Node) -> Node:
     if op(peak) in (aten.max, aten.amax) and operand(peak) is operand(node):
         reduced = shape(operand(node, 1))
         if reduced == (*shape(node)[:-1], 1):
-            return _without_casts(operand(node))
+            return uncast(operand(node))
     return node
 
 
 def split_scores(softmax: Node) -> Scores:
-    node = _without_shift(_without_casts(operand(softmax)))
+    node = _without_shift(uncast(operand(softmax)))
     if operand(softmax, 1) % value(node).ndim != value(node).ndim - 1:
         raise Refusal(softmax, "its softmax is not over the last axis")
     scores = Scores(node)

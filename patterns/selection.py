@@ -51,26 +51,27 @@ def _tails(bias: Node, match: SelectionMatch, trials: Trials, length: int) -> se
     return {tail for tail in (False, True) if _shows(found, visible | (~covered).tril() if tail else visible)}
 
 
-def match_selection(bias: Node, trials: Trials) -> SelectionMatch | Refusal:
+def match_selection(bias: Node, trials: Trials) -> SelectionMatch:
     """Matches a top-k mask [1, 1, queries, keys], which depends on the tokens."""
     refusal = Refusal(bias, "its mask depends on the tokens, and is not the top-k of causal scores")
     behind = ancestors([bias], stop=lambda node: op(node) is aten.topk or not varies(node))
     rankings = [node for node in behind if op(node) is aten.topk]
     if len(rankings) != 1 or any(node.op == "placeholder" for node in behind):
-        return refusal
+        raise refusal
     scores, top_k = unmasked(operand(rankings[0])), operand(rankings[0], 1)
     ratio = ratio_of(shape(scores)[-1], trials.length)
     if not (ratio and isinstance(top_k, int) and len(dynamic_dims(scores)) == 2 and value(scores).is_floating_point()):
-        return refusal
+        raise refusal
     if shape(scores)[:-1] != (1, trials.length) or shape(bias)[-1] not in (trials.length, shape(scores)[-1]):
-        return refusal
+        raise refusal
     match = SelectionMatch(rankings[0], scores, top_k, ratio, tail=False)
 
     def judge(shortest: int) -> set[bool]:
         return _tails(bias, match, trials, shortest + 2 * ratio + 37)
 
-    tails = trials.verdict(bias, scores, top_k * ratio, judge)
-    return replace(match, tail=min(tails)) if tails else refusal
+    if not (tails := trials.verdict(bias, scores, top_k * ratio, judge)):
+        raise refusal
+    return replace(match, tail=min(tails))
 
 
 def shows_complete_groups(bias: Node, ratio: int, trials: Trials) -> bool:

@@ -32,7 +32,7 @@ from mixpass.compiler.trace.host_calls import HostCall
 from mixpass.errors import ConfigError
 from mixpass.hf.placement import placement_of
 from mixpass.hf.ranks import ranks_of
-from mixpass.hf.recurrent import RecurrentCall, RecurrentSite
+from mixpass.hf.recurrent import RecurrentSite
 from mixpass.ops.cache import CacheSpec
 from mixpass.ops.plan import Kind
 from mixpass.patterns.graph import Refusal, operand, value
@@ -82,8 +82,7 @@ class Program:
     @property
     def rewindable(self) -> bool:
         """Whether all of a request's state is in its pages, so that sharing a prefix takes no snapshot."""
-        recurrent = any(isinstance(call, RecurrentCall) for call in self.calls)
-        return not recurrent and not any(cache.space.window for cache in self.caches)
+        return not self.recurrent and not any(cache.space.window for cache in self.caches)
 
 
 def _name(rewrite: Pass) -> str:

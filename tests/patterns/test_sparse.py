@@ -52,12 +52,15 @@ top 6 of sum[1, T, T], ratio 1, tail False
 )
 def test_other_selections_are_refused(change):
     traced = Traced(lambda x: top_k_mask(x, **change))
-    assert "not the top-k of causal scores" in match_selection(traced.result, traced.trials).reason
+    with pytest.raises(Refusal, match="not the top-k of causal scores"):
+        match_selection(traced.result, traced.trials)
 
 
 @pytest.mark.parametrize("change", [{"activation": torch.sigmoid}, {"scale": -0.5}, {"key_heads": 2}])
 def test_other_indexers_are_refused(change):
-    assert isinstance(match_indexer(Traced(lambda x: index_scores(x, **change)).result), Refusal)
+    scores = Traced(lambda x: index_scores(x, **change)).result
+    with pytest.raises(Refusal, match="not a weighted sum"):
+        match_indexer(scores)
 
 
 @pytest.mark.parametrize(("ahead", "expected"), [(1, True), (0, False), (2, False)])

@@ -150,18 +150,11 @@ class CanonicalCopy:
         known = {copy: node for node, copy in self._inputs.items()}
         for node, copy in zip(self._tensors, operand(self.graph.output_node()), strict=True):
             if copy not in known:
-                fresh = _unknown_ancestors(copy, known)
+                fresh = ancestors(
+                    [copy], reads=lambda at: [source for source in at.all_input_nodes if source not in known]
+                )
                 known[copy] = node if fresh.isdisjoint(added) else _substitute(node, sorted(fresh), known)
         self.original.eliminate_dead_code()
-
-
-def _unknown_ancestors(node: Node, known: Collection[Node]) -> set[Node]:
-    found, pending = {node}, [node]
-    while pending:
-        fresh = [source for source in pending.pop().all_input_nodes if source not in known and source not in found]
-        found.update(fresh)
-        pending += fresh
-    return found
 
 
 def _substitute(old: Node, steps: list[Node], known: dict[Node, Node]) -> Node:

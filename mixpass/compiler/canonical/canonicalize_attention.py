@@ -14,7 +14,7 @@ from torch.fx import Graph, Node, map_arg
 
 from mixpass.compiler.builder import Builder, prune, replace
 from mixpass.compiler.canonical.recompose_softmax import recompose_softmax
-from mixpass.patterns.evaluate import Evaluator, Path
+from mixpass.patterns.evaluate import JOINS, Evaluator, Path
 from mixpass.patterns.graph import (
     MATMULS,
     MOVES,
@@ -32,7 +32,6 @@ from mixpass.patterns.graph import (
     value,
     varies,
 )
-from mixpass.patterns.key_axis import JOINS
 from mixpass.patterns.scores import attention_softmaxes, split_scores, weighted_sum
 
 

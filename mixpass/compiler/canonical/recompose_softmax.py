@@ -8,20 +8,16 @@ from torch.fx import Graph, Node
 
 from mixpass.compiler.builder import Builder, prune, replace
 from mixpass.patterns.evaluate import Path
-from mixpass.patterns.graph import arguments, aten, is_float_cast, op, operand, scalar_factor, shape, value
-
-
-def _uncast(node: Any) -> Any:
-    return _uncast(operand(node)) if isinstance(node, Node) and is_float_cast(node) else node
+from mixpass.patterns.graph import arguments, aten, op, operand, scalar_factor, shape, uncast, value
 
 
 def _reduced_dim(node: Any, kinds: tuple[Any, ...], source: Node) -> int | None:
     """The axis along which `node` reduces `source` with one of `kinds`, if it keeps that axis for broadcasting."""
-    reduction = _uncast(node)
+    reduction = uncast(node)
     reduction = operand(reduction) if op(reduction) is aten.reshape else reduction
     if op(reduction) is operator.getitem and operand(reduction, 1) == 0:
         reduction = operand(reduction)
-    if op(reduction) not in kinds or _uncast(operand(reduction)) is not _uncast(source):
+    if op(reduction) not in kinds or uncast(operand(reduction)) is not uncast(source):
         return None
     dims = arguments(reduction).get("dim")
     dims = [dims] if isinstance(dims, int) else dims or []
@@ -33,7 +29,7 @@ def _reduced_dim(node: Any, kinds: tuple[Any, ...], source: Node) -> int | None:
 
 def _unshifted(build: Builder, node: Node, dim: int) -> Node:
     """The logits before their maximum was subtracted. Inductor applies the scale after that subtraction."""
-    shifted, factor = _uncast(node), 1.0
+    shifted, factor = uncast(node), 1.0
     if (scale := scalar_factor(shifted)) is not None:
         shifted, factor = operand(shifted), scale
     if op(shifted) is not aten.sub or _reduced_dim(operand(shifted, 1), (aten.max, aten.amax), operand(shifted)) != dim:
@@ -55,13 +51,13 @@ def _logsumexp_dim(node: Any, logits: Node) -> int | None:
 def _match_softmax(build: Builder, node: Node) -> tuple[Node, int] | None:
     """If `node` is a decomposed softmax, its logits and axis."""
     if op(node) is aten.exp:
-        power = _uncast(operand(node))
+        power = uncast(operand(node))
         if op(power) is aten._log_softmax:
             return operand(power), operand(power, 1)
         if op(power) is aten.sub and not power.kwargs:
             dim = _logsumexp_dim(operand(power, 1), operand(power))
             return None if dim is None else (_unshifted(build, operand(power), dim), dim)
-    if op(node) not in (aten.div, aten.mul) or node.kwargs or op(power := _uncast(operand(node))) is not aten.exp:
+    if op(node) not in (aten.div, aten.mul) or node.kwargs or op(power := uncast(operand(node))) is not aten.exp:
         return None
     total = operand(node, 1)
     if op(node) is aten.mul:
@@ -73,7 +69,7 @@ def _match_softmax(build: Builder, node: Node) -> tuple[Node, int] | None:
 
 def _zeroes_hidden_rows(node: Node) -> bool:
     """`_safe_softmax`, decomposed: `where(not any(not (logits == -inf)), 0, softmax(logits))`."""
-    if op(node) is not aten.where or op(softmax := _uncast(operand(node, 2))) is not aten._softmax:
+    if op(node) is not aten.where or op(softmax := uncast(operand(node, 2))) is not aten._softmax:
         return False
     zeros, test = Path.behind(operand(node, 1)).source, operand(node)
     for kind in (aten.logical_not, aten.any, aten.logical_not):
@@ -81,7 +77,7 @@ def _zeroes_hidden_rows(node: Node) -> bool:
     if op(test) is not aten.eq or op(zeros) is not aten.full:
         return False
     return (
-        operand(zeros, 1) == 0 and operand(test, 1) == -math.inf and _uncast(operand(test)) is _uncast(operand(softmax))
+        operand(zeros, 1) == 0 and operand(test, 1) == -math.inf and uncast(operand(test)) is uncast(operand(softmax))
     )
 
 

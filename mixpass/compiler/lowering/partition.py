@@ -7,7 +7,7 @@ run as they are: the cache never enters a compiled graph, and the mix of a step 
 import itertools
 import operator
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
@@ -32,6 +32,7 @@ from mixpass.patterns.graph import (
     value,
     varies,
 )
+from mixpass.patterns.tokenwise import token_dim
 
 
 def _outside(node: Node) -> bool:
@@ -76,12 +77,11 @@ def _per_token(extent: Any) -> int:
     return int(sympy.sympify(extent).as_coeff_Mul()[0])
 
 
-def _operand(node: Node) -> Operand:
+def _operand(node: Node, first_device: torch.device, own_device: torch.device) -> Operand:
     fake = value(node)
+    device = own_device if fake.device == first_device else fake.device
     stride = None if varies(node) else tuple(fake.stride())
-    return Operand(
-        tuple(map(_per_token, shape(node))), fake.dtype, fake.device, next(iter(dynamic_dims(node)), None), stride
-    )
+    return Operand(tuple(map(_per_token, shape(node))), fake.dtype, device, token_dim(node), stride)
 
 
 def _copy(graph: Graph, node: Node, lookup: Callable[[Node], Any]) -> Node:
@@ -120,14 +120,6 @@ def _cut(members: list[Node], results: list[Node], positions: Node) -> tuple[Gra
         copies[node] = _copy(graph, node, lookup)
     graph.output(tuple(graph.call_function(aten.contiguous.default, (copies[result],)) for result in results))
     return graph, sources
-
-
-def _relocated(
-    graph: Graph, operands: tuple[Operand, ...], main: torch.device, device: torch.device
-) -> tuple[Operand, ...]:
-    for node in graph.nodes:
-        relocate(node, main, device)
-    return tuple(replace(each, device=device) if each.device == main else each for each in operands)
 
 
 Copies = dict[tuple[Node, torch.device], Node]
@@ -213,9 +205,10 @@ class _Assembler:
 
     def add_subgraph(self, members: list[Node], results: list[Node]) -> None:
         graph, sources = _cut(members, results, self.positions)
-        operands, in_layer = tuple(map(_operand, sources)), bool(members[0].meta.get("layer"))
-        if self.device != self.first_device:
-            operands = _relocated(graph, operands, self.first_device, self.device)
+        for node in graph.nodes:
+            relocate(node, self.first_device, self.device)
+        operands = tuple(_operand(source, self.first_device, self.device) for source in sources)
+        in_layer = bool(members[0].meta.get("layer"))
         # Generating code is the slowest part, so equal subgraphs are recognised by their nodes.
         key = tuple((node.target, repr(node.args), repr(node.kwargs)) for node in graph.nodes), operands, in_layer
         if self.numbers.setdefault(key, len(self.subgraphs)) == len(self.subgraphs):

@@ -17,11 +17,10 @@ def to_device(tree: Any, device: torch.device) -> Any:
     return pytree.tree_map_only(Tensor, lambda each: each.to(device) if each.device.type == device.type else each, tree)
 
 
-def relocate(node: Node, main: torch.device, device: torch.device) -> Node:
+def relocate(node: Node, main: torch.device, device: torch.device) -> None:
     """Makes an op that was traced on `main` create its result on `device`."""
     if node.kwargs.get("device") == main:
         node.update_kwarg("device", device)
-    return node
 
 
 def place(graph: Graph, context: Context) -> int:
@@ -31,15 +30,15 @@ def place(graph: Graph, context: Context) -> int:
     """
     placement, weights, caches = context.placement, context.captured.weights, list(context.paging.caches.values())
     placed: dict[tuple[int, torch.device], int] = {}
+    old: dict[Node, int] = {}
     for node in graph.nodes:
         kind, key = node.meta.get("source", (None, None))
         node.meta["offloaded"] = (
             kind == "weights" and isinstance(path := weights[key], str) and path in placement.offloaded
         )
         node.meta["device"] = placement.devices.get(node.meta.get("scope", ""), placement.main)
-    old = {node: node.meta["source"][1] for node in graph.find_nodes(op="placeholder") if _is_cache(node)}
-    for node in old:
-        node.meta["source"] = ("replaced", None)
+        if kind == "caches":
+            old[node], node.meta["source"] = key, ("replaced", None)
     for node, number in old.items():
         for user in list(node.users):
             own = placed.setdefault((number, user.meta["device"]), len(placed))
@@ -47,7 +46,3 @@ def place(graph: Graph, context: Context) -> int:
         graph.erase_node(node)
     context.caches = [dataclasses.replace(caches[number], device=device) for number, device in placed]
     return len(placed)
-
-
-def _is_cache(node: Node) -> bool:
-    return bool(node.meta["source"][0] == "caches")

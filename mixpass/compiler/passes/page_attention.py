@@ -29,8 +29,6 @@ def _joined(node: Node | None, dim: int) -> list[Node]:
 def _select(bias: Node, entries: bool, paging: Paging) -> tuple[Node, int]:
     """The node that lists each row's keys, and their top-k."""
     match = match_selection(bias, paging.trials)
-    if isinstance(match, Refusal):
-        raise match
     spread = 1 if entries else match.ratio
     if spread > 1 and not match.tail:
         raise Refusal(bias, "its first tokens see no key at all, since their group is not complete")

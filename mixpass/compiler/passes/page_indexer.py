@@ -8,7 +8,7 @@ from mixpass.ops import sparse
 from mixpass.ops.addressing import Space
 from mixpass.ops.cache import CacheSpec
 from mixpass.ops.plan import IndexKind
-from mixpass.patterns.graph import Refusal, aten, shape, value
+from mixpass.patterns.graph import aten, shape, value
 from mixpass.patterns.indexer import match_indexer
 from mixpass.patterns.selection import SelectionMatch
 
@@ -18,8 +18,6 @@ def page_indexer(selection: SelectionMatch, spread: int, paging: Paging) -> Node
     if selection.scores in paging.selections:
         return paging.selections[selection.scores]
     match = match_indexer(selection.scores)
-    if isinstance(match, Refusal):
-        raise match
     build = paging.build
     queries, count = shape(selection.scores)[-2:]
     keys = build.reshape(match.keys, count, match.width)
