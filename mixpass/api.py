@@ -181,7 +181,7 @@ def _options(options: dict[str, Any]) -> Options:
 
 
 def compile(model: Any, **options: Any) -> Any:
-    """A faster stand-in for `model`: an instance of its class, on the same parameters. `model` is left as it was.
+    """A faster stand-in for `model`: an instance of its class, on the same parameters. `model` computes as before.
 
     `docs/options.md` lists the options. Raises ConfigError for an invalid one, and UnsupportedModelError, naming the
     layer and the reason, for a model that cannot be proved safe to rewrite.

@@ -112,6 +112,7 @@ class Version:
                     if not (cached or key in self.offloaded):
                         watched.append(tensor)
 
+        self.frozen = {path for path in self.frozen if not self.tensors[path].is_inference()}  # No write is counted.
         walk = fingerprint.walk_model(self.modules)
         self.structure = fingerprint.Fingerprint((*walk.values, *self._tensor_types()), walk.held)
         self._others = [each for each in (*walk.tensors, *constants) if each.layout is torch.strided]

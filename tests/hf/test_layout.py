@@ -5,6 +5,7 @@ import gc
 import pickle
 import weakref
 
+import accelerate
 import pytest
 import torch
 
@@ -12,6 +13,7 @@ import mixpass
 from mixpass.hf.loading.pretrained import load_model
 from mixpass.kernels.cpu.build import multiplies_integers
 from tests import zoo
+from tests.agreement import EXACT
 from tests.hf import released
 
 pytestmark = pytest.mark.skipif(not multiplies_integers(), reason="this CPU's kernels read no interleaved weights")
@@ -71,3 +73,26 @@ def test_a_state_dict_loads_into_the_other_layout(folders, assign):
 
 def test_a_model_leaves_the_cpu_in_the_stored_layout(folders):
     assert not interleaved(folders[0])[0].to("meta").lm_head.weight.packed.interleaved
+
+
+def test_an_offloaded_weight_is_saved_in_the_stored_layout(folders, tmp_path):
+    model = interleaved(folders[0])[0]
+    accelerate.dispatch_model(model, {"model": "cpu", "lm_head": "disk"}, offload_dir=tmp_path, main_device="cpu")
+    model.save_pretrained(tmp_path / "saved")
+    assert torch.equal(load_model(tmp_path / "saved")(IDS).logits, row_major(folders[0])(IDS).logits)
+
+
+def test_scales_without_their_codes_are_refused(folders):
+    scales = {"lm_head.weight_scale": row_major(folders[0]).lm_head.weight_scale}
+    with pytest.raises(mixpass.MixpassError, match="loaded together"):
+        interleaved(folders[0])[0].load_state_dict(scales, strict=False)
+
+
+def test_weights_that_are_loaded_in_inference_mode_are_watched(folders):
+    ids, settings = torch.arange(3, 140)[None], {"max_new_tokens": 4, "do_sample": False}
+    with torch.inference_mode():
+        fast, other = mixpass.load(folders[0], weights="int8", **EXACT), load_model(folders[1], "int8")
+        fast.generate(ids, **settings)
+        fast.load_state_dict({key: each for key, each in other.state_dict().items() if ".weight_" in key}, strict=False)
+        fast.generate(ids, **settings)
+    assert fast.engine.stats.prefix_hit_tokens == 0

@@ -86,6 +86,7 @@ def load_config(name: str | os.PathLike[str], trust_remote_code: bool = False) -
         return _class_and_config(name, {"trust_remote_code": trust_remote_code})[1]
 
 
+@torch.inference_mode(False)  # torch counts no writes to a tensor that is made in that mode.
 def load_model(name: str | os.PathLike[str], weights: str | None = None, backend: str = "auto", **keywords: Any) -> Any:
     """The transformers model, not yet compiled. `keywords` are those of `from_pretrained`, and `model_class`."""
     if weights not in (None, *WEIGHTS):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mixpass.kernels.cpu.build import multiplies_integers
-from mixpass.kernels.weights import Packed
+from mixpass.kernels.weights import TILE_ROWS, Packed
 from mixpass.torch_private import local_part
 
 HUGE_PAGE = 2 << 20
@@ -35,6 +35,12 @@ def wants_interleaving(device: torch.device, activations: torch.dtype) -> bool:
     return device.type == "cpu" and activations.itemsize == 2 and multiplies_integers()
 
 
+def _shards_cut_tiles(codes: Any) -> bool:
+    """If they do, the interleaved shards would not add up to the interleaved whole."""
+    dims = {each.dim - codes.ndim for each in getattr(codes, "placements", ()) if hasattr(each, "dim")}
+    return -1 in dims or (-2 in dims and codes.shape[-2] % (TILE_ROWS * codes.device_mesh.size()) > 0)
+
+
 def _sharded_like(local: Tensor, whole: Any) -> Tensor:
     if not hasattr(whole, "placements"):
         return local
@@ -45,7 +51,7 @@ def _sharded_like(local: Tensor, whole: Any) -> Tensor:
 def rearranged(weight: Packed, interleaved: bool) -> Packed:
     """The weight in that layout, if it can take it. Of a sharded weight, each rank rearranges its own shard."""
     own = Packed(local_part(weight.codes), local_part(weight.scales), weight.format)
-    if own.interleaved == interleaved or not own.can_interleave or own.codes.is_meta:
+    if own.interleaved == interleaved or not own.can_interleave or own.codes.is_meta or _shards_cut_tiles(weight.codes):
         return weight
     other = own.in_other_layout(on_huge_pages if own.codes.is_cpu else torch.empty_like)
     return Packed(_sharded_like(other.codes, weight.codes), _sharded_like(other.scales, weight.scales), weight.format)

@@ -13,7 +13,7 @@ from mixpass.errors import MixpassError
 from mixpass.hf import transformers_private
 from mixpass.hf.packed.layout import in_a_temporary_file, rearranged, wants_interleaving
 from mixpass.hf.packed.tensor import FROZEN, PackedTensor, Routed
-from mixpass.hf.placement import moving_hooks
+from mixpass.hf.placement import moving_hooks, offloaded_weights
 from mixpass.hf.transformers_private import HOOK, UNHOOKED_FORWARD
 from mixpass.kernels.weights import Packed, WeightFormat
 from mixpass.torch_private import buffers_of, parameters_of
@@ -52,7 +52,9 @@ class PackedModule(nn.Module):
     def _load_from_state_dict(self, state_dict: Any, prefix: Any, *args: Any, **kwargs: Any) -> None:
         for name in self.weight_formats:
             own, keys = self.packed_weight(name), (prefix + name + CODES, prefix + name + SCALES)
-            if all(key in state_dict for key in keys):
+            if own.can_interleave and (keys[0] in state_dict) != (keys[1] in state_dict):
+                raise MixpassError(f"{' and '.join(keys)} must be loaded together: the codes show the scales' layout")
+            if keys[0] in state_dict and keys[1] in state_dict:
                 given = Packed(state_dict[keys[0]], state_dict[keys[1]], own.format)
                 state_dict.update(zip(keys, rearranged(given, own.interleaved), strict=False))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
@@ -66,8 +68,8 @@ class PackedModule(nn.Module):
         return _blank, (type(self).__bases__[1],), vars(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
-        """A copy of a model stays packed. A copy of a layer alone is plain, so that it can be trained."""
-        in_a_model = any(isinstance(each, PreTrainedModel) for each in memo.values())
+        """A copy of a model, or of its list of layers, stays packed. A layer alone is plain, so that it can train."""
+        in_a_model = any(isinstance(each, PreTrainedModel | nn.ModuleList) for each in memo.values())
         clone: nn.Module = object.__new__(type(self) if in_a_model else type(self).__bases__[1])
         memo[id(self)] = clone
         vars(clone).update(copy.deepcopy(vars(self), memo))
@@ -166,14 +168,16 @@ def arrange_weights(model: nn.Module) -> None:
 @torch.no_grad()
 def row_major_state(model: nn.Module) -> dict[str, Tensor]:
     """The `state_dict` to save. transformers holds all of it at once, so what is converted waits in temporary files."""
-    state = model.state_dict()
-    for path, module in model.named_modules(remove_duplicate=False):
+    state, modules = model.state_dict(), dict(model.named_modules(remove_duplicate=False))
+    offloaded, cpu = offloaded_weights(modules), torch.device("cpu")
+    for path, module in modules.items():
         for name in module.weight_formats if isinstance(module, PackedModule) else ():
             if (weight := module.packed_weight(name)).interleaved:
-                codes, scales, _ = rearranged(weight, False)
-                for suffix, tensor in (CODES, codes), (SCALES, scales):
-                    spills = type(tensor) is Tensor and tensor.is_cpu
-                    state[f"{path}.{name}{suffix}"] = in_a_temporary_file(tensor) if spills else tensor
+                keys = f"{path}.{name}{CODES}", f"{path}.{name}{SCALES}"
+                codes, scales = (offloaded[key](cpu) if key in offloaded else state[key] for key in keys)
+                codes, scales, _ = rearranged(Packed(codes, scales, weight.format), False)
+                for key, tensor in zip(keys, (codes, scales), strict=True):
+                    state[key] = in_a_temporary_file(tensor) if type(tensor) is Tensor and tensor.is_cpu else tensor
     return state
 
 
