@@ -126,3 +126,21 @@ def test_ctrl_c_at_any_call_or_return_loses_nothing():
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(answers, None).result(timeout=60)[0] == right
     assert len(seen) > 300
+
+
+def test_a_table_inside_a_compiled_layer_ends_only_the_request_that_overruns_it():
+    model = oracle.one_layer("youtu")
+    attention = model.model.layers[0].self_attn
+    tables = model.model.rotary_emb(torch.zeros(1), torch.arange(16)[None])
+
+    class WithTables(type(attention)):
+        def forward(self, hidden_states, position_embeddings, *args, position_ids, **kwargs):
+            return super().forward(hidden_states, (self.cos[position_ids], self.sin[position_ids]), *args, **kwargs)
+
+    attention.__class__ = WithTables
+    attention.cos, attention.sin = (torch.nn.Buffer(table[0]) for table in tables)
+    engine = oracle.exact(model, backend="cpu", compiler="inductor").engine
+    short, *long = (engine.submit([5] * length, max_new_tokens=8) for length in (3, 12, 40))
+    engine.run_until(lambda: not engine.busy)
+    assert short.tokens == oracle.greedy(model, [5] * 3, 8)[0]
+    assert [type(request.error) for request in long] == [IndexError] * 2

@@ -34,10 +34,21 @@ from mixpass.patterns.graph import (
 )
 from mixpass.patterns.tokenwise import token_dim
 
+LOOKUPS = (aten.index, aten.index_select, aten.gather, aten.embedding)
+
+
+def _mark_lookups(indices: Node) -> None:
+    """A position may lie past a table's end. ATen raises then, where Inductor's kernel would abort the process."""
+    for user in indices.users:
+        if op(user) in LOOKUPS:
+            user.meta["may_raise"] = True
+        if isinstance(result := user.meta.get("val"), Tensor) and result.dtype in (torch.int32, torch.int64):
+            _mark_lookups(user)
+
 
 def _outside(node: Node) -> bool:
     source = operand(node) if op(node) is operator.getitem else node
-    return sees_whole_step(source) or op(source) in COLLECTIVES
+    return sees_whole_step(source) or op(source) in COLLECTIVES or "may_raise" in node.meta
 
 
 @dataclass(frozen=True)
@@ -231,6 +242,7 @@ def _segment(node: Node) -> tuple[Any, ...]:
 
 
 def partition(graph: Graph, positions: Node) -> Partition:
+    _mark_lookups(positions)
     assembler = _Assembler(graph, positions)
     work = [node for node in graph.nodes if node.op == "call_function" and (varies(node) or _outside(node))]
     for (outside, *_), run in itertools.groupby(work, key=_segment):
