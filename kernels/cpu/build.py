@@ -48,7 +48,6 @@ class Ops(NamedTuple):
     decode: Callable[..., tuple[Tensor, Tensor]]
     prefill: Callable[..., tuple[Tensor, Tensor]]
     index_scores: Callable[..., Tensor]
-    linear: Callable[..., Tensor]
     linears: Callable[..., list[Tensor]]
     head_linear: Callable[..., Tensor]
     routed_linear: Callable[..., Tensor]
@@ -93,7 +92,7 @@ def load(instruction_set: str | None = None) -> Ops:
     instruction_set = instruction_set or native_instruction_set()
     namespace = getattr(torch.ops, _namespace(instruction_set))
     with _loading:
-        if not hasattr(namespace, "linear"):
+        if not hasattr(namespace, "linears"):
             _load_library(instruction_set)
             # Inductor's graphs call these directly.
             torch.library.register_fake(namespace.fused_experts.default, lambda x, *_: x.new_empty(x.shape))

@@ -318,11 +318,6 @@ std::vector<Tensor> linears_op(const Tensor& x, at::TensorList matrices, const c
   return outs;
 }
 
-Tensor linear_op(const Tensor& x, const Tensor& weight, const MaybeTensor& bias) {
-  return linears_op(x, weight, c10::List<MaybeTensor>({MaybeTensor()}), {0, 0, 0, 0, 0},
-                    c10::List<MaybeTensor>({bias}))[0];
-}
-
 Tensor head_linear_op(const Tensor& x, const Tensor& weight) {
   const Array rows = array_of("x", x, {ANY, ANY, ANY});
   const Weights weights = weights_of(weight, x, {rows.heads, ANY, rows.width});
@@ -396,7 +391,6 @@ NAMED_LIBRARY(OP_NAMESPACE, library) {
   define("decode", decode_op);
   define("prefill", prefill_op);
   define("index_scores", index_scores_op);
-  define("linear", linear_op);
   define("linears", linears_op);
   define("head_linear", head_linear_op);
   define("routed_linear", routed_linear_op);
