@@ -1,8 +1,6 @@
 """The rows of a `generate` call as requests on the engine, and their tokens as its result, a column at a time."""
 
 import copy
-import threading
-from collections import deque
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -91,7 +89,7 @@ class Rows:
         self.servable = fit or not call.needs_whole_batch
         self._lockstep = None
         if fit and (call.needs_whole_batch or call.config.do_sample):
-            self._lockstep = Lockstep(requests, call.input_ids.device, self._take_column)
+            self._lockstep = Lockstep(requests, call.input_ids.device)
             for request in requests:
                 request.lockstep = self._lockstep
         elif self.servable:
@@ -104,7 +102,6 @@ class Rows:
         self._kept |= {"logits": ()} if call.keeps_logits else {}
         self._column, self._done = 0, False
         self._padded: set[int] = set()  # finished rows
-        self._unstreamed, self._thread = deque[list[int]](), threading.get_ident()
 
     def decode(self) -> tuple[torch.Tensor, Any, Any]:
         """The sequences, and the scores and logits if the call keeps them."""
@@ -113,21 +110,18 @@ class Rows:
             try:
                 engine.enqueue(self._requests)
                 while not self._done:
-                    if self._lockstep:  # The step that samples a column takes it too.
-                        engine.run_until(lambda: bool(self._done or self._unstreamed or self._error()))
+                    if group := self._lockstep:
+                        group.column_untaken = False
+                        engine.run_until(lambda: bool(group.column_untaken or self._error()))
                     else:
                         for row in self._awaited_rows():
                             engine.run_until(partial(self._settled, self._requests[row]))
-                        self._take_column()
-                    self._stream()
-                    if self._lockstep and (error := self._error()):
-                        raise error
+                    self._take_column()
             finally:
                 for request in self._requests:
                     request.cancel()
                     request.lockstep = None  # The cycle would keep the engine alive.
                 self._lockstep = None
-        self._stream()
         if streamer is not None:
             streamer.end()
         return self._sequences.to(self._call.input_ids.device), self._kept.get("scores"), self._kept.get("logits")
@@ -140,10 +134,9 @@ class Rows:
 
     def _error(self) -> BaseException | None:
         """Why the next column cannot come."""
-        column = self._column  # first: another thread's step may be padding rows, and moves on only after that
         for row in self._awaited_rows():
             request = self._requests[row]
-            if request.finish_reason and request.new_tokens <= column:
+            if request.finish_reason and request.new_tokens <= self._column:
                 return request.error or MixpassError(f"row {row} ended early: {request.finish_reason}")
         return self._lockstep.error if self._lockstep else None
 
@@ -157,26 +150,17 @@ class Rows:
             self._kept[name] += (self._stacked([getattr(request, name) for request in self._requests]),)
         column = torch.tensor(tokens, device=self._sequences.device)
         self._sequences = torch.cat([self._sequences, column[:, None]], 1)
-        self._unstreamed.append(tokens)
-        self._stream()
+        if (streamer := self._call.options["streamer"]) is not None:
+            streamer.put(torch.tensor(tokens))
         self._unfinished = self._unfinished & ~self._call.criteria(self._sequences, self._kept.get("scores"))
         going = self._unfinished.tolist()
         if not any(going):
             self._done = True
-            for request in self._requests:
-                request.cancel()
             return
         finished = [row for row, goes in enumerate(going) if not goes and row not in self._padded]
         for row in finished if self._call.pad_token is not None else ():
             self._pad(row)
         self._column += 1
-
-    def _stream(self) -> None:
-        """Only on the caller's thread, although another's step may have taken the column."""
-        while self._unstreamed and threading.get_ident() == self._thread:
-            tokens = self._unstreamed.popleft()
-            if (streamer := self._call.options["streamer"]) is not None:
-                streamer.put(torch.tensor(tokens))
 
     def _stacked(self, by_row: list[list[torch.Tensor]]) -> torch.Tensor:
         stacked = torch.stack([kept[self._column] for kept in by_row]).to(self._call.input_ids.device)

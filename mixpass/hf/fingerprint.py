@@ -76,7 +76,7 @@ class Walk:
 
     def module(self, module: nn.Module, skipped: Iterable[str] = ()) -> None:
         state, (before, after) = vars(module), forward_hooks_of(module)
-        self.containers += state, children_of(module), parameters_of(module), buffers_of(module), before, after
+        self.containers += module, state, children_of(module), parameters_of(module), buffers_of(module), before, after
         self.values.append(tuple(children_of(module)))
         self._class(type(module))
         if before or after:

@@ -23,6 +23,7 @@ from mixpass.runtime.watcher import ModelWatcher
 from mixpass.scheduling.job import MOST_DRAFTS
 
 PATIENCE = 0.002  # seconds between looks at a condition that another thread's steps may meet
+FOREVER = -1  # as a lock's timeout
 
 
 def _of_runner(name: str) -> Any:
@@ -96,9 +97,19 @@ class Engine:
     def run_until(self, done: Callable[[], bool]) -> None:
         """Step until `done()`, taking turns with any other thread that steps."""
         while not done():
-            self._unless_another_steps(lambda: done() or self.step(), PATIENCE)
-            if not (self.busy or done()):
+            steps = self._queue.stats.steps
+            self._unless_another_steps(lambda: done() or self._step_or_refuse(done), PATIENCE)
+            if self._queue.stats.steps == steps and not done():
                 time.sleep(PATIENCE)  # Only another thread can meet the condition now.
+
+    def _step_or_refuse(self, done: Callable[[], bool]) -> None:
+        if self.step() == Step() and self.stats.waiting_requests and not done():
+            groups = self._queue.lockstep_groups()
+            if groups and all(group.column_untaken and group.thread == threading.get_ident() for group in groups):
+                raise MixpassError(
+                    "a callback cannot generate while the call that it belongs to fills the engine: raise "
+                    "max_running_requests or max_cache_tokens, or use the uncompiled model there"
+                )
 
     def release_cache(self) -> None:
         """Give the cache's memory back until the next step. Live requests are then computed again."""
@@ -126,7 +137,9 @@ class Engine:
             self._watcher.refuse_another_model()
             self._watcher.start_call()
             # The next step would do this, but a request is checked against the vocabulary and the cache before that.
-            self._unless_another_steps(self._watcher.follow_model)
+            # If another thread is taking up a change, no request may be queued under the old version meanwhile.
+            changed = not self._queue.live and self._watcher.guards_fail()
+            self._unless_another_steps(self._watcher.follow_model, FOREVER if changed else 0)
 
     @contextmanager
     def one_call(self) -> Iterator[None]:

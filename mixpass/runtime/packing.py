@@ -36,15 +36,14 @@ def pack(plan: Plan[Request]) -> dict[Request, Chunk]:
     return chunks
 
 
-def rows_to_sample(chunks: dict[Request, Chunk], logits: torch.Tensor) -> tuple[Rows, dict[Lockstep, None]]:
-    """The rows that can be sampled at once. Those in lockstep go to their groups instead, which are returned too."""
-    rows, grouped, groups = list[LogitsRow](), list[int](), dict[Lockstep, None]()
+def rows_to_sample(chunks: dict[Request, Chunk], logits: torch.Tensor) -> Rows:
+    """The rows that can be sampled at once. Those in lockstep go to their groups instead."""
+    rows, grouped = list[LogitsRow](), list[int]()
     for request, chunk in chunks.items():
         if group := request.lockstep:
             own = range(first := len(rows) + len(grouped), first + chunk.logit_rows)
             copied = logits[own.start : own.stop].to(torch.float32, copy=True)  # the runner may reuse its buffer
             group.logits[request] = dict(zip(_lengths(chunk), copied, strict=True))
-            groups[group] = None
             grouped += own
         elif chunk.logit_rows == 1 and request.num_prompt_logprobs is None:
             rows.append(LogitsRow(request, request.settings, len(request.ids), request.forced_token, ()))
@@ -53,13 +52,13 @@ def rows_to_sample(chunks: dict[Request, Chunk], logits: torch.Tensor) -> tuple[
             for length in _lengths(chunk):
                 given = request.ids[length] if length < request.prompt_length else request.forced_token
                 rows.append(LogitsRow(request, request.settings, length, given, guesses))
-    return (rows, logits[sorted(set(range(len(logits))).difference(grouped))] if grouped and rows else logits), groups
+    return rows, logits[sorted(set(range(len(logits))).difference(grouped))] if grouped and rows else logits
 
 
 def next_column(group: Lockstep) -> Rows | None:
     """A row for each of the group's requests, once all that are unfinished have the logits for their next token."""
     going = [request for request in group.requests if not request.finish_reason]
-    if not going or any(request.computed != len(request.ids) for request in going):
+    if group.column_untaken or not going or any(request.computed != len(request.ids) for request in going):
         return None
     column, logits = going[0].new_tokens, {each: group.logits[each].pop(len(each.ids)) for each in going}
     rows = []

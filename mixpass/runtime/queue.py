@@ -12,7 +12,7 @@ from mixpass.runtime.execution.batch import Batch, Chunk
 from mixpass.runtime.execution.runner import Runner
 from mixpass.runtime.execution.workspace import batch_of
 from mixpass.runtime.packing import pack
-from mixpass.runtime.request import Request
+from mixpass.runtime.request import Lockstep, Request
 from mixpass.scheduling.scheduler import Limits, Plan, Scheduler
 
 P = ParamSpec("P")
@@ -88,6 +88,9 @@ class RequestQueue:
     @property
     def busy(self) -> bool:
         return bool(self.live or self._unstreamed)
+
+    def lockstep_groups(self) -> list[Lockstep]:
+        return list({request.lockstep: None for request in list(self.live) if request.lockstep})
 
     def fits(self, requests: list[Request]) -> bool:
         return self.scheduler.fits(requests)

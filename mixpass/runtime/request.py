@@ -1,6 +1,7 @@
 """A request on the engine: its prompt and settings, and its results so far."""
 
 import operator
+import threading
 import time
 from array import array
 from collections.abc import Callable, Iterable, Iterator
@@ -155,7 +156,8 @@ class Lockstep:
 
     requests: list[Request]
     device: torch.device  # of their logits processors
-    after_column: Callable[[], None]
+    thread: int = field(default_factory=threading.get_ident)  # the caller's, which runs the streamer and the criteria
+    column_untaken: bool = False  # The next one must wait, since the criteria may yet end some rows.
     error: BaseException | None = None  # that a column raised, which ends them all
     # A column's rows may come from several steps, and drafts give several columns. By request, then by length.
     logits: dict[Request, dict[int, torch.Tensor]] = field(default_factory=dict)

@@ -31,13 +31,16 @@ class Step:
 def run_step(runner: Runner, queue: RequestQueue, watcher: ModelWatcher, drafters: Drafters) -> Step:
     queue.begin_step()
     tokens = 0, 0
+    groups = queue.lockstep_groups()
     if queue.live:
         watcher.before_step()
+    if queue.live and not _sample_columns(runner, queue, groups):  # Drafts may have left a column ready.
         draft(runner, queue, drafters)
         # A step's objects reach the collector's oldest generation and would trigger a full collection, which with
         # torch loaded stalls every request for a third of a second. Reference counting frees them anyway.
         with collector_paused(queue.stats.running_requests >= LARGE_BATCH):
             tokens = _run_batch(runner, queue, watcher)
+        _sample_columns(runner, queue, groups)
     queue.flush_streamers()
     return Step(*tokens, queue.end_step())
 
@@ -58,30 +61,30 @@ def _run_batch(runner: Runner, queue: RequestQueue, watcher: ModelWatcher) -> tu
             queue.end(request, "error", own)
         return 0, 0
     show_hidden_states(step.chunks, runner.hidden_states)
-    (rows, logits), groups = rows_to_sample(step.chunks, logits)
+    rows, logits = rows_to_sample(step.chunks, logits)
     draws = sample(logits, rows) if rows else None
     queue.advance(step, dequantized)
     if draws:
         queue.append(_accepted(queue, rows, draws, logits))
-    for group in groups:
-        _sample_columns(runner, queue, group)
     return step.prefill_tokens, step.decode_tokens
 
 
-def _sample_columns(runner: Runner, queue: RequestQueue, group: Lockstep) -> None:
-    try:
-        while column := next_column(group):
-            rows, logits = column
+def _sample_columns(runner: Runner, queue: RequestQueue, groups: list[Lockstep]) -> bool:
+    """A column for each group that is ready. Returns whether there was one."""
+    ready = [(group, column) for group in groups if (column := next_column(group))]
+    for group, (rows, logits) in ready:
+        try:
             draws = sample(logits, rows)
             draws.tokens = runner.ranks.share("a draw", draws.tokens)[0]
             queue.append(_accepted(queue, rows, draws, logits))
-            group.after_column()
-    except BaseException as error:  # Half a column cannot be taken back, so even an interrupt ends the group.
-        group.error = error
-        for request in group.requests:
-            queue.end(request, "error", error)
-        if not isinstance(error, Exception):
-            raise
+            group.column_untaken = True
+        except BaseException as error:  # Half a column cannot be taken back, so even an interrupt ends the group.
+            group.error = error
+            for request in group.requests:
+                queue.end(request, "error", error)
+            if not isinstance(error, Exception):
+                raise
+    return bool(ready)
 
 
 def _accepted(

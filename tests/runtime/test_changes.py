@@ -149,3 +149,11 @@ def test_an_assistant_is_followed_while_it_drafts():
     drain(engine)
     assert request.tokens == expected(IDS, model, max_new_tokens=16)
     assert 0 < rejected == engine.stats.draft_tokens - engine.stats.accepted_draft_tokens
+
+
+def test_a_module_that_changes_its_class_breaks_the_guards():
+    model = oracle.one_layer()
+    mlp, guards = model.model.layers[0].mlp, Version(model).guards
+    assert guards.hold()
+    mlp.__class__ = type("Other", (type(mlp),), {})
+    assert not guards.hold()

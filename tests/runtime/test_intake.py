@@ -4,6 +4,9 @@ import contextlib
 import inspect
 import math
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -118,3 +121,25 @@ def test_a_draw_that_raises_ends_only_its_own_request(monkeypatch):
     support.drain(engine)
     assert (type(bad.error), good.tokens) == (OverflowError, alone.tokens)
     assert good.logprobs == pytest.approx(alone.logprobs, abs=1e-4)
+
+
+def test_a_streamer_that_waits_holds_up_no_other_call():
+    fast, waiting, resume = oracle.exact(oracle.shared_model("deepseek_v3")), threading.Event(), threading.Event()
+    streamer = Mock(put=lambda tokens: tokens.ndim == 1 and (waiting.set(), resume.wait(60)))
+    with ThreadPoolExecutor(2) as pool:
+        held = pool.submit(fast.generate, torch.tensor([PROMPT]), max_new_tokens=3, do_sample=True, streamer=streamer)
+        assert waiting.wait(60)
+        try:
+            pool.submit(fast.generate, torch.tensor([PROMPT]), max_new_tokens=2).result(timeout=30)
+        finally:
+            resume.set()
+    assert held.result().shape[1] == len(PROMPT) + 3
+
+
+def test_a_criterion_that_would_wait_for_its_own_call(fast):
+    def criterion(ids, scores):
+        fast.generate(ids[:1], max_new_tokens=1)
+
+    with pytest.raises(mixpass.MixpassError, match="a callback cannot generate"):
+        fast.generate(torch.tensor([PROMPT] * 2), max_new_tokens=3, do_sample=True, stopping_criteria=[criterion])
+    assert fast.engine.stats.used_pages == 0
