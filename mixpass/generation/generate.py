@@ -17,7 +17,7 @@ from mixpass.generation.forward import CACHE_NAMES, DeferredCache, refuse_meta
 from mixpass.generation.returned_cache import CacheFill, adds_nothing
 from mixpass.generation.rows import GenerateCall, Rows
 from mixpass.hf import transformers_private
-from mixpass.hf.model import eval_mode
+from mixpass.hf.model import in_eval_mode
 from mixpass.runtime.engine import Engine
 from mixpass.runtime.grammar import CONSTRAINTS, default_end_token
 from mixpass.runtime.settings import setting_sources, unserved_reason
@@ -78,12 +78,12 @@ def generate(engine: Engine, forward: Callable[..., Any] | None, /, *args: Any, 
         session.announce("custom_generate")
     try:
         segmented = engine.in_segments(kwargs.get("inputs_embeds") if input_ids is None else input_ids)
-        with eval_mode(segmented) as evaluating:  # Guidance and transformers' own loop call the modules.
-            # A stand-in for this call: the model's own attributes, with the loops overridden.
-            host = object.__new__(_host_class(base))
-            vars(host).update(vars(evaluating), _session=session, **{"forward": forward} if forward else {})
-            vars(host).pop("generate", None)
-            return host.generate(*args, **kwargs)
+        evaluating = in_eval_mode(segmented)  # Guidance and transformers' own loop call the modules.
+        # A stand-in for this call: the model's own attributes, with the loops overridden.
+        host = object.__new__(_host_class(base))
+        vars(host).update(vars(evaluating), _session=session, **{"forward": forward} if forward else {})
+        vars(host).pop("generate", None)
+        return host.generate(*args, **kwargs)
     except (ValueError, TypeError) as error:
         if session.prepared or isinstance(error, MixpassError):
             raise

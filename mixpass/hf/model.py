@@ -68,10 +68,9 @@ def copy_in_eval_mode(model: nn.Module) -> Any:
     return copies[id(model)]
 
 
-@contextmanager
-def eval_mode(model: nn.Module) -> Iterator[Any]:
-    """Gives the model itself, or a copy if any of it is in train mode."""
-    yield copy_in_eval_mode(model) if any(module.training for module in model.modules()) else model
+def in_eval_mode(model: nn.Module) -> Any:
+    """The model itself, or a copy if any of it is in train mode."""
+    return copy_in_eval_mode(model) if any(module.training for module in model.modules()) else model
 
 
 @contextmanager

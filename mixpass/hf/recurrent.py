@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 from transformers.utils.import_utils import is_flash_linear_attention_available
 
-from mixpass.hf.model import copy_in_eval_mode, eval_mode
+from mixpass.hf.model import copy_in_eval_mode, in_eval_mode
 from mixpass.torch_private import pytree
 
 STATES = ("conv_states", "recurrent_states")
@@ -85,8 +85,7 @@ class RecurrentLayer:
         cache = copy.copy(self._empty)
         cache.layers = list(cache.layers)
         cache.layers[self.index] = layer
-        with eval_mode(module) as evaluating:
-            output: Tensor = evaluating.forward(hidden_states, **{cache_argument(module): cache})
+        output: Tensor = in_eval_mode(module).forward(hidden_states, **{cache_argument(module): cache})
         return output
 
     def advance(self, module: Any, hidden_states: Tensor, states: Sequence[Tensor], fresh: bool = False) -> Tensor:

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
+from weakref import WeakKeyDictionary
 
 from mixpass.config import Options
 from mixpass.errors import RequestError
@@ -82,6 +83,7 @@ class RequestQueue:
         self.stats = Stats()
         self.live: dict[Request, None] = {}
         self._updated: dict[Request, None] | None = None  # during a step: those that gained tokens or ended in it
+        self._groups = WeakKeyDictionary[Lockstep, None]()  # Each lasts as long as its call.
         self._unstreamed: dict[Request, None] = {}
         self._lock, self._streaming = threading.RLock(), threading.RLock()
 
@@ -89,8 +91,9 @@ class RequestQueue:
     def busy(self) -> bool:
         return bool(self.live or self._unstreamed)
 
+    @_locked
     def lockstep_groups(self) -> list[Lockstep]:
-        return list({request.lockstep: None for request in list(self.live) if request.lockstep})
+        return list(self._groups) if self._groups else []
 
     def fits(self, requests: list[Request]) -> bool:
         return self.scheduler.fits(requests)
@@ -104,6 +107,7 @@ class RequestQueue:
 
     @_locked
     def _add(self, requests: list[Request]) -> None:
+        self._groups.update({request.lockstep: None for request in requests if request.lockstep})
         self.live.update(dict.fromkeys(requests))
         for request in requests:
             self._set_prefix_sharing(request)

@@ -92,14 +92,17 @@ class _Drawing:
     """Chooses tokens. It is made before the processors run, so that its indices go to the device with theirs."""
 
     def __init__(self, rows: list[LogitsRow], outbox: _Outbox) -> None:
-        given = {index: row.given for index, row in enumerate(rows) if row.given is not None}
+        self._rows, self._counts, given = rows, dict[int, int](), dict[int, int]()
         by_method: dict[Callable[..., torch.Tensor], list[int]] = defaultdict(list)
-        for index, row in enumerate(rows):
-            by_method[_method(row) if row.settings.do_sample else _greedy].append(index)
-        self._rows = rows
+        for index, (request, settings, length, token, _) in enumerate(rows):
+            by_method[_method(rows[index]) if settings.do_sample else _greedy].append(index)
+            if token is not None:
+                given[index] = token
+            count = request.num_prompt_logprobs if length < request.prompt_length else request.num_logprobs
+            if count is not None:
+                self._counts[index] = count
         self._methods = [(method, group, outbox.put_rows(group)) for method, group in by_method.items()]
         self._given = (outbox.put_rows(list(given)), outbox.put(list(given.values()))) if given else None
-        self._counts = {index: count for index, row in enumerate(rows) if (count := _logprobs_wanted(row)) is not None}
         self._scored_rows = outbox.put_rows(list(self._counts))
 
     def __call__(self, logits: torch.Tensor, scores: torch.Tensor) -> tuple[list[int], Logprobs]:
@@ -131,11 +134,6 @@ def _method(row: LogitsRow) -> Callable[..., torch.Tensor]:
     if row.given is not None:
         return _greedy
     return _unseeded if row.request.seed is None else _seeded
-
-
-def _logprobs_wanted(row: LogitsRow) -> int | None:
-    request = row.request
-    return request.num_prompt_logprobs if row.length < request.prompt_length else request.num_logprobs
 
 
 def _process(

@@ -102,7 +102,8 @@ class Executor:
         if self.ranks:
             self.ranks.require_same("the requests of a step", (batch.decodes, list(map(_contents, batch.chunks))))
         with torch.autocast(self.device.type, enabled=False):
-            if self.graphs and self.graphs.covers(batch):
+            # The caches are allocated on first use, which must not be part of a recording.
+            if self.graphs and self.graphs.covers(batch) and self.memory.caches:
                 (logits, hidden_states), dequantized = self.graphs.run(batch, self._forward), 0
             else:
                 step, dequantized = step_inputs(batch, self.program.kinds, self.options, self.memory, self.device)
