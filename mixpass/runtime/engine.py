@@ -98,12 +98,12 @@ class Engine:
         """Step until `done()`, taking turns with any other thread that steps."""
         while not done():
             steps = self._queue.stats.steps
-            self._unless_another_steps(lambda: done() or self._step_or_refuse(done), PATIENCE)
+            self._unless_another_steps(lambda: self._step_towards(done), PATIENCE)
             if self._queue.stats.steps == steps and not done():
                 time.sleep(PATIENCE)  # Only another thread can meet the condition now.
 
-    def _step_or_refuse(self, done: Callable[[], bool]) -> None:
-        if self.step() == Step() and self.stats.waiting_requests and not done():
+    def _step_towards(self, done: Callable[[], bool]) -> None:
+        if not done() and self.step() == Step() and self.stats.waiting_requests and not done():
             groups = self._queue.lockstep_groups()
             if groups and all(group.column_untaken and group.thread == threading.get_ident() for group in groups):
                 raise MixpassError(
