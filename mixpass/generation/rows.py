@@ -105,13 +105,12 @@ class Rows:
 
     def decode(self) -> tuple[torch.Tensor, Any, Any]:
         """The sequences, and the scores and logits if the call keeps them."""
-        engine, streamer = self._engine, self._call.options["streamer"]
+        engine, group, streamer = self._engine, self._lockstep, self._call.options["streamer"]
         with engine.one_call():
             try:
                 engine.enqueue(self._requests)
                 while not self._done:
-                    if group := self._lockstep:
-                        group.column_untaken = False
+                    if group:
                         engine.run_until(lambda: bool(group.column_untaken or self._error()))
                     else:
                         for row in self._awaited_rows():
@@ -161,6 +160,8 @@ class Rows:
         for row in finished if self._call.pad_token is not None else ():
             self._pad(row)
         self._column += 1
+        if self._lockstep:
+            self._lockstep.column_untaken = False
 
     def _stacked(self, by_row: list[list[torch.Tensor]]) -> torch.Tensor:
         stacked = torch.stack([kept[self._column] for kept in by_row]).to(self._call.input_ids.device)
