@@ -14,7 +14,7 @@ from tests import oracle
 
 @pytest.mark.parametrize("library", [torch_private, transformers_private])
 def test_every_private_name_exists(library):
-    assert all(torch_private.resolve(path, "") for paths in library.NEEDED_FOR.values() for path in paths)
+    assert all(torch_private.resolve(path, "") is not None for paths in library.NEEDED_FOR.values() for path in paths)
 
 
 def test_a_missing_private_name_disables_its_own_feature_only(monkeypatch):

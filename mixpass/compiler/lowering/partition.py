@@ -46,6 +46,11 @@ def _mark_lookups(indices: Node) -> None:
             _mark_lookups(user)
 
 
+def _is_read_whole(weight: Node) -> bool:
+    """Whether steps read it as it is. One that only enters another weight, such as DoRA's norm, is not kept."""
+    return any(varies(user) or (len(inputs(user)) == 1 and _is_read_whole(user)) for user in weight.users)
+
+
 def _outside(node: Node) -> bool:
     source = operand(node) if op(node) is operator.getitem else node
     return sees_whole_step(source) or op(source) in COLLECTIVES or "may_raise" in node.meta
@@ -176,7 +181,7 @@ class _Assembler:
         if node.op != "placeholder":
             copy = _copy(graph, node, lambda source: self._from_weights(source, weights, copies))
             relocate(copy, self.first_device, self.device)
-            if copy.target is ops.dequantize and graph is self.derive:
+            if copy.target is ops.dequantize and graph is self.derive and _is_read_whole(node):
                 copy.target, copy.args = operator.call, (self.dequantize, *copy.args)
         else:
             copy = graph.call_function(operator.getitem, (weights, node.meta["source"][1]))

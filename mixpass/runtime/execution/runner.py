@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Hashable
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -71,7 +70,7 @@ class Runner(Executor):
         self._constants = [weight for weight in self.program.weights if isinstance(weight, Tensor)]
         self._recurrent = self._recurrent_layers(version)
         self._ropes = [module for module in version.modules.values() if depends_on_length(module)]
-        self._dequantized = WeakValueDictionary[Hashable, Tensor]()
+        self._dequantized: dict[Hashable, Tensor] = {}
         self._size_memory()
         self._bind(version)
         self._volatile = version.guards.broken_by(lambda: probe(self))  # such as a hook that counts its calls
@@ -128,7 +127,7 @@ class Runner(Executor):
         frozen = {id(weight): path for path, weight in paths if isinstance(path, str) and path in version.frozen}
 
         def dequantize(codes: Tensor, scales: Tensor, *settings: Any) -> Tensor:
-            """A frozen weight is dequantized once for each version, if a derived weight keeps it."""
+            """A frozen weight is dequantized once for each version."""
             if id(codes) not in frozen:
                 return ops.dequantize(codes, scales, *settings)
             if (plain := self._dequantized.get(key := (frozen[id(codes)], *settings))) is None:
