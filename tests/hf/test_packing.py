@@ -196,6 +196,7 @@ def test_lora_on_a_packed_base(tmp_path, kind):
         for each in fast, twin:
             each(input_ids=PROMPTS, labels=PROMPTS).loss.backward()
     assert all(len(shape) == 2 for shape in widened.shapes)
+    assert not [path for path, *_ in fast.engine.runner._dequantized if "o_proj" in path]
     gradients = [{name: p.grad for name, p in each.named_parameters() if p.requires_grad} for each in (fast, twin)]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
     with pytest.raises(mixpass.MixpassError, match="frozen"):

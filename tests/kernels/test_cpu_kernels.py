@@ -35,6 +35,7 @@ def instruction_set(request, monkeypatch):
     )
     monkeypatch.setattr(backend, "load", lambda: build.load(request.param))
     monkeypatch.setattr(backend, "FAST_BF16_MATMUL", False)
+    return request.param
 
 
 @pytest.fixture(params=[1, 3])
@@ -138,7 +139,9 @@ def test_large_activations_do_not_wipe_out_their_groups(codes, rows, outliers):
 
 @pytest.mark.usefixtures("instruction_set", "threads")
 @pytest.mark.parametrize("codes", INTEGER_CODES)
-def test_an_integer_matmul_gives_a_row_the_same_bits_in_any_batch(codes):
+def test_an_integer_matmul_gives_a_row_the_same_bits_in_any_batch(instruction_set, codes):
+    if instruction_set == "portable":
+        pytest.skip("this build has no integer matmuls")
     x, weight = (torch.randn(140, 1120) ** 7).to(F16), random_packed(WeightFormat(codes), 150, 1120)
     together = linear(backend, x, weight.in_other_layout(), None)
     for rows in 1, 3, 8, 9:
