@@ -32,6 +32,7 @@ def wrap_compiler(tmp_path, monkeypatch, before):
     script.write_text(f'#!/bin/sh\ncase "$*" in *stub.cpp*) {before};; esac\nexec {shutil.which("c++")} "$@"\n')
     script.chmod(0o755)
     monkeypatch.setenv("CXX", str(script))
+    monkeypatch.setenv("TORCH_NO_COMPILER_WRAPPER", "1")  # ccache, where it is installed, runs the compiler twice.
 
 
 def load_stub():
