@@ -19,7 +19,7 @@ from mixpass.kernels import reference
 from mixpass.kernels.cpu import backend, build
 from mixpass.kernels.interface import PagedKeys, Rows, WorkspaceKeys
 from mixpass.kernels.layout import FP8, CacheLayout, CompactLayout, Layout
-from mixpass.kernels.weights import Packed, WeightFormat
+from mixpass.kernels.weights import INTERLEAVED, Packed, WeightFormat
 
 WEIGHT_BYTES = 512 << 20  # more than a CPU's cache, so that weights come from memory as they do in a model
 PAGE_SIZE = 16
@@ -71,7 +71,8 @@ def linear(rows: int, inputs: int, outputs: int) -> Case:
 def packed_linear(form: WeightFormat, rows: int, inputs: int, outputs: int) -> Case:
     x, stack = random(rows, inputs), weights(outputs, inputs // form.per_byte // 2)
     scales = torch.ones(len(stack), *form.scale_shape(outputs, inputs)).to(form.scale_dtype)
-    packed = (Packed(codes.view(torch.uint8), own, form) for codes, own in zip(stack, scales, strict=True))
+    layout = torch.uint8 if form.codes == "e4m3" else INTERLEAVED  # as an engine holds them
+    packed = (Packed(codes.view(layout), own, form) for codes, own in zip(stack, scales, strict=True))
     calls = [(x, [weight], [None]) for weight in packed]
     return Case("linears", calls, 2 * rows * inputs * outputs, stack[0].nbytes + scales[0].nbytes)
 
