@@ -20,11 +20,15 @@ class Transcript:
     """One sequence's text, up to its first stop string."""
 
     def __init__(self, stops: Sequence[str] = ()) -> None:
-        self.stopped = False
+        self.stop: str | None = None  # the stop string that ended it
         self.length = 0  # characters decoded so far
         self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""  # it may yet turn out to begin a stop string
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop is not None
 
     def add(self, spelling: bytes, *, may_stop: bool = True, last: bool = False) -> str:
         """Takes a token's bytes, and returns the text that is now final. Stop strings count only if `may_stop`."""
@@ -38,10 +42,10 @@ class Transcript:
     def _release(self, new: str, may_stop: bool, last: bool) -> str:
         text, stops, seen = self._held + new, self._stops, len(self._held)
         # A stop string that lies wholly in the held text came while it could not stop.
-        starts = (text.find(stop, max(0, seen - len(stop) + 1)) for stop in stops)
-        if may_stop and (found := [at for at in starts if at >= 0]):
-            self.stopped = True
-            return text[: min(found)]
+        starts = ((text.find(stop, max(0, seen - len(stop) + 1)), stop) for stop in stops)
+        if may_stop and (found := [each for each in starts if each[0] >= 0]):
+            at, self.stop = min(found)
+            return text[:at]
         doubts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in stops))
         certain = next(doubts, len(text)) if stops and not last else len(text)
         self._held = text[certain:]
