@@ -50,7 +50,7 @@ def make_request(
     grammar: str | None = None,
     **fields: Any,
 ) -> Request:
-    model, vocab_size = engine.model, engine.vocab_size
+    model, vocab_size, device = engine.model, engine.vocab_size, model_device(engine.model)
     if (token_ids is None) == (inputs_embeds is None):
         raise RequestError("give either token ids or inputs_embeds")
     kinds = {"inputs_embeds": (inputs_embeds, torch.Tensor), "assistant_model": (assistant_model, torch.nn.Module)}
@@ -74,12 +74,12 @@ def make_request(
         if config.num_return_sequences != 1:
             raise RequestError("a request is one sequence: submit the prompt once for each of num_return_sequences")
         check_config(config, vocab_size, negative_prompt_ids)
-        transformers_private.prepare_special_tokens(model, config, True, device=model_device(model))
+        transformers_private.prepare_special_tokens(model, config, True, device=device)
         if negative_prompt_ids is not None and config.guidance_scale in (None, 1):
             raise RequestError("negative_prompt_ids needs a guidance_scale other than 1")
         if negative_prompt_ids is not None and len(negative_prompt_ids) > 1:
             raise RequestError("a request is one sequence, so negative_prompt_ids must have one row")
-        inputs = torch.tensor([shown], device=model_device(model)) if inputs_embeds is None else inputs_embeds[None]
+        inputs = torch.tensor([shown], device=device) if inputs_embeds is None else inputs_embeds[None]
         config = transformers_private.prepare_generated_length(
             model,
             config,
@@ -99,7 +99,7 @@ def make_request(
             encoder_input_ids=inputs,
             prefix_allowed_tokens_fn=prefix_allowed_tokens_fn,
             logits_processor=logits_processor,
-            device=model_device(model),
+            device=device,
             negative_prompt_ids=negative_prompt_ids,
         )
         config.max_length = None  # the request counts its own length

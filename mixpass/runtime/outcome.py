@@ -13,7 +13,7 @@ def record(row: LogitsRow, index: int, draws: Draws, logits: torch.Tensor, now: 
 
     Entries are written by position, so a step that was interrupted before that can run again.
     """
-    request, settings, length, _, _ = row
+    request, settings, length = row.request, row.settings, row.length
     if index in draws.errors:
         raise draws.errors[index]
     if draws.tokens[index] < 0:

@@ -23,12 +23,12 @@ def pack(plan: Plan[Request]) -> dict[Request, Chunk]:
     chunks = {each: prefill_chunk(each, each.computed, each.computed + size) for each, size in plan.prefills}
     for request in plan.decodes:
         tokens = request.ids[-1:]
+        chunks[request] = chunk = Chunk(
+            tokens, request.computed, request.pages, request.state_slot, request.prompt_length, 1
+        )
         if request.drafts:
             tokens += request.drafts
-        chunks[request] = Chunk(
-            tokens, request.computed, request.pages, request.state_slot, request.prompt_length, len(tokens)
-        )
-        chunks[request].drafts = len(request.drafts)
+            chunk.logit_rows, chunk.drafts = len(tokens), len(request.drafts)
     for request, pages in plan.restores.items():
         chunks[request].restore = pages
     for request, snapshots in plan.saves.items():

@@ -91,9 +91,9 @@ class RequestQueue:
     def busy(self) -> bool:
         return bool(self.live or self._unstreamed)
 
-    @_locked
     def lockstep_groups(self) -> list[Lockstep]:
-        return list(self._groups) if self._groups else []
+        with self._lock:
+            return list(self._groups) if self._groups else []
 
     def fits(self, requests: list[Request]) -> bool:
         return self.scheduler.fits(requests)

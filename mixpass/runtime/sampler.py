@@ -9,7 +9,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,7 +25,8 @@ BLOCK = 256  # tokens
 Logprobs = dict[int, tuple[float, dict[int, float]]]  # by row: the token's own, and the likeliest tokens'
 
 
-class LogitsRow(NamedTuple):
+@dataclass(slots=True)  # A step makes one for each token, and a named tuple is slower to make and to read.
+class LogitsRow:
     """The logits that follow the first `length` tokens of a request. A row inside the prompt is only scored."""
 
     request: Request
@@ -94,11 +94,12 @@ class _Drawing:
     def __init__(self, rows: list[LogitsRow], outbox: _Outbox) -> None:
         self._rows, self._counts, given = rows, dict[int, int](), dict[int, int]()
         by_method: dict[Callable[..., torch.Tensor], list[int]] = defaultdict(list)
-        for index, (request, settings, length, token, _) in enumerate(rows):
-            by_method[_method(rows[index]) if settings.do_sample else _greedy].append(index)
-            if token is not None:
-                given[index] = token
-            count = request.num_prompt_logprobs if length < request.prompt_length else request.num_logprobs
+        for index, row in enumerate(rows):
+            request = row.request
+            by_method[_method(row) if row.settings.do_sample else _greedy].append(index)
+            if row.given is not None:
+                given[index] = row.given
+            count = request.num_prompt_logprobs if row.length < request.prompt_length else request.num_logprobs
             if count is not None:
                 self._counts[index] = count
         self._methods = [(method, group, outbox.put_rows(group)) for method, group in by_method.items()]
@@ -144,12 +145,13 @@ def _process(
     ruled_out: list[int] = []  # indices into the flattened scores
     masks: dict[int, np.ndarray] = {}
     vocab_size = logits.shape[1]
-    for index, (request, settings, length, _, guesses) in enumerate(rows):
+    for index, row in enumerate(rows):
+        request, settings, length = row.request, row.settings, row.length
         if length < request.prompt_length:
             continue
         if matcher := request.matcher:
             try:
-                masks[index] = matcher.mask([*request.tokens, *guesses][: length - request.prompt_length])
+                masks[index] = matcher.mask([*request.tokens, *row.guesses][: length - request.prompt_length])
             except Exception as error:
                 errors[index] = error
         if settings.held_back and length + request.shown_offset < settings.min_length:

@@ -34,6 +34,8 @@ def _most_drafts(scheduler: Scheduler[Request], runner: Runner, drafters: Drafte
 
 
 def draft(runner: Runner, queue: RequestQueue, drafters: Drafters) -> None:
+    if not drafters.used:
+        return
     orders: dict[DraftModel, dict[Request, Order]] = {model: {} for model in drafters.models}
     alone: list[tuple[Request, Drafter, int]] = []
 

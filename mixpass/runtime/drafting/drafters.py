@@ -140,6 +140,11 @@ class Drafters:
         self._assistants: dict[Any, DraftModel | None] = {}  # the least recently used first
         self._made_for: tuple[Any, ...] = ()
 
+    @property
+    def used(self) -> bool:
+        """Whether any request has asked for drafts."""
+        return bool(self._made_for)
+
     @cached_property
     def cost(self) -> StepCost:
         return StepCost.of(self._runner)
