@@ -28,7 +28,6 @@ from mixpass.kernels.interface import PagedKeys, Rows, WorkspaceKeys
 from mixpass.kernels.layout import FP8, CacheLayout, CompactLayout, Layout
 from mixpass.kernels.weights import Packed, Weight, WeightFormat
 
-GPUS = {gpu.capability: gpu for gpu in (settings.A100, settings.RTX_4090, settings.H100, settings.B200)}
 SIZES = {  # heads, rank, rope, nope, value
     "v2-lite": (16, 512, 64, 128, 128),
     "glm-lite": (20, 512, 64, 192, 256),
@@ -230,7 +229,7 @@ def resources(kernel: CompiledKernel) -> Resources:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gpus", nargs="+", type=int, choices=GPUS, default=GPUS)
+    parser.add_argument("--gpus", nargs="+", type=int, choices=settings.TARGETS, default=settings.TARGETS)
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=SIZES)
     parser.add_argument("--types", nargs="+", choices=TYPES, default=["bf16/fp8"])
     parser.add_argument("--operations", nargs="+", choices=OPERATIONS, default=OPERATIONS)
@@ -244,13 +243,13 @@ def main() -> None:
     for capability, size, types, operation in product(options.gpus, options.sizes, options.types, options.operations):
         if not applies(operation, size):
             continue
-        with compiling_for(GPUS[capability]) as kernels:
+        with compiling_for(settings.TARGETS[capability]) as kernels:
             for step in STEPS:
                 (call_on_weights if operation in ON_WEIGHTS else call)(operation, size, types, *step)
         for used in map(resources, kernels):
             row = {"gpu": capability, "size": size, "types": types, "operation": operation, **asdict(used)}
             print(json.dumps(row) if options.json else ROW.format(*map(str, row.values())), flush=True)
-            unfit += used.spilled > 0 or used.shared > GPUS[capability].shared_bytes
+            unfit += used.spilled > 0 or used.shared > settings.TARGETS[capability].shared_bytes
     if unfit:
         raise SystemExit(f"{unfit} kernels spill or exceed their GPU's shared memory")
 

@@ -34,6 +34,8 @@ A100 = GPU(80, 108, 163 * 1024)
 RTX_4090 = GPU(89, 128, 99 * 1024)
 H100 = GPU(90, 132, 227 * 1024)
 B200 = GPU(100, 148, 227 * 1024)
+RTX_5090 = GPU(120, 170, 99 * 1024)
+TARGETS = {gpu.capability: gpu for gpu in (A100, RTX_4090, H100, B200, RTX_5090)}
 
 
 @dataclass(frozen=True)
