@@ -1,7 +1,8 @@
 """What every backend implements, and the arguments that its kernels share.
 
-Shapes: T query rows, H heads, R requests, N workspace rows. Activations are fp32, bf16 or fp16, and may have any
-strides as long as the last is 1. `rope` may be 0. Index tensors are contiguous int32, on the kernel's device.
+Shapes: T query rows, H heads, L latents a token, R requests, N workspace rows. Activations are fp32, bf16 or fp16, and
+may have any strides as long as the last is 1. `rope` may be 0. Index tensors are contiguous int32, on the kernel's
+device.
 """
 
 import functools
@@ -41,7 +42,7 @@ class Rows:
     max_queries: int  # host-side bounds over the requests, so that no launcher waits for the device
     max_length: int
     window: int = 0
-    indices: Tensor | None = None  # [T, top-k]
+    indices: Tensor | None = None  # [T, top-k], or [T, L, top-k] if each latent has its own list
 
 
 @dataclass(frozen=True)
@@ -58,12 +59,12 @@ class PagedKeys:
 class WorkspaceKeys:
     """Token `i` of request `r` is in row `starts[r] + i`.
 
-    In the absorbed form all heads share `keys`, which are the values too. In the expanded form each head has its own
+    In the absorbed form `keys` holds the latents, which are the values too. In the expanded form each head has its own
     keys and `values`, and `Rows.indices` is not taken.
     """
 
-    keys: Tensor  # absorbed [N, 1, rank], expanded [N, H, nope]
-    rope: Tensor  # [N, rope]
+    keys: Tensor  # absorbed [N, L, rank], expanded [N, H, nope]
+    rope: Tensor  # [N, rope], or [N, L, rope] if each latent has its own
     values: Tensor | None  # absorbed None, expanded [N, H, value]
     starts: Tensor  # [R]
 
@@ -74,23 +75,27 @@ class Backend(Protocol):
     Both attention kernels score a key as `scale * (query . key + query_rope . key_rope)`. They return the output
     [T, H, width of a value] in the query's dtype, and the scores' natural log-sum-exp [T, H] in fp32. A row with no
     key gives 0 and -inf. Slots that no row reads may hold NaN. The query's dtype need not be the keys'.
+
+    Each H / L consecutive heads read one latent. A `query` of width 0 leaves the latent out of the score, and that is
+    ordinary attention: the latent is a KV head's value, and the rope key is its key. A positive `softcap` turns a score
+    into `softcap * tanh(score / softcap)`.
     """
 
     def write_cache(self, cache: Tensor, layout: Layout, latent: Tensor, rope: Tensor, slots: Tensor) -> None:
-        """Stores latent [T, rank] and rope [T, rope] in slots [T]. A NaN or infinity must read back as non-finite."""
+        """Stores latent [T * L, rank] and rope [T * L, rope] in slots [T]. What is not finite must read back so."""
 
     def read_cache(self, cache: Tensor, layout: Layout, slots: Tensor) -> Tensor:
-        """The workspace [N, rank + rope] of slots [N], in `layout.workspace_dtype`."""
+        """The workspace [N * L, rank + rope] of slots [N], in `layout.workspace_dtype`."""
 
     def decode(
-        self, query: Tensor, query_rope: Tensor, keys: PagedKeys, rows: Rows, scale: float
+        self, query: Tensor, query_rope: Tensor, keys: PagedKeys, rows: Rows, scale: float, softcap: float = 0.0
     ) -> tuple[Tensor, Tensor]:
-        """Absorbed attention of query [T, H, rank] and query_rope [T, H, rope], on the cache in place."""
+        """Absorbed attention of query [T, H, rank or 0] and query_rope [T, H, rope], on the cache in place."""
 
     def prefill(
-        self, query: Tensor, query_rope: Tensor, keys: WorkspaceKeys, rows: Rows, scale: float
+        self, query: Tensor, query_rope: Tensor, keys: WorkspaceKeys, rows: Rows, scale: float, softcap: float = 0.0
     ) -> tuple[Tensor, Tensor]:
-        """Attention of query [T, H, rank or nope] and query_rope [T, H, rope] on a workspace."""
+        """Attention of query [T, H, rank, nope or 0] and query_rope [T, H, rope] on a workspace."""
 
     def index_scores(
         self, query: Tensor, weights: Tensor, keys: PagedKeys, requests: Tensor, counts: Tensor, width: int

@@ -30,7 +30,8 @@ def _uncommitted(rows: int, width: int, dtype: torch.dtype, device: torch.device
 
 @dataclass(frozen=True)
 class CacheLayout:
-    """A cache is one 2-D tensor with a row for each slot; slot `page * page_size + i` is token `i` of that page.
+    """A cache is one 2-D tensor with `latents` consecutive rows for each slot. Slot `page * page_size + i` is token `i`
+    of that page.
 
     With `dtype` FP8 a row is bytes: `rank` e4m3 values, an fp32 scale for each 128 of them, and `rope` bf16 values.
     Each part starts on a 16-byte boundary, so rank 512 with rope 64 takes 656 bytes, as in FlashMLA on Hopper. A scale
@@ -39,11 +40,15 @@ class CacheLayout:
     is taken. That is as accurate as the inexact `peak / 448`; a power of two alone costs 15 to 40% more KL.
 
     With any other `dtype` a row is the latent, then the rope key, in that type.
+
+    Ordinary attention has a row for each KV head, with the value as its latent and the whole key as its rope key. So
+    its keys are never rounded to fp8, which their outlier channels would not survive.
     """
 
     rank: int
     rope: int
     dtype: torch.dtype
+    latents: int = 1
 
     @property
     def quantized(self) -> bool:
@@ -62,10 +67,14 @@ class CacheLayout:
         return self.scale_offset + _aligned(4 * self.groups)
 
     @property
-    def bytes_per_token(self) -> int:
+    def row_bytes(self) -> int:
         if self.quantized:
             return self.rope_offset + _aligned(2 * self.rope)
         return (self.rank + self.rope) * self.dtype.itemsize
+
+    @property
+    def bytes_per_token(self) -> int:
+        return self.latents * self.row_bytes
 
     @property
     def workspace_dtype(self) -> torch.dtype:
@@ -73,7 +82,7 @@ class CacheLayout:
 
     def allocate(self, slots: int, device: torch.device | str) -> Tensor:
         dtype = torch.uint8 if self.quantized else self.dtype
-        return _uncommitted(slots, self.bytes_per_token // dtype.itemsize, dtype, device)
+        return _uncommitted(slots * self.latents, self.row_bytes // dtype.itemsize, dtype, device)
 
 
 @dataclass(frozen=True)
@@ -94,6 +103,7 @@ class CompactLayout:
     page_size: int
 
     rope: ClassVar[int] = 0
+    latents: ClassVar[int] = 1
     dtype: ClassVar[torch.dtype] = FP8
     quantized: ClassVar[bool] = True
     workspace_dtype: ClassVar[torch.dtype] = torch.bfloat16

@@ -87,7 +87,12 @@ def _read_compact(cache: Tensor, layout: CompactLayout, slots: Tensor) -> Tensor
     return torch.cat([(values.view(FP8).float() * scales[:, : values.shape[1]]).bfloat16(), tails], dim=1)
 
 
+def _cache_rows(slots: Tensor, layout: Layout) -> Tensor:
+    return (slots.long()[:, None] * layout.latents + torch.arange(layout.latents, device=slots.device)).flatten()
+
+
 def write_cache(cache: Tensor, layout: Layout, latent: Tensor, rope: Tensor, slots: Tensor) -> None:
+    slots = _cache_rows(slots, layout)
     latent, rope, slots = (part[slots >= 0] for part in (latent, rope, slots))
     if isinstance(layout, CompactLayout):
         return _write_compact(cache, layout, latent, slots)
@@ -104,6 +109,7 @@ def write_cache(cache: Tensor, layout: Layout, latent: Tensor, rope: Tensor, slo
 
 
 def read_cache(cache: Tensor, layout: Layout, slots: Tensor) -> Tensor:
+    slots = _cache_rows(slots, layout)
     if isinstance(layout, CompactLayout):
         return _read_compact(cache, layout, slots)
     if not layout.quantized:
@@ -120,26 +126,33 @@ def _weights(scores: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _attend(
-    query: Tensor,
+    queries: tuple[Tensor, Tensor],
     rows: Rows,
     scale: float,
+    softcap: float,
     width: int,
     locate: Callable[[int, Tensor], Tensor],
     fetch: Callable[[Tensor], tuple[Tensor, Tensor]],
 ) -> tuple[Tensor, Tensor]:
-    """`locate` finds a request's positions; `fetch` gives the keys and values there, as [keys, 1 or H, width]."""
+    """`locate` finds a request's positions; `fetch` gives the keys and values there, as [keys, L or H, width]."""
+    query = torch.cat(queries, dim=2)
     out = query.new_zeros(*query.shape[:2], width)
     lse = query.new_empty(query.shape[:2], dtype=torch.float32)
 
-    def attend(block: slice, places: Tensor, visible: Tensor) -> None:
-        keys, values = (part.float() for part in fetch(places))
-        weights, lse[block] = _weights(scale * torch.einsum("thd,khd->thk", query[block].float(), keys), visible)
-        out[block] = torch.einsum("thk,khd->thd", weights, values)
+    def attend(block: slice, places: Tensor, visible: Tensor, share: int = 0, shares: int = 1) -> None:
+        """For one of `shares` equal parts of the heads and the latents."""
+        keys, values = (part.float().chunk(shares, dim=1)[share] for part in fetch(places))
+        own, own_out, own_lse = (part[block].chunk(shares, dim=1)[share] for part in (query, out, lse))
+        grouped = own.float().unflatten(1, (keys.shape[1], -1))
+        scores = scale * torch.einsum("tlhd,kld->tlhk", grouped, keys[..., -query.shape[2] :]).flatten(1, 2)
+        weights, own_lse[:] = _weights(softcap * (scores / softcap).tanh() if softcap else scores, visible)
+        own_out[:] = torch.einsum("tlhk,kld->tlhd", weights.unflatten(1, grouped.shape[1:3]), values).flatten(1, 2)
 
     if rows.indices is not None:
-        for row, listed in enumerate(rows.indices):
-            places = listed[listed >= 0]
-            attend(slice(row, row + 1), places, places >= 0)
+        for row, lists in enumerate(rows.indices if rows.indices.ndim == 3 else rows.indices[:, None]):
+            for share, listed in enumerate(lists):
+                places = listed[listed >= 0]
+                attend(slice(row, row + 1), places, places >= 0, share, len(lists))
         return out, lse
     starts = rows.query_starts.tolist()
     for request, length in enumerate(rows.lengths.tolist()):
@@ -156,27 +169,29 @@ def _slots(keys: PagedKeys, request: int, positions: Tensor) -> Tensor:
     return keys.page_table[request, positions // keys.page_size] * keys.page_size + positions % keys.page_size
 
 
-def decode(query: Tensor, query_rope: Tensor, keys: PagedKeys, rows: Rows, scale: float) -> tuple[Tensor, Tensor]:
+def decode(
+    query: Tensor, query_rope: Tensor, keys: PagedKeys, rows: Rows, scale: float, softcap: float = 0.0
+) -> tuple[Tensor, Tensor]:
     def fetch(slots: Tensor) -> tuple[Tensor, Tensor]:
-        tokens = read_cache(keys.cache, keys.layout, slots)[:, None]
+        tokens = read_cache(keys.cache, keys.layout, slots).unflatten(0, (len(slots), keys.layout.latents))
         return tokens, tokens[..., : keys.layout.rank]
 
-    return _attend(
-        torch.cat([query, query_rope], dim=2), rows, scale, keys.layout.rank, functools.partial(_slots, keys), fetch
-    )
+    return _attend((query, query_rope), rows, scale, softcap, keys.layout.rank, functools.partial(_slots, keys), fetch)
 
 
-def prefill(query: Tensor, query_rope: Tensor, keys: WorkspaceKeys, rows: Rows, scale: float) -> tuple[Tensor, Tensor]:
+def prefill(
+    query: Tensor, query_rope: Tensor, keys: WorkspaceKeys, rows: Rows, scale: float, softcap: float = 0.0
+) -> tuple[Tensor, Tensor]:
     values = keys.keys if keys.values is None else keys.values
+    ropes = keys.rope if keys.rope.ndim == 3 else keys.rope[:, None].expand(-1, keys.keys.shape[1], -1)
 
     def locate(request: int, positions: Tensor) -> Tensor:
         return keys.starts[request] + positions
 
     def fetch(places: Tensor) -> tuple[Tensor, Tensor]:
-        rope = keys.rope[places, None].expand(-1, keys.keys.shape[1], -1)
-        return torch.cat([keys.keys[places], rope], dim=2), values[places]
+        return torch.cat([keys.keys[places], ropes[places]], dim=2), values[places]
 
-    return _attend(torch.cat([query, query_rope], dim=2), rows, scale, values.shape[2], locate, fetch)
+    return _attend((query, query_rope), rows, scale, softcap, values.shape[2], locate, fetch)
 
 
 def index_scores(

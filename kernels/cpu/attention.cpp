@@ -19,6 +19,8 @@ constexpr float INF = std::numeric_limits<float>::infinity();
 struct KeySource {
   bool expanded;  // each head has its own keys, and values apart from them
   bool paired;    // it reads pairs
+  Index heads;    // that have keys of their own: the latents or, if expanded, all
+  Index width;    // of a key without its rope part, in values or pairs
   Index places;
   const char* place_name;
 
@@ -36,14 +38,16 @@ struct PagedSource final : KeySource {
   const PagedKeys& keys;
 
   PagedSource(const PagedKeys& paged, bool paired_queries) : keys(paged) {
-    expanded = false, paired = paired_queries && keys.cache.type == Type::BF16;
+    expanded = false, paired = paired_queries && mixpass::in_pairs(keys.cache.type, keys.cache.rank);
+    heads = keys.cache.latents, width = keys.cache.rank / (paired ? 2 : 1);
     places = keys.cache.slots, place_name = "slot";
   }
   Index place(Index request, Index position) const override { return keys.slot(request, position); }
-  void read(Index slot, Index, float* key, float*) const override {
-    paired ? keys.cache.read_pairs(slot, key) : keys.cache.read(slot, key);
+  void read(Index slot, Index head, float* key, float*) const override {
+    const Index index = keys.cache.index(slot, head);
+    paired ? keys.cache.read_pairs(index, key) : keys.cache.read(index, key);
   }
-  void prefetch(Index slot, Index) const override { keys.cache.prefetch(slot); }
+  void prefetch(Index slot, Index head) const override { keys.cache.prefetch(keys.cache.index(slot, head)); }
 };
 
 struct WorkspaceSource final : KeySource {
@@ -54,15 +58,17 @@ struct WorkspaceSource final : KeySource {
     paired = paired_queries && in_pairs(keys.keys) && in_pairs(keys.rope) && (!expanded || in_pairs(*keys.values));
     keys.keys = as_read(keys.keys, paired), keys.rope = as_read(keys.rope, paired);
     if (expanded) keys.values = as_read(*keys.values, paired);
+    heads = keys.keys.heads, width = keys.keys.width;
   }
   Index place(Index request, Index position) const override { return keys.starts[request] + position; }
   void read(Index row, Index head, float* key, float* value) const override {
     keys.keys.read(row, head, key);
-    keys.rope.read(row, 0, key + keys.keys.width);
+    keys.rope.read(row, head, key + keys.keys.width);
     if (expanded) keys.values->read(row, head, value);
   }
   void prefetch(Index row, Index head) const override {
     prefetch_bytes(keys.keys.at(row, head), keys.keys.width * size_of(keys.keys.type));
+    if (keys.rope.heads > 1) prefetch_bytes(keys.rope.at(row, head), keys.rope.width * size_of(keys.rope.type));
     if (expanded) prefetch_bytes(keys.values->at(row, head), keys.values->width * size_of(keys.values->type));
   }
 };
@@ -107,6 +113,15 @@ void save(const Attention& attention, const Block& block, Index query, const flo
   attention.lse[block.row(query) * attention.out.heads + block.head(query)] = lse;
 }
 
+// Near 0, where the difference of exponentials would lose its digits, it takes the series.
+INLINE Floats tanh_of(Floats x) {
+  const Floats size = Floats(Words(x) & 0x7fffffff), power = exp_nonpositive(size * -2.f), square = x * x;
+  Floats series = splat(62.f / 2835);
+  constexpr float TAYLOR[] = {-17.f / 315, 2.f / 15, -1.f / 3, 1.f};
+  UNROLL for (float term : TAYLOR) series = series * square + term;
+  return select(size < 0.25f, series * x, Floats(Words((1.f - power) / (1.f + power)) | (Words(x) & 0x80000000)));
+}
+
 class Worker {
  public:
   Worker(const Attention& attention, const KeySource& source, Index most_queries)
@@ -116,9 +131,10 @@ class Worker {
         query_rope_(as_read(attention.query_rope, source.paired)),
         type_(source.paired ? Type::PAIR : Type::F32),
         depth_(query_.width + query_rope_.width),
+        unscored_(source.width - query_.width),
         width_(attention.out.width) {
     const Index queries = round_up(most_queries, PANEL);
-    queries_.stride = keys_.stride = padded_stride(depth_);
+    queries_.stride = padded_stride(depth_), keys_.stride = padded_stride(unscored_ + depth_);
     values_.stride = value_pairs_.stride = out_.stride = padded_stride(width_);
     scratch({{&queries_.data, queries * queries_.stride},
              {&keys_.data, TILE_KEYS * keys_.stride},
@@ -204,10 +220,10 @@ class Worker {
   KeyTile locate(const Task& task, Index first) const {
     const Rows& rows = attention_.rows;
     KeyTile tile;
-    tile.head = task.block.first_head, tile.keys = 0;
+    tile.head = task.block.first_head / task.block.heads, tile.keys = 0;
+    const Index list = (task.block.first_row * rows.lists + tile.head % rows.lists) * rows.top_k;
     for (Index position = first; position < std::min(task.keys.end, first + TILE_KEYS); ++position) {
-      const Index place = rows.sparse ? rows.indices[task.block.first_row * rows.top_k + position]
-                                      : source_.place(task.block.request, position);
+      const Index place = rows.sparse ? rows.indices[list + position] : source_.place(task.block.request, position);
       if (rows.sparse && place == -1) continue;
       check_index(source_.place_name, place, source_.places);
       tile.places[tile.keys++] = place;
@@ -236,7 +252,7 @@ class Worker {
     if (keys == 0) return;
     scores_.stride = panel_width(first) + (uses_dot(first) ? LANES : 0);
     for (Index key = 0; key < keys; key += OUTER_ROWS) {
-      const Stored key_rows = stored(keys_.from(skipped + key), type_);
+      const Stored key_rows = stored(keys_.from(skipped + key, unscored_), type_);
       const Index height = std::min(OUTER_ROWS, keys - key);
       prefetch(2);
       if (uses_dot(first)) {
@@ -255,14 +271,19 @@ class Worker {
     }
   }
 
-  // Scales the scores of a vector of queries, and masks them if need be. Returns the greater of their peak and `peak`.
+  // Scales, caps and masks the scores of a vector of queries. Returns the greater of their peak and `peak`.
   Floats scale_scores(Index first, Matrix scores, Span span, bool masked, Floats peak) const {
     Ints firsts = {}, ends = Ints{} + int(span.size());
     for (Index lane = 0; masked && lane < std::min<Index>(LANES, block_.queries() - first); ++lane) {
       const Span own = visible_to(first + lane, first + lane);
       firsts[lane] = own.first - span.first, ends[lane] = own.end - span.first;
     }
-    const float scale = attention_.scale;
+    float scale = attention_.scale;
+    if (const float cap = attention_.softcap) {
+      for (int key = 0, keys = span.size(); key < keys; ++key)
+        store(scores[key], tanh_of(load_floats(scores[key]) * (scale / cap)));
+      scale = cap;
+    }
     for (int key = 0, keys = span.size(); key < keys; ++key) {
       Floats score = load_floats(scores[key]) * scale;
       if (masked) score = (key >= firsts) & (key < ends) ? score : splat(-INF);
@@ -315,7 +336,7 @@ class Worker {
   const KeySource& source_;
   const Array query_, query_rope_;
   const Type type_;  // of both matmuls' operands
-  const Index depth_, width_;
+  const Index depth_, unscored_, width_;  // A query skips the first `unscored_` columns of a key.
   Block block_ = {-1, -1, 0, 0, 0};  // the one in `queries_`
   Matrix queries_, keys_, values_, value_pairs_, scores_, out_;
   float *peaks_, *totals_;
@@ -342,9 +363,9 @@ void merge(const Attention& attention, const Task* parts, Index first) {
   }
 }
 
-std::vector<Task> whole_blocks(const Attention& attention, bool expanded) {
+std::vector<Task> whole_blocks(const Attention& attention, Index key_heads) {
   const Rows& rows = attention.rows;
-  const Index heads = expanded ? 1 : attention.query.heads;
+  const Index heads = attention.query.heads / key_heads;
   std::vector<Task> tasks;
   for (Index request = 0; request < rows.requests; ++request) {
     const Index end = rows.query_starts[request + 1];
@@ -361,13 +382,14 @@ std::vector<Task> whole_blocks(const Attention& attention, bool expanded) {
 
 void attend(const Attention& attention, const KeySource& source) {
   constexpr Index TASKS_PER_WORKER = 4, LEAST_SPLIT_KEYS = 2 * TILE_KEYS;
-  const std::vector<Task> blocks = whole_blocks(attention, source.expanded);
+  const std::vector<Task> blocks = whole_blocks(attention, source.heads);
   Index scores = 0, most_queries = 0;
   for (const Task& whole : blocks) {
     scores += whole.block.queries() * whole.keys.size();
     most_queries = std::max(most_queries, whole.block.queries());
   }
-  const Index workers = workers_for(scores * (attention.query.width + attention.out.width));
+  const Index depth = attention.query.width ? attention.query.width : attention.query_rope.width;
+  const Index workers = workers_for(scores * (depth + attention.out.width));
 
   // A block with more than its share of the work is split over its keys.
   const Index share = workers == 1 ? scores + 1 : scores / (workers * TASKS_PER_WORKER) + 1;

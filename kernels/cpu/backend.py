@@ -19,9 +19,12 @@ LARGE_LINEAR_ROWS = 32
 
 
 def _sizes(layout: Layout) -> tuple[int, ...]:
-    if isinstance(layout, CompactLayout):
-        return layout.rank, layout.tail, layout.page_size
-    return layout.rank, layout.rope
+    sizes = layout.rank, layout.rope, layout.latents
+    return (*sizes, layout.tail, layout.page_size) if isinstance(layout, CompactLayout) else sizes
+
+
+def _listed(rows: Rows) -> tuple[object, ...]:
+    return rows.query_starts, rows.lengths, rows.window, rows.indices
 
 
 def _paged(keys: PagedKeys) -> tuple[object, ...]:
@@ -36,14 +39,17 @@ def read_cache(cache: Tensor, layout: Layout, slots: Tensor) -> Tensor:
     return load().read_cache(cache, _sizes(layout), layout.dtype, slots)
 
 
-def decode(query: Tensor, query_rope: Tensor, keys: PagedKeys, rows: Rows, scale: float) -> tuple[Tensor, Tensor]:
-    paged = _paged(keys)
-    return load().decode(query, query_rope, *paged, rows.query_starts, rows.lengths, rows.window, rows.indices, scale)
+def decode(
+    query: Tensor, query_rope: Tensor, keys: PagedKeys, rows: Rows, scale: float, softcap: float = 0.0
+) -> tuple[Tensor, Tensor]:
+    return load().decode(query, query_rope, *_paged(keys), *_listed(rows), scale, softcap)
 
 
-def prefill(query: Tensor, query_rope: Tensor, keys: WorkspaceKeys, rows: Rows, scale: float) -> tuple[Tensor, Tensor]:
+def prefill(
+    query: Tensor, query_rope: Tensor, keys: WorkspaceKeys, rows: Rows, scale: float, softcap: float = 0.0
+) -> tuple[Tensor, Tensor]:
     held = keys.keys, keys.rope, keys.values, keys.starts
-    return load().prefill(query, query_rope, *held, rows.query_starts, rows.lengths, rows.window, rows.indices, scale)
+    return load().prefill(query, query_rope, *held, *_listed(rows), scale, softcap)
 
 
 def index_scores(

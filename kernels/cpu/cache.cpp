@@ -107,46 +107,47 @@ INLINE void dequantize_token(const Cache& cache, Cache::Token token, T* to) {
   dequantize_groups<SCALE_GROUP>(token.data, scale, to, cache.coded);
 }
 
-// Calls `visit(token, buffer)` for each slot, once all are known to be in range. The buffer holds a token's floats.
+// Calls `visit(row, index, buffer)` for each latent of each slot, once all are known to be in range. The buffer holds a
+// row's floats.
 template <class Visit>
-void for_each_token(const Cache& cache, const int32_t* slots, Index tokens, Visit visit) {
-  constexpr Index TASK_TOKENS = 16;
-  const Index width = cache.rank + cache.rope;
-  for (Index token = 0; token < tokens; ++token) check_index("slot", slots[token], cache.slots);
-  parallel(ceil_div(tokens, TASK_TOKENS), workers_for(tokens * width * ELEMENT_COST), [&](Tasks& tasks) {
+void for_each_latent(const Cache& cache, const int32_t* slots, Index rows, Visit visit) {
+  constexpr Index TASK_ROWS = 16;
+  const Index width = cache.rank + cache.rope, latents = cache.latents;
+  for (Index token = 0; token < rows / latents; ++token) check_index("slot", slots[token], cache.slots);
+  parallel(ceil_div(rows, TASK_ROWS), workers_for(rows * width * ELEMENT_COST), [&](Tasks& tasks) {
     float* buffer;
     scratch({{&buffer, padded_stride(width)}});
     for (Index task; tasks.take(task);) {
-      const Index end = std::min(tokens, (task + 1) * TASK_TOKENS);
-      for (Index token = task * TASK_TOKENS; token < end; ++token) visit(token, buffer);
+      for (Index row = task * TASK_ROWS; row < std::min(rows, (task + 1) * TASK_ROWS); ++row)
+        visit(row, cache.index(slots[row / latents], row % latents), buffer);
     }
   });
 }
 
 }  // namespace
 
-Cache::Token Cache::at(Index slot) const {
-  if (!compact) return {data + slot * stride, data + slot * stride + scale_offset};
-  char* row = data + slot / row_slots * stride;
-  return {row + slot % row_slots * data_bytes, row + scale_offset + slot % row_slots * scale_bytes};
+Cache::Token Cache::at(Index index) const {
+  if (!compact) return {data + index * stride, data + index * stride + scale_offset};
+  char* row = data + index / row_slots * stride;
+  return {row + index % row_slots * data_bytes, row + scale_offset + index % row_slots * scale_bytes};
 }
 
-void Cache::read(Index slot, float* to) const {
-  const Token token = at(slot);
+void Cache::read(Index index, float* to) const {
+  const Token token = at(index);
   dequantize_token(*this, token, to);
   to_floats(type, token.data + plain_offset, to + coded, rank + rope - coded);
 }
 
 // This rounds nothing that `write` stored: a code and its scale have eight significant bits between them.
-void Cache::read_pairs(Index slot, float* to) const {
-  const Token token = at(slot);
+void Cache::read_pairs(Index index, float* to) const {
+  const Token token = at(index);
   auto* values = reinterpret_cast<BFloat16*>(to);
   dequantize_token(*this, token, values);
   std::memcpy(values + coded, token.data + plain_offset, (rank + rope - coded) * sizeof(BFloat16));
 }
 
-void Cache::write(Index slot, const float* from) const {
-  const Token token = at(slot);
+void Cache::write(Index index, const float* from) const {
+  const Token token = at(index);
   const Index group = compact ? COMPACT_SCALE_GROUP : SCALE_GROUP;
   if (coded && !compact) std::memset(token.data + coded, 0, data_bytes - coded);  // the padding
   for (Index g = 0, i = 0; i < coded; ++g, i += group) {
@@ -163,27 +164,27 @@ void Cache::write(Index slot, const float* from) const {
   from_floats(type, from + coded, token.data + plain_offset, rank + rope - coded);
 }
 
-void Cache::prefetch(Index slot) const {
-  const Token token = at(slot);
+void Cache::prefetch(Index index) const {
+  const Token token = at(index);
   prefetch_bytes(token.data, data_bytes);
   prefetch_bytes(token.scales, scale_bytes);
 }
 
 void write_cache(const Cache& cache, const Array& latent, const Array& rope, const int32_t* slots) {
-  for_each_token(cache, slots, latent.rows, [&](Index token, float* values) {
-    latent.read(token, 0, values);
-    rope.read(token, 0, values + cache.rank);
-    cache.write(slots[token], values);
+  for_each_latent(cache, slots, latent.rows, [&](Index row, Index index, float* values) {
+    latent.read(row, 0, values);
+    rope.read(row, 0, values + cache.rank);
+    cache.write(index, values);
   });
 }
 
 void read_cache(const Cache& cache, const int32_t* slots, const Array& out) {
-  for_each_token(cache, slots, out.rows, [&](Index token, float* values) {
+  for_each_latent(cache, slots, out.rows, [&](Index row, Index index, float* values) {
     if (cache.coded) {
-      cache.read(slots[token], values);
-      out.write(token, 0, values);
+      cache.read(index, values);
+      out.write(row, 0, values);
     } else {
-      std::memcpy(out.at(token), cache.at(slots[token]).data, out.width * size_of(cache.type));
+      std::memcpy(out.at(row), cache.at(index).data, out.width * size_of(cache.type));
     }
   });
 }

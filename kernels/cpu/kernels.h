@@ -78,7 +78,7 @@ struct Projection {
 };
 
 // A `layout.Layout` with its tensor. A token's data are `coded` e4m3 values and, from `plain_offset`, the rest in
-// `type`, which is the workspace's too. Offsets and `stride` are in bytes.
+// `type`, which is the workspace's too. Offsets and `stride` are in bytes. The methods take the `index` of one latent.
 struct Cache {
   struct Token {
     char *data, *scales;
@@ -90,12 +90,14 @@ struct Cache {
   Index slots, stride, rank, rope, coded;
   Index data_bytes, plain_offset, scale_offset;  // the scales' is from the start of the tensor's row
   Index row_slots = 1, scale_bytes = 0;          // a compact row has each slot's data, then each slot's scales
+  Index latents = 1;
 
-  Token at(Index slot) const;
-  void read(Index slot, float* to) const;           // `to` has room for a multiple of 32
-  void read_pairs(Index slot, float* to) const;     // if `type` is bf16
-  void write(Index slot, const float* from) const;  // `from` has room for whole vectors
-  void prefetch(Index slot) const;
+  Index index(Index slot, Index latent) const { return slot * latents + latent; }
+  Token at(Index index) const;
+  void read(Index index, float* to) const;           // `to` has room for a multiple of 32
+  void read_pairs(Index index, float* to) const;     // if `type` is bf16
+  void write(Index index, const float* from) const;  // `from` has room for whole vectors
+  void prefetch(Index index) const;
 };
 
 struct Rows {
@@ -103,14 +105,14 @@ struct Rows {
   Index requests, window;
   bool sparse;
   const int32_t* indices;
-  Index top_k;
+  Index top_k, lists = 1;  // A row has one list, or one for each latent.
 };
 
 struct Attention {
   Array query, query_rope, out;
   float* lse;
   Rows rows;
-  float scale;
+  float scale, softcap;
 };
 
 struct PagedKeys {

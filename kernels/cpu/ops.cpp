@@ -144,7 +144,8 @@ Weights weights_of(const Tensor& weight, const MaybeTensor& scales, Shape format
   return weights_of(weight, x, Shape(shape).slice(3 - dims));
 }
 
-Cache slot_cache_of(const Tensor& cache, Index rank, Index rope, at::ScalarType dtype) {
+Cache slot_cache_of(const Tensor& cache, Index rank, Index rope, Index latents, at::ScalarType dtype) {
+  TORCH_CHECK_VALUE(latents > 0, "the cache must have at least one latent for each slot, not ", latents);
   TORCH_CHECK_VALUE(rank >= 0 && rope >= 0, "the cache's rank and rope must not be negative: ", rank, ", ", rope);
   const bool quantized = dtype == at::kFloat8_e4m3fn;
   const Index scale_offset = round_up(rank, 16);
@@ -154,14 +155,17 @@ Cache slot_cache_of(const Tensor& cache, Index rank, Index rope, at::ScalarType 
   return {data_of("cache", cache, {ANY, width}),
           quantized ? Type::BF16 : type_of("cache", cache),
           false,
-          cache.size(0),
+          cache.size(0) / latents,
           byte_stride(cache, 0),
           rank,
           rope,
           quantized ? rank : 0,
           width * cache.element_size(),
           quantized ? rope_offset : 0,
-          quantized ? scale_offset : 0};
+          quantized ? scale_offset : 0,
+          1,
+          0,
+          latents};
 }
 
 void check_page_size(const char* name, Index size) {
@@ -189,10 +193,10 @@ Cache compact_cache_of(const Tensor& cache, Index rank, Index tail, Index page_s
           scale_bytes};
 }
 
-// `sizes` are a CacheLayout's rank and rope, or a CompactLayout's rank, tail and page size.
+// `sizes` are a layout's rank, rope and latents, and then a CompactLayout's tail and page size.
 Cache cache_of(const Tensor& cache, Shape sizes, at::ScalarType dtype) {
-  if (sizes.size() == 3) return compact_cache_of(cache, sizes[0], sizes[1], sizes[2]);
-  return slot_cache_of(cache, sizes.at(0), sizes.at(1), dtype);
+  if (sizes.size() == 5) return compact_cache_of(cache, sizes[0], sizes[3], sizes[4]);
+  return slot_cache_of(cache, sizes.at(0), sizes.at(1), sizes.at(2), dtype);
 }
 
 PagedKeys paged_keys_of(const Cache& cache, const Tensor& page_table, Index requests, Index page_size) {
@@ -201,7 +205,11 @@ PagedKeys paged_keys_of(const Cache& cache, const Tensor& page_table, Index requ
   return {cache, pages, page_table.size(0), page_table.size(1), page_size};
 }
 
-Rows rows_of(Index count, const Tensor& query_starts, const Tensor& lengths, Index window, const MaybeTensor& indices) {
+Rows rows_of(const Tensor& query, Index latents, const Tensor& query_starts, const Tensor& lengths, Index window,
+             const MaybeTensor& indices) {
+  const Index count = query.size(0);
+  TORCH_CHECK_VALUE(latents > 0 && query.size(1) % latents == 0, "the query's ", query.size(1),
+                    " heads cannot be shared out among keys with ", latents);
   const int32_t* sizes = indices_of("lengths", lengths, {ANY});
   const Index requests = lengths.size(0);
   const int32_t* starts = indices_of("query_starts", query_starts, {requests + 1});
@@ -209,7 +217,10 @@ Rows rows_of(Index count, const Tensor& query_starts, const Tensor& lengths, Ind
                     "query_starts must rise from 0 to the number of query rows, ", count);
   TORCH_CHECK_VALUE(window >= 0, "window must not be negative: ", window);
   if (indices) {
-    return {starts, sizes, requests, 0, true, indices_of("indices", *indices, {count, ANY}), indices->size(1)};
+    const bool shared = indices->dim() != 3;
+    const int32_t* listed =
+        shared ? indices_of("indices", *indices, {count, ANY}) : indices_of("indices", *indices, {count, latents, ANY});
+    return {starts, sizes, requests, 0, true, listed, indices->size(-1), shared ? 1 : latents};
   }
   for (Index i = 0; i < requests; ++i) {
     TORCH_CHECK_VALUE(sizes[i] >= 0, "lengths must not be negative: request ", i, " has ", sizes[i]);
@@ -220,12 +231,14 @@ Rows rows_of(Index count, const Tensor& query_starts, const Tensor& lengths, Ind
 // Allocates attention's results, and has `kernel` fill them.
 template <class Kernel>
 std::tuple<Tensor, Tensor> attend(const Tensor& query, const Tensor& query_rope, const Rows& rows, double scale,
-                                  Index key_width, Index rope_width, Index value_width, Kernel kernel) {
-  const Array queries = array_of("query", query, {ANY, ANY, key_width});
+                                  double softcap, Index key_width, Index rope_width, Index value_width, Kernel kernel) {
+  TORCH_CHECK_VALUE(softcap >= 0, "softcap must not be negative: ", softcap);
+  const Array queries = array_of("query", query, {ANY, ANY, query.size(2) || !rope_width ? key_width : 0});
   const Array ropes = array_of("query_rope", query_rope, {queries.rows, queries.heads, rope_width});
   Tensor out = empty({queries.rows, queries.heads, value_width}, query.scalar_type());
   Tensor lse = empty({queries.rows, queries.heads}, at::kFloat);
-  const Attention work{queries, ropes, array_of("out", out, out.sizes()), lse.data_ptr<float>(), rows, float(scale)};
+  const Array outputs = array_of("out", out, out.sizes());
+  const Attention work{queries, ropes, outputs, lse.data_ptr<float>(), rows, float(scale), float(softcap)};
   launch([=] { kernel(work); });
   return {std::move(out), std::move(lse)};
 }
@@ -235,13 +248,16 @@ void write_cache_op(const Tensor& cache, Shape sizes, at::ScalarType dtype, cons
   const Cache stored = cache_of(cache, sizes, dtype);
   const Array latents = array_of("latent", latent, {ANY, stored.rank});
   const Array ropes = array_of("rope", rope, {latents.rows, stored.rope});
-  launch([=, listed = indices_of("slots", slots, {latents.rows})] { write_cache(stored, latents, ropes, listed); });
+  const int32_t* listed = indices_of("slots", slots, {latents.rows / stored.latents});
+  TORCH_CHECK_VALUE(latents.rows % stored.latents == 0, "latent must have ", stored.latents, " rows for each slot");
+  launch([=] { write_cache(stored, latents, ropes, listed); });
 }
 
 Tensor read_cache_op(const Tensor& cache, Shape sizes, at::ScalarType dtype, const Tensor& slots) {
   const Cache stored = cache_of(cache, sizes, dtype);
   const int32_t* listed = indices_of("slots", slots, {ANY});
-  Tensor out = empty({slots.size(0), stored.rank + stored.rope}, stored.type == Type::BF16 ? at::kBFloat16 : dtype);
+  const Index rows = slots.size(0) * stored.latents;
+  Tensor out = empty({rows, stored.rank + stored.rope}, stored.type == Type::BF16 ? at::kBFloat16 : dtype);
   launch([=, to = array_of("out", out, out.sizes())] { read_cache(stored, listed, to); });
   return out;
 }
@@ -249,26 +265,28 @@ Tensor read_cache_op(const Tensor& cache, Shape sizes, at::ScalarType dtype, con
 std::tuple<Tensor, Tensor> decode_op(const Tensor& query, const Tensor& query_rope, const Tensor& cache, Shape sizes,
                                      at::ScalarType dtype, const Tensor& page_table, Index page_size,
                                      const Tensor& query_starts, const Tensor& lengths, Index window,
-                                     const MaybeTensor& indices, double scale) {
+                                     const MaybeTensor& indices, double scale, double softcap) {
   check_shape("query", query, {ANY, ANY, ANY});
-  const Rows rows = rows_of(query.size(0), query_starts, lengths, window, indices);
-  const PagedKeys keys = paged_keys_of(cache_of(cache, sizes, dtype), page_table, rows.requests, page_size);
-  return attend(query, query_rope, rows, scale, keys.cache.rank, keys.cache.rope, keys.cache.rank,
+  const Cache stored = cache_of(cache, sizes, dtype);
+  const Rows rows = rows_of(query, stored.latents, query_starts, lengths, window, indices);
+  const PagedKeys keys = paged_keys_of(stored, page_table, rows.requests, page_size);
+  return attend(query, query_rope, rows, scale, softcap, keys.cache.rank, keys.cache.rope, keys.cache.rank,
                 [=](const Attention& work) { decode(work, keys); });
 }
 
 std::tuple<Tensor, Tensor> prefill_op(const Tensor& query, const Tensor& query_rope, const Tensor& keys,
                                       const Tensor& rope, const MaybeTensor& values, const Tensor& starts,
                                       const Tensor& query_starts, const Tensor& lengths, Index window,
-                                      const MaybeTensor& indices, double scale) {
+                                      const MaybeTensor& indices, double scale, double softcap) {
   check_shape("query", query, {ANY, ANY, ANY});
   TORCH_CHECK_VALUE(!(values && indices), "the expanded form takes no indices");
-  const Rows rows = rows_of(query.size(0), query_starts, lengths, window, indices);
-  const Array key_rows = array_of("keys", keys, {ANY, values ? query.size(1) : 1, ANY});
-  WorkspaceKeys workspace{key_rows, array_of("rope", rope, {key_rows.rows, ANY}), std::nullopt,
-                          indices_of("starts", starts, {rows.requests})};
+  const Array key_rows = array_of("keys", keys, {ANY, values ? query.size(1) : ANY, ANY});
+  const Rows rows = rows_of(query, key_rows.heads, query_starts, lengths, window, indices);
+  const Array ropes = rope.dim() == 3 ? array_of("rope", rope, {key_rows.rows, key_rows.heads, ANY})
+                                      : array_of("rope", rope, {key_rows.rows, ANY});
+  WorkspaceKeys workspace{key_rows, ropes, std::nullopt, indices_of("starts", starts, {rows.requests})};
   if (values) workspace.values = array_of("values", *values, {key_rows.rows, key_rows.heads, ANY});
-  return attend(query, query_rope, rows, scale, key_rows.width, workspace.rope.width,
+  return attend(query, query_rope, rows, scale, softcap, key_rows.width, workspace.rope.width,
                 workspace.values.value_or(key_rows).width, [=](const Attention& work) { prefill(work, workspace); });
 }
 
@@ -277,6 +295,7 @@ Tensor index_scores_op(const Tensor& query, const Tensor& weights, const Tensor&
                        const Tensor& counts, Index width) {
   const PagedKeys keys = paged_keys_of(cache_of(cache, sizes, dtype), page_table, ANY, page_size);
   TORCH_CHECK_VALUE(keys.cache.rope == 0, "an indexer's keys must have no rope, not ", keys.cache.rope);
+  TORCH_CHECK_VALUE(keys.cache.latents == 1, "an indexer must have one key for each slot, not ", keys.cache.latents);
   TORCH_CHECK_VALUE(width >= 0, "width must not be negative: ", width);
   const Array queries = array_of("query", query, {ANY, ANY, keys.cache.rank});
   const int32_t* listed = indices_of("counts", counts, {queries.rows});

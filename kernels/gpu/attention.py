@@ -2,7 +2,7 @@
 
 A tile's rows are (token, head) pairs that read the same keys. Dense rows run through a request's tokens, so a tile
 is full at any head count; with top-k indices they are the heads of one token. The grid is (tiles of rows, splits of
-their keys, heads with keys of their own).
+their keys, latents or expanded heads).
 """
 
 from typing import Any, NamedTuple
@@ -28,6 +28,14 @@ def operand_dtype(query: torch.dtype, keys: torch.dtype) -> torch.dtype:
     return query if torch.finfo(query).eps <= torch.finfo(keys).eps else torch.float32
 
 
+def grouping(query: torch.Tensor, latents: int, rows: Rows) -> tuple[int, int]:
+    """How many heads read each latent, and how many lists of keys a row has."""
+    lists = rows.indices.shape[1] if rows.indices is not None and rows.indices.ndim == 3 else 1
+    if query.shape[1] % latents or lists not in (1, latents):
+        raise ValueError(f"{query.shape[1]} heads and {lists} lists of keys do not fit {latents} latents")
+    return query.shape[1] // latents, lists
+
+
 def plan(rows: Rows, shape: AttentionShape, tile: LaunchSettings) -> tuple[int, int, tuple[Any, ...]]:
     """The number of programs, the most keys that a row reads, and the values of ROW_ARGUMENTS.
 
@@ -37,7 +45,7 @@ def plan(rows: Rows, shape: AttentionShape, tile: LaunchSettings) -> tuple[int, 
         owners, reach = len(rows.lengths), min(rows.window or NO_WINDOW, NO_WINDOW)
         tiles, keys = triton.cdiv(rows.max_queries * shape.group, tile.rows), min(reach, rows.max_length)
     else:
-        owners, reach = rows.indices.shape
+        owners, reach = len(rows.indices), rows.indices.shape[-1]
         tiles, keys = triton.cdiv(shape.group, tile.rows), reach
     lists = (None if part is None else part.contiguous() for part in (rows.query_starts, rows.lengths, rows.indices))
     return owners * tiles, keys, (*lists, reach, tiles)
@@ -86,12 +94,18 @@ def find_work(
     share = tl.maximum(tl.cdiv(tl.maximum(end - first, 0), tl.num_programs(1)), least_share)
     share = tl.cdiv(share, tile.step) * tile.step
     first += tl.program_id(1) * share
+    if shape.latents > 1:
+        heads = pairs % shape.group + tl.program_id(2) * shape.group
+        outputs = (start + tokens) * (shape.latents * shape.group) + heads
+    else:
+        heads = pairs % shape.group + tl.program_id(2)
+        # With no division in it, it need not be kept in registers through the loop.
+        outputs = (start * shape.group + pairs) * (tl.num_programs(2) if shape.expanded else 1) + tl.program_id(2)
     return Work(
         owner=owner,
         tokens=start + tokens,
-        heads=pairs % shape.group + tl.program_id(2),
-        # With no division in them, these two need not be kept in registers through the loop.
-        outputs=(start * shape.group + pairs) * (tl.num_programs(2) if shape.expanded else 1) + tl.program_id(2),
+        heads=heads,
+        outputs=outputs,
         valid=pairs < count * shape.group,
         positions=past + tokens,
         reach=reach,
@@ -100,6 +114,14 @@ def find_work(
         common_first=highest + 1 - reach,
         common_end=lowest + 1,
     )
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Near 0, where the difference of exponentials would lose its digits, it takes the series."""
+    power, square = tl.exp2(tl.abs(x) * (-2 * LOG2_E)), x * x
+    series = (((square * (62 / 2835) - 17 / 315) * square + 2 / 15) * square - 1 / 3) * square + 1
+    return tl.where(square < 0.0625, series * x, tl.where(x < 0, power - 1, 1 - power) / (1 + power))
 
 
 @triton.jit
@@ -122,7 +144,8 @@ def attend(
     dtype: tl.constexpr = triton_dtype(shape.dtype)
     queries = cast(load_rows(row_starts(query, work.tokens, work.heads), work.valid, shape.key_width), dtype)
     ropes = cast(load_rows(row_starts(query_rope, work.tokens, work.heads), work.valid, shape.rope_width), dtype)
-    scale *= LOG2_E
+    scale *= 1 / shape.softcap if shape.softcap > 0 else LOG2_E
+    listed = work.owner * shape.lists + tl.program_id(2) if shape.lists > 1 else work.owner
     peak = tl.full((tile.rows,), -3e38, tl.float32)  # finite, so that a row with no key yet meets no inf - inf
     total = tl.full((tile.rows,), 0, tl.float32)
     out = tl.full((tile.rows, tile.columns), 0, tl.float32)
@@ -130,7 +153,7 @@ def attend(
         positions = start + tl.arange(0, tile.step)
         present = positions < work.end
         if shape.sparse:
-            places = tl.load(indices + work.owner.to(tl.int64) * work.reach + positions, present, other=-1)
+            places = tl.load(indices + listed.to(tl.int64) * work.reach + positions, present, other=-1)
             present = places >= 0
         else:
             places = locate(source, positions, present)
@@ -139,13 +162,18 @@ def attend(
             keys, rope_keys, values = cast(keys, dtype), cast(rope_keys, dtype), cast(values, dtype)
         # Triton lays a dot that feeds another along the rows alone, so at 64 rows both warpgroups would compute all
         # the scores. Scaling the two dots apart, and masking under a branch, hides the chain from it.
-        scores = dot(queries, operand(keys, dtype).T)
-        if shape.rope_width == 0:
-            scores *= scale
-        elif shape.expanded:
-            scores = dot(ropes, operand(rope_keys, dtype).T, scores) * scale
+        if shape.key_width == 0:
+            scores = dot(ropes, operand(rope_keys, dtype).T) * scale
         else:
-            scores = scores * scale + dot(ropes, operand(rope_keys, dtype).T) * scale
+            scores = dot(queries, operand(keys, dtype).T)
+            if shape.rope_width == 0:
+                scores *= scale
+            elif shape.expanded:
+                scores = dot(ropes, operand(rope_keys, dtype).T, scores) * scale
+            else:
+                scores = scores * scale + dot(ropes, operand(rope_keys, dtype).T) * scale
+        if shape.softcap > 0:
+            scores = _tanh(scores) * (shape.softcap * LOG2_E)
         if shape.sparse:
             if not tile.unchained or work.reach > 0:  # always, but known only at run time
                 scores = tl.where(present[None, :], scores, -float("inf"))

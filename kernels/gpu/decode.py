@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, float32
 
-from mixpass.kernels.gpu.attention import ROW_ARGUMENTS, attend, find_work, operand_dtype, plan
+from mixpass.kernels.gpu.attention import ROW_ARGUMENTS, attend, find_work, grouping, operand_dtype, plan
 from mixpass.kernels.gpu.launch import Strided, gpu_of, launch, strided
 from mixpass.kernels.gpu.merge import merge
 from mixpass.kernels.gpu.read_cache import load_tokens
@@ -24,7 +24,7 @@ def _locate(source: tl.tuple, positions: tl.tensor, present: tl.tensor) -> tl.te
 def _fetch(source: tl.tuple, slots: tl.tensor, present: tl.tensor, shape: tl.constexpr, tile: tl.constexpr) -> tl.tuple:
     cache, stride, _, _ = source
     layout: tl.constexpr = shape.layout
-    latent, rope = load_tokens(cache, stride, slots, present, layout, tile.rows < 64)
+    latent, rope = load_tokens(cache, stride, slots, present, layout, tile.rows < 64, tl.program_id(2))
     return latent, rope, latent
 
 
@@ -63,29 +63,37 @@ def decode_kernel(
         store_rows(parts + rows * shape.value_width, work.valid, shape.value_width, result)
 
 
-def decode_shape(query: Tensor, keys: PagedKeys, rows: Rows) -> AttentionShape:
+def decode_shape(query: Tensor, keys: PagedKeys, rows: Rows, softcap: float = 0.0) -> AttentionShape:
     layout, sparse = keys.layout, rows.indices is not None
-    rank, dtype = layout.rank, operand_dtype(query.dtype, layout.workspace_dtype)
-    return AttentionShape(query.shape[1], rank, layout.rope, rank, False, sparse, layout.dtype, dtype, layout)
+    group, lists = grouping(query, layout.latents, rows)
+    widths = layout.rank if query.shape[2] or not layout.rope else 0, layout.rope, layout.rank
+    dtypes = layout.dtype, operand_dtype(query.dtype, layout.workspace_dtype)
+    return AttentionShape(group, *widths, False, sparse, *dtypes, layout, layout.latents, lists, float(softcap))
 
 
 def decode(
-    query: Tensor, query_rope: Tensor, keys: PagedKeys, rows: Rows, scale: float, tile: LaunchSettings | None = None
+    query: Tensor,
+    query_rope: Tensor,
+    keys: PagedKeys,
+    rows: Rows,
+    scale: float,
+    softcap: float = 0.0,
+    tile: LaunchSettings | None = None,
 ) -> tuple[Tensor, Tensor]:
     (tokens, heads, _), layout, gpu = query.shape, keys.layout, gpu_of(query.device)
-    rank, shape = layout.rank, decode_shape(query, keys, rows)
+    rank, shape = layout.rank, decode_shape(query, keys, rows, softcap)
     tile = tile or for_attention(gpu, shape)
     programs, most_keys, row_arguments = plan(rows, shape, tile)
-    splits = kv_splits(gpu, programs, most_keys, tile.resident)
+    splits = kv_splits(gpu, programs * layout.latents, most_keys, tile.resident)
     out = query.new_empty(tokens, heads, rank)
     merged = splits > 1 or not tokens  # a call on no rows is for compiling
     parts = query.new_empty((tokens, heads, splits, rank) if merged else 1, dtype=float32)
     lse = query.new_empty(tokens, heads, splits, dtype=float32)
-    queries = strided(query, tokens, heads, rank), strided(query_rope, tokens, heads, layout.rope)
+    queries = strided(query, tokens, heads, shape.key_width), strided(query_rope, tokens, heads, layout.rope)
     pages = keys.cache, keys.page_table.contiguous(), keys.page_table.shape[1]
     constants = cache_stride(keys.cache, layout), keys.page_size, shape
     # Short requests are split less. Half, since a CUDA graph's bound may be twice the longest length.
     least_share = most_keys // splits // 2
     arguments = parts, lse, *queries, *pages, *row_arguments, least_share, float(scale), *constants
-    launch(decode_kernel, (programs, splits), tile, out, *arguments)
+    launch(decode_kernel, (programs, splits, layout.latents), tile, out, *arguments)
     return out, merge(out, parts, lse) if merged else lse.squeeze(2)

@@ -62,10 +62,16 @@ def _load_compact(
 
 @triton.jit
 def load_tokens(
-    cache: tl.tensor, stride: tl.tensor, slots: tl.tensor, valid: tl.tensor, layout: tl.constexpr, opaque: tl.constexpr
+    cache: tl.tensor,
+    stride: tl.tensor,
+    slots: tl.tensor,
+    valid: tl.tensor,
+    layout: tl.constexpr,
+    opaque: tl.constexpr,
+    latents: tl.tensor = 0,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The latents and rope keys in `slots`, padded with zeros. `from_e4m3` explains `opaque`."""
-    starts, scale_starts = slot_starts(cache, stride, slots, layout)
+    """One of the `latents` in each of `slots` and its rope key, padded with zeros. `from_e4m3` explains `opaque`."""
+    starts, scale_starts = slot_starts(cache, stride, slots, layout, latents)
     if is_compact(layout):
         latent = _load_compact(starts, scale_starts, valid, layout, opaque)
         rope_starts = starts.to(tl.pointer_type(tl.bfloat16))
@@ -94,15 +100,16 @@ def read_cache_kernel(
 ) -> None:
     rows = tl.program_id(0) * tile.rows + tl.arange(0, tile.rows)
     valid = rows < count
-    latent, rope = load_tokens(cache, stride, tl.load(slots + rows, valid), valid, layout, False)
+    places = tl.load(slots + rows // layout.latents, valid)
+    latent, rope = load_tokens(cache, stride, places, valid, layout, False, rows % layout.latents)
     starts = workspace + rows.to(tl.int64) * (layout.rank + layout.rope)
     store_rows(starts, valid, layout.rank, latent)
     store_rows(starts + layout.rank, valid, layout.rope, rope)
 
 
 def read_cache(cache: Tensor, layout: Layout, slots: Tensor) -> Tensor:
-    workspace = cache.new_empty(len(slots), layout.rank + layout.rope, dtype=layout.workspace_dtype)
-    tile = for_rows(layout.rank)
-    arguments = cache, slots.contiguous(), len(slots), cache_stride(cache, layout), layout
-    launch(read_cache_kernel, (triton.cdiv(len(slots), tile.rows),), tile, workspace, *arguments)
+    tile, count = for_rows(max(layout.rank, layout.rope)), len(slots) * layout.latents
+    workspace = cache.new_empty(count, layout.rank + layout.rope, dtype=layout.workspace_dtype)
+    arguments = cache, slots.contiguous(), count, cache_stride(cache, layout), layout
+    launch(read_cache_kernel, (triton.cdiv(count, tile.rows),), tile, workspace, *arguments)
     return workspace

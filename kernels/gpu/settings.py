@@ -60,7 +60,7 @@ def padded(width: int) -> int:
 @dataclass(frozen=True)
 class AttentionShape:
     group: int  # heads that read the same keys
-    key_width: int
+    key_width: int  # 0 if the latent is only the value
     rope_width: int
     value_width: int
     expanded: bool  # each head has its own keys and values
@@ -68,6 +68,9 @@ class AttentionShape:
     stored: torch.dtype  # of the keys in memory
     dtype: torch.dtype  # of the dots' operands
     layout: Layout | None = None  # of the cache, if the keys are read there
+    latents: int = 1
+    lists: int = 1  # of keys, for each sparse row: one, or one for each latent
+    softcap: float = 0.0
 
     @property
     def paged(self) -> bool:
@@ -83,7 +86,7 @@ def _shared_bytes(gpu: GPU, shape: AttentionShape, rows: int, step: int, ahead: 
     """An upper estimate, with `ahead` tiles of keys loading while one is in use."""
     bf16_part = shape.layout.tail if isinstance(shape.layout, CompactLayout) else shape.rope_width
     key, rope, size = padded(shape.key_width), padded(bf16_part), shape.dtype.itemsize
-    key_and_value = key + shape.expanded * padded(shape.value_width)
+    key_and_value = shape.expanded * key + padded(shape.value_width)
     loaded = key_and_value * shape.stored.itemsize + rope * max(2, shape.stored.itemsize)
     if shape.stored != shape.dtype:
         keys = ahead * loaded + (key_and_value + rope) * size

@@ -43,15 +43,18 @@ def find_slots(pages: tl.tensor, page_size: tl.tensor, positions: tl.tensor, pre
 
 @triton.jit
 def slot_starts(
-    cache: tl.tensor, stride: tl.tensor, slots: tl.tensor, layout: tl.constexpr
+    cache: tl.tensor, stride: tl.tensor, slots: tl.tensor, layout: tl.constexpr, latents: tl.tensor = 0
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Pointers to each slot's data and, if it has any, to its scales."""
+    """Pointers to the data of one of each slot's `latents` and, if it has any, to its scales."""
     if is_compact(layout):
         page = _page(slots, layout.page_size)
         pages, places = cache + page.to(tl.int64) * stride, slots - page * layout.page_size
         starts = pages + places * layout.data_bytes
         scale_starts = pages + (layout.page_size * layout.data_bytes + places * layout.scale_bytes)
     else:
-        starts = cache + slots.to(tl.int64) * stride
+        rows = slots.to(tl.int64)
+        if layout.latents > 1:
+            rows = rows * layout.latents + latents
+        starts = cache + rows * stride
         scale_starts = starts + layout.scale_offset
     return starts, scale_starts

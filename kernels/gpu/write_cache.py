@@ -77,9 +77,9 @@ def write_cache_kernel(
     tile: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0) * tile.rows + tl.arange(0, tile.rows)
-    places = tl.load(slots + rows, rows < count, other=-1)
+    places = tl.load(slots + rows // layout.latents, rows < count, other=-1)
     valid = places >= 0
-    starts, scale_starts = slot_starts(cache, stride, places, layout)
+    starts, scale_starts = slot_starts(cache, stride, places, layout, rows % layout.latents)
     latent_starts, rope_keys = row_starts(latent, rows, 0), load_rows(row_starts(rope, rows, 0), valid, layout.rope)
     if is_compact(layout):
         body: tl.constexpr = layout.rank - layout.tail
@@ -97,7 +97,7 @@ def write_cache_kernel(
         spare: tl.constexpr = (layout.rope_offset - layout.scale_offset) // 4 - layout.groups
         store_rows(scale_starts + layout.groups, valid, spare, tl.full((tile.rows, 4), 0, tl.float32))
         rope_starts = (starts + layout.rope_offset).to(tl.pointer_type(tl.bfloat16))
-        store_rows(rope_starts, valid, (layout.bytes_per_token - layout.rope_offset) // 2, rope_keys)
+        store_rows(rope_starts, valid, (layout.row_bytes - layout.rope_offset) // 2, rope_keys)
     else:
         store_rows(starts, valid, layout.rank, load_rows(latent_starts, valid, layout.rank))
         store_rows(starts + layout.rank, valid, layout.rope, rope_keys)
@@ -105,7 +105,7 @@ def write_cache_kernel(
 
 def write_cache(cache: Tensor, layout: Layout, latent: Tensor, rope: Tensor, slots: Tensor) -> None:
     # A fused multiply-add in `_round` would break ties unlike the reference.
-    tile, count = replace(for_rows(layout.rank), fused=False), len(slots)
+    tile, count = replace(for_rows(max(layout.rank, layout.rope)), fused=False), len(slots) * layout.latents
     tokens = strided(latent, count, layout.rank), strided(rope, count, layout.rope)
     arguments = *tokens, slots.contiguous(), count, cache_stride(cache, layout), layout
     launch(write_cache_kernel, (triton.cdiv(count, tile.rows),), tile, cache, *arguments)

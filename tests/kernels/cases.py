@@ -21,6 +21,8 @@ class Size(NamedTuple):
     nope: int
     value: int
     tail: int = 0  # with one, an fp8 cache has the compact layout
+    latents: int = 1
+    ordinary: bool = False  # the latent is only the value
 
 
 SIZES = {
@@ -33,6 +35,12 @@ SIZES = {
     "minicpm": Size(40, 256, 32, 64, 64),
     "kimi": Size(64, 512, 64, 128, 128),
     "v3": Size(128, 512, 64, 128, 128),
+}
+GROUPED_SIZES = {
+    "granite": Size(4, 64, 64, 0, 64, latents=2, ordinary=True),
+    "multi-head": Size(3, 21, 24, 0, 21, latents=3, ordinary=True),  # an odd value cannot be read in pairs
+    "multi-query": Size(20, 16, 40, 0, 16, ordinary=True),
+    "two-latents": Size(6, 136, 8, 16, 20, latents=2),
 }
 COMPACT_SIZES = {
     "tiny": Size(4, 32, 0, 32, 32, tail=8),
@@ -83,6 +91,7 @@ class Attention:
     keys: PagedKeys | WorkspaceKeys
     rows: Rows
     scale: float
+    softcap: float = 0.0
 
     @property
     def kernel(self):
@@ -122,8 +131,16 @@ def _rows(requests, window, top_k, places):
     return Rows(ints([0, *accumulate(queries)]), ints(lengths), max(queries), max(lengths), window, indices)
 
 
+def with_a_list_for_each_latent(case, latents):
+    lists = torch.stack(
+        [case.rows.indices.where(torch.rand(case.rows.indices.shape) < 0.7, -1) for _ in range(latents)], 1
+    )
+    return dataclasses.replace(case, rows=dataclasses.replace(case.rows, indices=lists))
+
+
 def _attention(size, width, dtype, keys, rows, margin):
     """Scores have a deviation near 1.5, so the softmax is neither flat nor one-hot."""
+    width = 0 if size.ordinary else width
     query = torch.randn(size.heads, int(rows.query_starts[-1]), width + size.rope).to(dtype)
     query = embedded(query, margin).transpose(0, 1) if margin else query.transpose(0, 1).contiguous()
     return Attention(query[..., :width], query[..., width:], keys, rows, 20 / (width + size.rope) ** 0.5)
@@ -143,15 +160,14 @@ def paged_keys(layout, requests, page_size, window=0):
         page = positions // page_size
         table[request, page] = pages[request, page].int()
         slots = pages[request, page] * page_size + positions % page_size
-        reference.write_cache(
-            cache, layout, latents(len(slots), layout.rank), torch.randn(len(slots), layout.rope) / 10, slots
-        )
+        count = len(slots) * layout.latents
+        reference.write_cache(cache, layout, latents(count, layout.rank), torch.randn(count, layout.rope) / 10, slots)
         places.append(slots)
     return PagedKeys(cache, layout, table, page_size), places
 
 
 def decode_case(size, requests, dtype=BF16, cache_dtype=FP8, page_size=16, window=0, top_k=0, margin=0, stored_page=0):
-    layout = CacheLayout(size.rank, size.rope, cache_dtype)
+    layout = CacheLayout(size.rank, size.rope, cache_dtype, size.latents)
     if size.tail and layout.quantized:
         layout = CompactLayout(size.rank, size.tail, stored_page or page_size)
     keys, places = paged_keys(layout, requests, page_size, window)
@@ -174,8 +190,8 @@ def prefill_case(size, requests, dtype=BF16, keys_dtype=None, expanded=False, wi
         rows = rows.to(keys_dtype or dtype)
         return embedded(rows, margin) if margin else rows
 
-    latent, rope = workspace(size.rank + size.rope).split([size.rank, size.rope], dim=1)
-    keys, values = latent[:, None], None
+    keys, rope = workspace(size.latents, size.rank + size.rope).split([size.rank, size.rope], dim=2)
+    rope, values = rope.squeeze(1), None
     if expanded:
         keys, values = workspace(size.heads, size.nope + size.value).split([size.nope, size.value], dim=2)
     rows = _rows(requests, window, top_k, places)

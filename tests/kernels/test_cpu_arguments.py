@@ -56,7 +56,7 @@ DECODE = [
     ("keys.page_size", lambda _: 0, "page_size must be"),
 ]
 ABSORBED = [
-    ("keys.keys", lambda t: t.expand(-1, 4, -1), "keys must have size 1"),
+    ("keys.keys", lambda t: t.expand(-1, 3, -1), "4 heads cannot be shared out among keys with 3"),
     ("keys.rope", lambda t: t[1:], "rope must have size"),
     ("keys.starts", lambda t: t + 1000, "workspace row .* is out of range"),
     ("keys.starts", lambda t: t - 1000, "workspace row .* is out of range"),
