@@ -99,6 +99,8 @@ def load_model(name: str | os.PathLike[str], weights: str | None = None, backend
     if keywords.pop("output_loading_info", False):
         raise ConfigError("output_loading_info is not taken: a weight that is missing is an error")
     keywords.setdefault("trust_remote_code", False)
+    # transformers would fetch kernels from the Hub for a GPU, which fails offline. Compiled steps never call them.
+    keywords.setdefault("use_kernels", bool(keywords.get("kernel_config")))
     model_class = keywords.pop("model_class", None)
     with loading(name):
         loader, config = _class_and_config(name, keywords)
