@@ -42,10 +42,7 @@ def _shards_cut_tiles(codes: Any) -> bool:
 
 
 def _sharded_like(local: Tensor, whole: Any) -> Tensor:
-    if not hasattr(whole, "placements"):
-        return local
-    like = torch.empty(*whole.shape[:-1], whole.shape[-1] * whole.itemsize // local.itemsize, device="meta")
-    return type(whole).from_local(local, whole.device_mesh, whole.placements, shape=like.shape, stride=like.stride())
+    return type(whole).from_local(local, whole.device_mesh, whole.placements) if hasattr(whole, "placements") else local
 
 
 def rearranged(weight: Packed, interleaved: bool) -> Packed:

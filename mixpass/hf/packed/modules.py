@@ -118,6 +118,9 @@ class PackedExperts(PackedModule):
         if placed and not recurse:
             yield from ((f"{prefix}.{name}".lstrip("."), getattr(self, name)) for name in self.weight_formats)
 
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        return (each for _, each in super().named_parameters(recurse=recurse))
+
     def __setattr__(self, name: str, item: Any) -> None:
         super().__setattr__(name, item)
         for hook in moving_hooks(self) if name == HOOK else ():
