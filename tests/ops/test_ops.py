@@ -60,3 +60,8 @@ def test_an_unknown_activation_is_named():
     x, ids, weight = torch.ones(1, 2), torch.zeros(1, 1, dtype=torch.long), (torch.ones(1, 2, 2), None, "plain")
     with pytest.raises(ValueError, match=r"one of silu, .* not 'tanh'"):
         ops.fused_experts(x, ids, x[:, :1], *weight, *weight, "tanh", 1.0, "reference")
+
+
+def test_a_weight_on_the_meta_device_is_an_error():
+    with pytest.raises(RuntimeError, match="meta device"):
+        ops.dense_matmul(torch.ones(2, 4), [torch.empty(3, 4, device="meta")], [None], "plain", [None], "cpu")
