@@ -31,7 +31,10 @@ INSTRUCTION_SETS = {
     "avx2": ("-DVECTOR_LANES=8", "-DINTEGER_MATMULS", "-mavx2", "-mfma", "-mf16c", "-mtune=haswell"),
     "portable": ("-DVECTOR_LANES=4",),
 }
-WAY_OUT = 'or pass backend="reference" to use plain torch, which is slower'
+WAY_OUT = (  # Inductor needs a C++ compiler too.
+    'or pass backend="reference", compiler="eager" (--backend reference --compiler eager) to use plain torch, which is '
+    "slower"
+)
 
 _loading = threading.Lock()
 
@@ -109,19 +112,31 @@ def _flags(instruction_set: str) -> list[str]:
     return [*FLAGS, *INSTRUCTION_SETS[instruction_set], f"-DOP_NAMESPACE={_namespace(instruction_set)}"]
 
 
+def _checksum(library: Path) -> bytes:
+    return hashlib.sha256(library.read_bytes()).hexdigest().encode()
+
+
+def _is_whole(library: Path) -> bool:
+    """Loading a library that is cut short would kill the process."""
+    try:
+        return library.with_suffix(".sha256").read_bytes() == _checksum(library)
+    except FileNotFoundError:
+        return False
+
+
 def _load_library(instruction_set: str) -> None:
     library = library_path(instruction_set)
     try:
-        if not library.exists():
+        if not _is_whole(library):
             library.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(library.with_suffix(".lock")):  # the system frees it if this process is killed
-                if not library.exists():
+                if not _is_whole(library):
                     return _build_and_load(instruction_set, library)
         torch.ops.load_library(str(library))
     except OSError as error:
         raise BuildError(
             f"The native CPU kernels could not be stored at or loaded from {library}: {error}\n"
-            f"Delete that file if it is damaged, set TORCH_EXTENSIONS_DIR to a writable folder, {WAY_OUT}."
+            f"Set TORCH_EXTENSIONS_DIR to a writable folder, {WAY_OUT}."
         ) from error
 
 
@@ -150,6 +165,7 @@ def _build_and_load(instruction_set: str, library: Path) -> None:
                 f"Set CXX to a recent GCC or Clang, {WAY_OUT}.\n{error}"
             ) from error
         (built,) = Path(folder).glob("*.so")  # torch numbers the name after a failed attempt
+        library.with_suffix(".sha256").write_bytes(_checksum(built))
         built.replace(library)
 
 

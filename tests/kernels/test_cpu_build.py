@@ -49,7 +49,7 @@ def test_builds_without_ninja_on_path_and_changes_no_setting(sources, monkeypatc
     load_stub()
     library = build.library_path("portable")
     assert (dict(os.environ), torch.get_num_threads()) == (environment, threads)
-    assert {path for path in library.parent.iterdir() if path.suffix != ".lock"} == {library}
+    assert {path for path in library.parent.iterdir() if path.suffix not in (".lock", ".sha256")} == {library}
 
 
 def test_a_warm_load_needs_no_compiler(sources, monkeypatch):
@@ -75,7 +75,7 @@ def test_whatever_shapes_the_library_is_in_its_name(sources, monkeypatch):
 
 def test_no_compiler(sources, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    with pytest.raises(build.BuildError, match=r"'no-such-compiler' was not found.*backend=\"reference\""):
+    with pytest.raises(build.BuildError, match=r"'no-such-compiler' was not found.*reference.*eager"):
         load_stub()
 
 
@@ -88,12 +88,14 @@ def test_a_failed_build_shows_the_compilers_words_and_can_be_retried(sources, tm
     assert build.library_path("portable").exists()
 
 
-def test_a_damaged_library_is_named(sources):
+def test_a_library_that_is_cut_short_is_built_again(sources):
+    load_stub()
     library = build.library_path("portable")
-    library.parent.mkdir(parents=True)
-    library.write_text("not a library")
-    with pytest.raises(build.BuildError, match=rf'(?s){library.name}.*backend="reference"'):
-        load_stub()
+    whole = library.read_bytes()
+    library.unlink()  # This process has mapped it.
+    library.write_bytes(whole[: len(whole) // 2])
+    load_stub()
+    assert library.stat().st_size > len(whole) // 2
 
 
 def test_a_cache_folder_that_cannot_be_made(sources, monkeypatch):
