@@ -122,6 +122,9 @@ def test_no_write_is_lost_and_nothing_unreadable_is_saved(tmp_path):
         fast.lm_head.weight = new.data
     with pytest.raises(mixpass.MixpassError, match="frozen"):
         torch.neg(new.data, out=fast.lm_head.weight)
+    for view in fast.lm_head.weight[0], fast.lm_head.weight.data[:, :3], fast.lm_head.weight.T[0]:
+        with pytest.raises(mixpass.MixpassError, match="frozen"):
+            view.zero_()
     with pytest.raises(mixpass.ConfigError, match="save_original_format"):
         fast.save_pretrained(tmp_path / "packed", save_original_format=False)
 
@@ -236,5 +239,6 @@ def test_hooked_experts_list_their_weights_and_hold_only_codes(tmp_path, place):
     accelerate.dispatch_model(model, places, offload_dir=tmp_path / "offload", force_hooks=True)
     experts = model.model.layers[1].mlp.experts
     assert hasattr(experts, "_hf_hook") and "down_proj" in dict(experts.named_parameters(recurse=False))
+    assert list(map(id, experts.parameters(recurse=False))) == list(map(id, experts.parameters()))
     torch.testing.assert_close(model(PROMPTS).logits, expected)
     assert model.state_dict().keys() == keys

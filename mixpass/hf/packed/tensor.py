@@ -22,6 +22,9 @@ FROZEN = (
 
 METADATA = {"shape", "size", "ndim", "dim", "numel", "stride", "dtype", "device", "layout", "element_size", "__len__"}
 METADATA |= {"requires_grad", "grad", "grad_fn", "is_leaf", "is_floating_point", "is_complex", "is_meta", "is_cuda"}
+VIEWS = {"__getitem__", "view", "reshape", "flatten", "unflatten", "T", "mT", "t", "transpose", "permute", "data"}
+VIEWS |= {"select", "narrow", "chunk", "split", "unbind", "diagonal"}
+READS = ("__iter__", "__int__", "__index__", "__invert__")
 
 
 class LowRank(NamedTuple):
@@ -30,6 +33,32 @@ class LowRank(NamedTuple):
     left: Tensor  # [experts, out, rank]
     right: Tensor  # [experts, rank, in]
     scale: float
+
+
+def _writes(name: str) -> bool:
+    return (
+        name in ("__set__", "__setitem__")
+        or (name.startswith("__i") and name not in READS)
+        or name[-1] == "_" != name[-2]
+    )
+
+
+class _FrozenView(Tensor):
+    """A slice or other view of a dequantized weight. A write to it would be lost, so it raises."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
+        first, kwargs = args[0] if args else None, kwargs or {}
+        if (isinstance(first, cls) and _writes(name)) or isinstance(kwargs.get("out"), cls):
+            raise MixpassError(FROZEN)
+        with torch_private.DisableTorchFunctionSubclass():
+            result = function(*args, **kwargs)
+        return _frozen(result) if isinstance(first, cls) and name in VIEWS else result
+
+
+def _frozen(views: Any) -> Any:
+    return pytree.tree_map_only(Tensor, lambda view: view.as_subclass(_FrozenView), views)
 
 
 class PackedTensor(Tensor):
@@ -69,12 +98,13 @@ class PackedTensor(Tensor):
                 return cls(first.packed, first.dtype, first.backend, (*first.low_rank, added))
             if name == "__getitem__" and first.ndim == 3 and isinstance(args[1], int) and not first.low_rank:
                 return cls(first.packed.expert(args[1]), first.dtype, first.backend)
-            if name in ("__set__", "__setitem__") or name.startswith("__i") or (name[-1] == "_" != name[-2]):
+            if _writes(name):
                 raise MixpassError(FROZEN)
         if isinstance(kwargs.get("out"), cls):
             raise MixpassError(FROZEN)
         args, kwargs = pytree.tree_map_only(cls, cls.dequantized, (args, kwargs))
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        return _frozen(result) if isinstance(first, cls) and name in VIEWS and first.backend != TRACED else result
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
