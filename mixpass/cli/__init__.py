@@ -4,10 +4,10 @@ import argparse
 import importlib
 import logging
 import os
-import sys
 from collections.abc import Callable, Sequence
 
 from mixpass.cli.arguments import parse
+from mixpass.cli.terminal import note
 from mixpass.errors import MixpassError
 
 INTERRUPTED = 130
@@ -18,7 +18,7 @@ def _status(action: Callable[[argparse.Namespace], int], arguments: argparse.Nam
     try:
         return action(arguments)
     except (MixpassError, OSError) as error:
-        print(f"mixpass: {error}", file=sys.stderr)
+        note(error)
         return 2
     except KeyboardInterrupt:
         return INTERRUPTED

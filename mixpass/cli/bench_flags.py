@@ -31,6 +31,8 @@ def rate(text: str) -> float | None:
 
 def _setting(name: str, word: str) -> Any:
     if name in SWITCHES:
+        if word == "auto":  # `Options` refuses it where it has no meaning.
+            return word
         if word.lower() not in TRUE_WORDS + FALSE_WORDS:
             raise argparse.ArgumentTypeError(f"{name} is on or off, not {word!r}")
         return word.lower() in TRUE_WORDS

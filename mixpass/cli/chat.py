@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from mixpass.cli.arguments import answer_settings, compile_options
+from mixpass.cli.terminal import note, show
 from mixpass.cli.tokenizer import load_tokenizer
 from mixpass.errors import ConfigError, RequestError
 
@@ -58,7 +59,7 @@ def _stream(reader: Any, messages: list[dict[str, Any]]) -> dict[str, Any]:
                 reader.engine.step()
             choice.read()
             deltas.append(delta := choice.take())
-            print(delta.raw if choice.params.response_format.type == "text" else delta.text, end="", flush=True)
+            show(delta.raw if choice.params.response_format.type == "text" else delta.text, end="")
     finally:
         signal.signal(signal.SIGINT, usual)
     print(flush=True)
@@ -81,17 +82,17 @@ def run(arguments: argparse.Namespace) -> int:
     # A template with no key for reasoning gets it back as part of the content.
     splits = "reasoning_content" in str(tokenizer.chat_template)
     reader = start_rows(arguments, options, flags, tokenizer, splits_reasoning=splits)
-    opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
-    history, failed = opening, False
+    history: list[dict[str, Any]] = []
+    failed = False
     print(HELP, file=sys.stderr)
     for text in _messages():
         if text.strip() == CLEAR:
-            history = opening
+            history = []
             continue
         asked = [*history, {"role": "user", "content": text}]
         try:
             history = [*asked, _stream(reader, asked)]
         except RequestError as error:
             failed = True
-            print(f"mixpass: {error}. That message is left out; {CLEAR} starts again.", file=sys.stderr)
+            note(f"{error}. That message is left out; {CLEAR} starts again.")
     return int(failed)

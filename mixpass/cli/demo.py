@@ -11,6 +11,7 @@ from transformers import AutoTokenizer, logging
 from mixpass.cli.arguments import compile_options
 from mixpass.cli.loading import compile_model, load_model
 from mixpass.cli.progress import shows_bars, waiting
+from mixpass.cli.terminal import show
 from mixpass.hf.demo_model import SOURCE, demo_model_folder
 
 QUESTIONS = (
@@ -64,7 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     answers, ours = _answer("mixpass", compile_model(model, options), tokenizer, inputs.to(device))
     for question, answer in zip(QUESTIONS, answers, strict=True):
-        print(f"\n> {question}\n{answer.strip()}", flush=True)
+        show(f"\n> {question}\n{answer.strip()}")
     print()
     dtype = fastest_dtype(device)
     _, theirs = _answer("transformers", copy.deepcopy(model).to(dtype), tokenizer, inputs.to(device))

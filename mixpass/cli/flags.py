@@ -44,6 +44,7 @@ def _memory_limit(text: str) -> tuple[int | str, int | str]:
 
 def add_answer(parser: argparse.ArgumentParser, max_new_tokens: int | None) -> None:
     limit = f"default: {max_new_tokens or 'the rest of the context'}"
+    parser.add_argument("--system", metavar="TEXT", help="a system message that opens each conversation")
     parser.add_argument("--max-new-tokens", type=count, default=max_new_tokens, metavar="N", help=limit)
     parser.add_argument("--temperature", type=float, help="0 is greedy; default: the model's generation config")
     parser.add_argument("--top-p", type=float)

@@ -4,25 +4,23 @@ import argparse
 import os
 import shlex
 import stat
-import sys
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
 
-from tqdm import tqdm
-
 from mixpass.cli.arguments import answer_settings, compile_options
 from mixpass.cli.progress import waiting
-from mixpass.cli.prompts import STANDARD_INPUT, Row, name_of, read_rows
-from mixpass.cli.results import Results, open_results, result_line
+from mixpass.cli.prompts import STANDARD_INPUT, Row, name_of, read_rows, row_of
+from mixpass.cli.results import Outcome, Results, open_results, outcome_of, result_line
 from mixpass.cli.serve_flags import parsers
+from mixpass.cli.terminal import note, show
 from mixpass.cli.tokenizer import load_tokenizer
 from mixpass.errors import RequestError
 
 CUT_SHORT = "the answer reached its limit, so its JSON may be cut short: raise --max-new-tokens or max_tokens"
 NO_TEMPLATE = (
-    "mixpass: there is no chat template, so prompts are continued as raw text. "
+    "there is no chat template, so prompts are continued as raw text. "
     "Give one with --chat-template FILE, or pass --raw if that is what you want."
 )
 
@@ -32,13 +30,20 @@ def _read(arguments: argparse.Namespace) -> list[Row]:
         if stat.S_ISCHR(os.fstat(0).st_mode):  # a terminal, or nothing
             raise RequestError("give a PROMPT, or --file")
         arguments.file = STANDARD_INPUT
-    rows = [Row(f"prompt {number}", {"prompt": text}) for number, text in enumerate(arguments.prompts, start=1)]
-    rows += read_rows(arguments.file) if arguments.file else []
+    file, output = arguments.file, arguments.output
+    if not file and (arguments.encoding or arguments.prompt_column):
+        raise RequestError("--encoding and --prompt-column say how to read --file, which is not given")
+    if file and output and file.is_file() and output.is_file() and file.samefile(output):
+        raise RequestError(f"--output {output} is the input file: name another")
+    rows = [row_of(text, f"prompt {number}") for number, text in enumerate(arguments.prompts, start=1)]
+    rows += read_rows(file, arguments.encoding, arguments.prompt_column) if file else []
     if not rows:
-        raise RequestError(f"{name_of(arguments.file)} is empty: it holds no prompt")
+        raise RequestError(f"{name_of(file)} is empty: it holds no prompt")
     if all(row.fault for row in rows):
         raise RequestError(f"no row can be read. {rows[0].place}: {rows[0].fault}")
-    return rows
+    from mixpass.cli.columns import with_settings_named  # slow, so after the checks above
+
+    return with_settings_named(rows)
 
 
 def _answers(reader: Any, rows: list[Row], todo: deque[int]) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -52,7 +57,7 @@ def _answers(reader: Any, rows: list[Row], todo: deque[int]) -> Iterator[tuple[i
             try:
                 if row.fault:
                     raise RequestError(row.fault)
-                choices = reader.start(row.record, index)
+                choices = reader.start(row.call, index)
             except RequestError as error:
                 yield index, failure(error)
             else:
@@ -63,43 +68,62 @@ def _answers(reader: Any, rows: list[Row], todo: deque[int]) -> Iterator[tuple[i
             if choice.finish_reason:
                 del live[request]
                 if all(each.finish_reason for each in choices):
-                    if choices[0].finish_reason == "length" and choice.params.response_format.type != "text":
-                        tqdm.write(f"mixpass: {rows[index].place}: {CUT_SHORT}", file=sys.stderr)
-                    yield index, result_of(choices)
+                    result = result_of(choices)
+                    if outcome_of(result) == "cut" and choice.params.response_format.type != "text":
+                        note(f"{rows[index].place}: {CUT_SHORT}")
+                    yield index, result
 
 
-def _write(arguments: argparse.Namespace, rows: list[Row], index: int, result: dict[str, Any]) -> None:
-    if arguments.json or arguments.file:
-        tqdm.write(result_line(index, rows[index], result))
-    elif "text" in result:
-        prompt = rows[index].record["prompt"]
-        tqdm.write(result["text"] if len(rows) == 1 else f"[{index + 1}] {prompt}\n{result['text']}\n")
-    sys.stdout.flush()
+def _stamp(
+    arguments: argparse.Namespace, tokenizer: Any, flags: dict[str, Any], parsing: dict[str, Any]
+) -> dict[str, Any]:
+    """The keys that tie a result to its job."""
+    from mixpass.cli import job
+
+    contents = {name: each for name, each in parsing.items() if isinstance(each, dict)}  # a response template's file
+    if "response_format" in flags:
+        contents["json_schema"] = flags["response_format"].definition
+    with waiting("Hashing the model's files"):
+        identity = job.identity(arguments, tokenizer, contents)
+    return {"job": job.digest(sorted(identity.items())), "made_with": identity}
 
 
-def _run_rows(arguments: argparse.Namespace, rows: list[Row], results: Results | None, failed: dict[int, bool]) -> None:
-    """Runs the rows that are not in `failed` yet, and records there whether each one failed."""
+def _run_rows(
+    arguments: argparse.Namespace, rows: list[Row], results: Results | None, outcomes: dict[int, Outcome]
+) -> None:
+    """Runs the rows that are not in `outcomes` yet, and records them there."""
     options, flags = compile_options(arguments), answer_settings(arguments)
-    tokenizer = load_tokenizer(arguments)
+    tokenizer, parsing, as_json = load_tokenizer(arguments), parsers(arguments), arguments.json or arguments.file
+    # Results that are redirected to a file may be resumed too, unless there is only one.
+    stamp = _stamp(arguments, tokenizer, flags, parsing) if results or (as_json and len(rows) > 1) else {}
+    if results:
+        results.require(stamp["made_with"])
+    if not (todo := deque(index for index in range(len(rows)) if index not in outcomes)):
+        return results.tidy() if results else None
     if not (arguments.raw or tokenizer.chat_template):
-        print(NO_TEMPLATE, file=sys.stderr)
+        note(NO_TEMPLATE)
     from mixpass.cli.loading import start_rows  # slow, so after the checks above
-    from mixpass.cli.rows import misspelled_settings
 
-    for key, name in misspelled_settings(row.record for row in rows if not row.fault).items():
-        print(f'mixpass: "{key}" is only copied to the results. The setting is named "{name}"', file=sys.stderr)
-    reader = start_rows(arguments, options, flags, tokenizer, past_context=True, **parsers(arguments))
-    todo = deque(index for index in range(len(rows)) if index not in failed)
-    with waiting("Generating", len(rows), len(failed)) as bar:
+    reader = start_rows(arguments, options, flags, tokenizer, **parsing)
+    if results:
+        results.tidy()
+    with waiting("Generating", len(rows), len(outcomes)) as bar:
         for index, result in _answers(reader, rows, todo):
-            failed[index] = "error" in result
-            if results:
-                results.add(index, result)
-            else:
-                _write(arguments, rows, index, result)
-            if failed[index]:
-                tqdm.write(f"mixpass: {rows[index].place}: {result['error']}", file=sys.stderr)
+            if results or as_json:
+                (results.add if results else show)(result_line(index, rows[index], result | stamp))
+            elif "text" in result:
+                prompt = rows[index].record["prompt"]
+                show(result["text"] if len(rows) == 1 else f"[{index + 1}] {prompt}\n{result['text']}\n")
+            outcomes[index] = outcome_of(result)
+            if "error" in result:
+                note(f"{rows[index].place}: {result['error']}")
             bar.update()
+
+
+def _summary(outcomes: dict[int, Outcome], total: int) -> str:
+    counts = Counter(outcomes.values())
+    done = f"{counts['whole'] + counts['cut']} of {total} rows done"
+    return f"{done}, {counts['failed']} failed, {counts['cut']} cut by the length limit"
 
 
 def _how_to_resume(arguments: argparse.Namespace) -> str:
@@ -118,22 +142,21 @@ def run(arguments: argparse.Namespace) -> int:
         raise RequestError("--tool-call-parser and --reasoning-parser read chats, which --raw turns off")
     rows = _read(arguments)
     with open_results(arguments.output, rows, arguments.resume) if arguments.output else nullcontext() as results:
-        failed = results.failed if results else {}
-        if failed:
-            print(f"mixpass: {arguments.output} already has {len(failed)} of {len(rows)} rows", file=sys.stderr)
+        outcomes = dict(results.finished) if results else {}
+        if outcomes:
+            note(f"{arguments.output} already has {len(outcomes)} of {len(rows)} rows")
 
         def report_progress(cause: str) -> None:
-            done = f"{len(failed)} of {len(rows)} rows are done"
-            print(f"mixpass: {cause}, and {done}. {_how_to_resume(arguments)}", file=sys.stderr)
+            done = sum(outcome != "failed" for outcome in outcomes.values())
+            note(f"{cause}, and {done} of {len(rows)} rows are done. {_how_to_resume(arguments)}")
 
         if "watchdog" in arguments:
             arguments.watchdog.on_failure = report_progress
         try:
-            if len(failed) < len(rows):
-                _run_rows(arguments, rows, results, failed)
+            _run_rows(arguments, rows, results, outcomes)
         except KeyboardInterrupt:
             report_progress("the job was interrupted")
             raise
-    if (failures := sum(failed.values())) and len(rows) > 1:
-        print(f"mixpass: {failures} of {len(rows)} rows failed", file=sys.stderr)
-    return int(failures > 0)
+    if len(rows) > 1 or arguments.file or results or outcomes[0] == "cut":
+        note(_summary(outcomes, len(rows)))
+    return int("failed" in outcomes.values())

@@ -114,7 +114,9 @@ def start_rows(
     arguments: argparse.Namespace, options: dict[str, Any], flags: dict[str, Any], tokenizer: Any, **chat: Any
 ) -> Rows:
     """Starts the engine of `generate` or `chat`, once the flags that depend on the tokenizer have been checked."""
-    flags = flags | thinking_settings(arguments, tokenizer)
+    flags, raw = flags | thinking_settings(arguments, tokenizer), vars(arguments).get("raw", False)
+    if arguments.system and (raw or not tokenizer.chat_template):
+        raise mixpass.ConfigError("--system needs a chat template, which the tokenizer lacks or --raw turned off")
     if "response_format" in flags:
         check_schema(flags["response_format"].definition, tokenizer)
-    return Rows(start_engine(arguments, options, tokenizer, **chat), flags, vars(arguments).get("raw", False))
+    return Rows(start_engine(arguments, options, tokenizer, **chat), flags, raw, arguments.system)

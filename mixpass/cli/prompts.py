@@ -1,6 +1,5 @@
 """Reads prompts from text, JSON, JSON Lines and CSV files."""
 
-import csv
 import io
 import json
 import re
@@ -9,17 +8,26 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mixpass.cli.tables import Header, find_header, folded, read_table
+from mixpass.cli.terminal import note
 from mixpass.errors import RequestError
 
-JSON_LINES = (".jsonl", ".ndjson", ".json")
-TABLES, DELIMITERS = (".csv", ".tsv"), ",;\t"
+JSON_LINES, TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
+NOT_TEXT = (".xlsx", ".xls", ".xlsm", ".ods", ".numbers", ".parquet", ".docx", ".rtf")
 STANDARD_INPUT = Path("-")
 JSON_OPENING = re.compile(r'\s*(\{\s*"|\[\s*["{\]])')
+PROMPT = "prompt"
+
+
+class Prompt(NamedTuple):
+    place: str  # for messages
+    record: dict[str, Any]  # has "prompt" or "messages"
 
 
 class Row(NamedTuple):
-    place: str  # for messages
-    record: Any  # has "prompt" or "messages", and the rest is copied to the result; with a fault, what could be read
+    place: str
+    record: Any  # as the file has it, for the result; with a fault, whatever could be read
+    call: dict[str, Any]  # the same with the prompt under "prompt" or "messages"; empty if it cannot be read
     fault: str | None = None
 
 
@@ -27,17 +35,17 @@ def name_of(path: Path) -> str:
     return "standard input" if path == STANDARD_INPUT else str(path)
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, encoding: str = "UTF-8", advice: str = "save it as UTF-8") -> str:
     raw = sys.stdin.buffer.read() if path == STANDARD_INPUT else path.read_bytes()
     try:
-        text = io.TextIOWrapper(io.BytesIO(raw), "utf-8-sig").read()
-    except UnicodeDecodeError as error:
-        raise RequestError(
-            f"{name_of(path)} is not UTF-8 text ({error.reason} at byte {error.start}): save it as UTF-8"
-        ) from None
+        text = io.TextIOWrapper(io.BytesIO(raw), encoding).read()
+    except UnicodeError as error:
+        raise RequestError(f"{name_of(path)} is not {encoding} text ({error}): {advice}") from None
+    except LookupError:
+        raise RequestError(f"{encoding!r} is not a text encoding, such as cp1252 or utf-16") from None
     if "\0" in text:
-        raise RequestError(f"{name_of(path)} holds NUL characters, as UTF-16 text does: save it as UTF-8")
-    return text
+        raise RequestError(f"{name_of(path)} holds NUL characters, as UTF-16 text does: {advice}")
+    return text.removeprefix("\ufeff")
 
 
 def parse_json(line: str, place: str) -> Any:
@@ -54,17 +62,27 @@ def lines_of(text: str, name: str) -> list[tuple[str, str]]:
     return [(line, f"{name}, line {number}") for number, line in enumerate(text.split("\n"), start=1) if line.strip()]
 
 
-def _row(item: Any, place: str) -> Row:
-    record = {"prompt": item} if isinstance(item, str) else item
-    if not isinstance(record, dict) or (record.get("prompt") is None) == (record.get("messages") is None):
-        return Row(place, record, 'the row must be an object with either "prompt" or "messages"')
-    chat = record.get("messages")
-    if not (isinstance(record["prompt"], str) if chat is None else chat and isinstance(chat, list)):
-        return Row(place, record, '"prompt" must be text, and "messages" a list of objects with "role" and "content"')
-    return Row(place, record)
+def row_of(item: Any, place: str, column: str = PROMPT) -> Row:
+    record = {column: item} if isinstance(item, str) else item
+    call = dict(record) if isinstance(record, dict) else {}
+    key = column if column in call else next((key for key in call if folded(key) == folded(column)), None)
+    if column != PROMPT:
+        if (given := call.pop(key or column, None)) is None:
+            return Row(place, record, {}, f'the row has no "{column}"')
+        call |= {PROMPT: None, "messages": given} if isinstance(given, list) else {PROMPT: given, "messages": None}
+    elif key and key != PROMPT and call.get("messages") is None:
+        call[PROMPT] = call.pop(key)
+    prompt, chat = call.get(PROMPT), call.get("messages")
+    if (prompt is None) == (chat is None):
+        fault = 'the row must be an object with either "prompt" or "messages", or the key that --prompt-column names'
+    elif not (isinstance(prompt, str) if chat is None else chat and isinstance(chat, list)):
+        fault = '"prompt" must be text, and "messages" a list of objects with "role" and "content"'
+    else:
+        return Row(place, record, call)
+    return Row(place, record, {}, fault)
 
 
-def _json_rows(text: str, name: str) -> Iterator[Row]:
+def _json_rows(text: str, name: str, column: str) -> Iterator[Row]:
     """The rows of a JSON array, of a single object, or else of JSON Lines."""
     try:
         whole = json.loads(text)
@@ -73,67 +91,63 @@ def _json_rows(text: str, name: str) -> Iterator[Row]:
             raise RequestError(f"{name} opens a JSON array, but is not JSON: {error}") from None
         for line, place in lines_of(text, name):
             try:
-                yield _row(parse_json(line, "the row"), place)
+                yield row_of(parse_json(line, "the row"), place, column)
             except RequestError as fault:
-                yield Row(place, line, str(fault))
+                yield Row(place, line, {}, str(fault))
     else:
         for number, item in enumerate(whole if isinstance(whole, list) else [whole], start=1):
-            yield _row(item, f"{name}, item {number}")
+            yield row_of(item, f"{name}, item {number}", column)
 
 
-def _delimiter(header: str) -> str | None:
-    """The delimiter that gives a table's first line a column named "prompt"."""
-    for delimiter in DELIMITERS:
-        if "prompt" in (names := [name.strip(' "').lower() for name in header.split(delimiter)]):
-            return delimiter if len(names) > 1 else "\0"  # With one column, a comma is only text.
-    return None
-
-
-def _table_rows(text: str, name: str, delimiter: str) -> Iterator[Row]:
-    csv.field_size_limit(sys.maxsize)
-    spaced = f"{delimiter} " in text.lstrip().partition("\n")[0]  # Otherwise a leading space is part of its cell.
-    reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=spaced, strict=True), 1
-    columns: list[str] = []
+def _table_rows(text: str, name: str, header: Header, column: str) -> Iterator[Row]:
     try:
-        for cells in reader:
-            place, line = f"{name}, line {line}", reader.line_num + 1
-            if not any(map(str.strip, cells)):
-                continue
-            if not columns:
-                columns = ["prompt" if cell.strip().lower() == "prompt" else cell.strip() for cell in cells]
-                if twice := [column for column in columns if column and columns.count(column) > 1]:
-                    raise RequestError(f'{name} has two columns named "{twice[0]}"')
-            elif any(cells[len(columns) :]):
-                yield Row(place, cells, f"the row has more cells than the header: quote a cell that has {delimiter!r}")
-            else:
-                yield _row(dict(zip(columns, cells, strict=False)), place)
-    except csv.Error as error:
-        raise RequestError(f"{name}, line {line} is not CSV ({error}): look for a quote that is not doubled") from None
+        names, records = read_table(text, header)
+    except RequestError as error:
+        raise RequestError(f"{name}, {error}") from None
+    if sum(folded(each) == folded(column) for each in names) > 1:
+        raise RequestError(f'{name} has two columns named "{column}"')
+    if header.titles:
+        note(f"the header of {name} is line {header.line}, so the text above it is left out")
+    columns = [PROMPT if folded(each) == column == PROMPT else each for each in names]
+    for line, cells in records:
+        place = f"{name}, line {line}"
+        if any(map(str.strip, cells[len(columns) :])):
+            fault = f"the row has more cells than the header: quote a cell that has {header.delimiter!r}"
+            yield Row(place, cells, {}, fault)
+        else:
+            yield row_of(dict(zip(columns, cells, strict=False)), place, column)
 
 
-def read_rows(path: Path) -> list[Row]:
-    """A file's suffix says what it holds. Standard input and pipes have none, so their opening does."""
-    text, name, suffix = read_text(path), name_of(path), path.suffix.lower()
-    first = text.lstrip().partition("\n")[0]
-    if suffix in JSON_LINES or (not suffix and JSON_OPENING.match(text)):
-        return list(_json_rows(text, name))
-    if (suffix in TABLES or not suffix) and (delimiter := _delimiter(first)):
-        return list(_table_rows(text, name, delimiter))
-    if suffix in TABLES and first:
-        lines = [line for line, _ in lines_of(text, name)]
-        if any(map(_delimiter, lines)) or any(all(each in line for line in lines[:2]) for each in DELIMITERS):
-            raise RequestError(f'{name} needs a column named "prompt" in its first line, which is {first[:200]!r}')
-        print(f'mixpass: {name} has no column named "prompt", so each line is taken as a prompt', file=sys.stderr)
-    return [Row(place, {"prompt": line}) for line, place in lines_of(text, name)]
+def read_rows(path: Path, encoding: str | None = None, prompt_column: str | None = None) -> list[Row]:
+    """The suffix says whether a file is JSON or a table. In any other file, its opening does."""
+    name, suffix, column = name_of(path), path.suffix.lower(), prompt_column or PROMPT
+    if suffix in NOT_TEXT:
+        raise RequestError(f"{name} is not plain text: save it as CSV or JSON Lines")
+    advice = "save it as UTF-8, or name its --encoding, such as cp1252 or utf-16"
+    text = read_text(path, encoding or "UTF-8", advice)
+    has_key = re.search(f'"({re.escape(column)}|messages)"\\s*:', text, re.IGNORECASE)  # as in rows.jsonl.txt
+    if suffix in JSON_LINES or (JSON_OPENING.match(text) and (has_key or not suffix)):
+        return list(_json_rows(text, name, column))
+    is_table = suffix in TABLES or prompt_column is not None
+    if header := find_header(text, column, may_be_prose=not is_table):
+        return list(_table_rows(text, name, header, column))
+    lines = lines_of(text, name)
+    tabs = {line.lstrip().count("\t") for line, _ in lines}
+    if lines and (is_table or (len(lines) > 1 and len(tabs) == 1 and tabs != {0})):
+        raise RequestError(
+            f'{name} is a table with no column named "{column}", and its first line is {lines[0][0][:200]!r}. Name '
+            'the column by --prompt-column, or add a header line: just "prompt", if each line is one'
+        )
+    return [row_of(line, place) for line, place in lines]
 
 
-def read_prompts(path: Path) -> list[Row]:
+def read_prompts(path: Path, encoding: str | None = None, prompt_column: str | None = None) -> list[Prompt]:
     """As `read_rows`, but one bad row is an error."""
-    rows = read_rows(path)
+    rows = read_rows(path, encoding, prompt_column)
     for row in rows:
         if row.fault:
             raise RequestError(f"{row.place}: {row.fault}")
-    return rows
+    return [Prompt(row.place, row.call) for row in rows]
 
 
 def token_ids(tokenizer: Any, record: dict[str, Any], raw: bool = False) -> list[int]:

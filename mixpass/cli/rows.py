@@ -1,8 +1,7 @@
 """From a row of a batch job, or a turn of a chat, to the chat layer's parameters, and from its answer to a result."""
 
+import functools
 import json
-import re
-from collections.abc import Iterable
 from typing import Annotated, Any, get_args
 
 from pydantic import AfterValidator, ConfigDict, Field
@@ -11,22 +10,12 @@ from transformers import GenerationConfig
 from mixpass.chat.choice import Choice
 from mixpass.chat.inputs import InputProcessor
 from mixpass.chat.outputs import choice_json, usage_json
-from mixpass.chat.params import ChatParams, CompletionParams, Message
+from mixpass.chat.params import ChatParams, CompletionParams, Message, blaming
+from mixpass.cli.columns import plain_number
 from mixpass.errors import RequestError
 from mixpass.runtime.grammar import make_matcher
 
-SETTINGS = {*ChatParams.model_fields, *CompletionParams.model_fields}
 ROLES = get_args(Message.model_fields["role"].annotation)
-# Keys that people expect to set something, by the setting that does it.
-OTHER_NAMES = {
-    "max_tokens": ("max_new_tokens", "max_output_tokens", "max_length"),
-    "messages": ("system", "system_prompt", "instructions"),
-    "response_format": ("json_schema", "guided_json"),
-    "stop": ("stop_strings", "stop_sequences"),
-    "n": ("num_return_sequences",),
-    "temperature": ("do_sample",),
-    "chat_template_kwargs": ("thinking", "enable_thinking"),
-}
 TOP_K = 50  # transformers' own, for a generation config that has none
 
 
@@ -41,24 +30,30 @@ class RowChat(ChatParams):
     messages: Annotated[list[RowMessage], Field(min_length=1)]  # type: ignore[assignment]
 
 
-def read_params(record: dict[str, Any], tokenizer: Any, raw: bool) -> RowChat | CompletionParams:
-    """A row's settings as a chat, or as a completion if it gets no chat template. An empty cell counts as absent."""
-    fields = {key: value for key, value in record.items() if key in SETTINGS and value not in (None, "", {})}
+def read_params(
+    call: dict[str, Any], tokenizer: Any, raw: bool, system: str | None = None
+) -> RowChat | CompletionParams:
+    """A row's settings as a chat, or as a completion if it gets no chat template. An empty cell counts as absent.
+
+    `system` opens a chat that has no system message of its own.
+    """
+    fields = {key: value for key, given in call.items() if (value := plain_number(key, given)) not in (None, "", {})}
     if not fields.keys() & {"prompt", "messages"}:
         raise RequestError("the prompt is empty")
-    chat = bool(tokenizer.chat_template) and not raw
-    if "messages" in fields and not chat:
-        raise RequestError('"messages" needs a chat template, which the tokenizer lacks or --raw turned off')
-    if chat and "prompt" in fields:
+    if raw or not tokenizer.chat_template:
+        for key in sorted(fields.keys() & {"messages", "system"}):
+            raise RequestError(f'"{key}" needs a chat template, which the tokenizer lacks or --raw turned off')
+        return CompletionParams.of(fields)
+    if "prompt" in fields:
         fields["messages"] = [{"role": "user", "content": fields.pop("prompt")}]
-    return (RowChat if chat else CompletionParams).of(fields)
-
-
-def misspelled_settings(records: Iterable[dict[str, Any]]) -> dict[str, str]:
-    """Keys that set nothing, each with the setting that it looks like."""
-    keys = sorted({key for record in records for key in record} - SETTINGS)
-    names = {name: name for name in SETTINGS} | {other: name for name in OTHER_NAMES for other in OTHER_NAMES[name]}
-    return {key: name for key in keys if (name := names.get(re.sub("[ -]", "_", key.lower())))}
+    own, params = fields.pop("system", None), RowChat.of(fields)
+    if params.messages[0].role == "system":
+        if own:
+            raise RequestError('"system" and the first of "messages" are both a system message: keep one of them')
+    elif own or system:
+        with blaming("system"):
+            params.messages.insert(0, RowMessage.of({"role": "system", "content": own or system}))
+    return params
 
 
 def check_schema(schema: dict[str, Any], tokenizer: Any) -> None:
@@ -71,12 +66,13 @@ def check_schema(schema: dict[str, Any], tokenizer: Any) -> None:
 class Rows:
     """A setting is the row's own, or else one of `flags`, or else that of the model's generation config."""
 
-    def __init__(self, inputs: InputProcessor, flags: dict[str, Any], raw: bool) -> None:
-        self.engine, self._inputs, self._flags, self._raw = inputs.engine, inputs, flags, raw
+    def __init__(self, inputs: InputProcessor, flags: dict[str, Any], raw: bool, system: str | None) -> None:
+        self.engine, self._inputs, self._flags = inputs.engine, inputs, flags
+        self._raw, self._system = raw, system
 
-    def start(self, record: dict[str, Any], index: int = 0) -> list[Choice]:
+    def start(self, call: dict[str, Any], index: int = 0) -> list[Choice]:
         """Queues the row's sequences, or raises RequestError."""
-        inputs, params = self._inputs, read_params(record, self._inputs.tokenizer, self._raw)
+        inputs, params = self._inputs, read_params(call, self._inputs.tokenizer, self._raw, self._system)
         params = params.model_copy(update=self._defaults(params.model_fields_set, index))
         choices = inputs.chat(params) if isinstance(params, RowChat) else inputs.completion(params)
         if isinstance(params, RowChat):
@@ -96,8 +92,16 @@ class Rows:
             flags.setdefault("top_k", TOP_K)
         return {name: value for name, value in flags.items() if name not in given}
 
+    @functools.cached_property
+    def _shows_system(self) -> bool:
+        chats = ([{"role": "system", "content": text}, {"role": "user", "content": "a"}] for text in ("a", "a a"))
+        one, other = (self._inputs.tokenize(RowChat.of({"messages": chat})) for chat in chats)
+        return one != other
+
     def _check_roles(self, params: RowChat, ids: list[int]) -> None:
         """Refuses a message that the template dropped, as many do with a role that they do not know."""
+        if params.messages[0].role == "system" and not self._shows_system:
+            raise RequestError("the chat template leaves out the system message: give another by --chat-template")
         for message in (message for message in params.messages if message.role not in ROLES):
             if (message.content or "").strip() not in self._inputs.tokenizer.decode(ids):
                 raise RequestError(f'the chat template leaves out a message whose role is "{message.role}"')

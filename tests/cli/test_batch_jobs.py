@@ -1,8 +1,5 @@
-"""`mixpass generate` on files: what it reads, a row's own settings, and resuming."""
+"""`mixpass generate` on files: a row's own settings, and what a job writes."""
 
-import fcntl
-import functools
-import io
 import json
 import re
 import time
@@ -11,34 +8,8 @@ from pathlib import Path
 import pytest
 
 from mixpass.cli import loading, progress
-from mixpass.cli.prompts import read_rows
-from mixpass.errors import RequestError
 from tests import oracle
-from tests.cli.support import byte_tokenizer
-
-PROMPTS = ["one", "two", "thrée", "four", "five", "six"]
-JOB = ("generate", "--file", "in.jsonl", "--output", "out.jsonl")
-
-
-@functools.cache
-def tokens(prompt):
-    return oracle.greedy(oracle.shared_model("deepseek_v3"), byte_tokenizer()(f"<{prompt}>").input_ids, 6)[0]
-
-
-def answer(prompt, new=6):
-    return byte_tokenizer().decode(tokens(prompt)[:new])
-
-
-def decoded_tokens(stats):
-    return stats.decode_tokens - stats.draft_tokens + stats.accepted_draft_tokens
-
-
-def write(rows):
-    Path("in.jsonl").write_text("".join(f"{row if isinstance(row, str) else json.dumps(row)}\n" for row in rows))
-
-
-def stored():
-    return sorted(map(json.loads, Path("out.jsonl").read_text().splitlines()), key=lambda result: result["index"])
+from tests.cli.support import JOB, answer, byte_tokenizer, stored, tokens, write
 
 
 def test_a_row_has_its_own_settings_and_fails_alone(command, capsys):
@@ -46,32 +17,33 @@ def test_a_row_has_its_own_settings_and_fails_alone(command, capsys):
     parts = [{"role": "User", "content": [{"type": "text", "text": "two"}], "weight": 0}]
     write(
         rows := [
-            {"prompt": "one", "max_tokens": 2, "System": "S", "id": 7, "metadata": "mine", "user": 3},
-            {"messages": parts, "prompt": None, "max_new_tokens": 1},
+            {"prompt": "one", "max_tokens": 2, "Max Length": 1, "id": 7, "metadata": "mine", "user": 3},
+            {"messages": parts, "prompt": None, "Max New Tokens": "5,0"},
             {"prompt": "one", "logit_bias": letters, "min_tokens": 2, "stop": "x"},
             {"prompt": "one", "n": 2, "temperature": 2, "seed": 1, "max_completion_tokens": 9},
             {"prompt": "one", "max_tokens": "many"},
             '{"prompt": ',
             {"text": "one"},
             {"prompt": "one", "echo": True},
+            {"prompt": "x" * 600},
         ]
     )
     assert command(*JOB) == 1
     short, chat, stopped, drawn, *failed = stored()
     assert (short["input"], short["text"], short["finish_reason"]) == (rows[0], answer("one", 2), "length")
     assert [short["usage"][f"{kind}_tokens"] for kind in ("prompt", "completion", "total")] == [5, 2, 7]
-    assert (chat["input"], chat["text"]) == (rows[1], answer("two"))
+    assert (chat["input"], chat["text"]) == (rows[1], answer("two", 5))
     assert (stopped["text"], stopped["finish_reason"]) == ("xx", "stop")
     assert drawn["usage"]["completion_tokens"] == 18
     assert drawn["text"] == drawn["choices"][0]["text"] != drawn["choices"][1]["text"]
-    for result, cause in zip(failed, ["max_tokens", "not JSON", 'either "prompt"', "echo"], strict=True):
+    for result, cause in zip(
+        failed, ["max_tokens", "not JSON", 'either "prompt"', "echo", "context length is 512"], strict=True
+    ):
         assert cause in result["error"] and "text" not in result
     out, err = capsys.readouterr()
-    assert not out and "in.jsonl, line 6: the row is not JSON" in err and "4 of 8 rows failed" in err
-    assert re.findall(r'"(\w+)" is only copied .* "(\w+)"', err) == [
-        ("System", "messages"),
-        ("max_new_tokens", "max_tokens"),
-    ]
+    assert not out and "in.jsonl, line 6: the row is not JSON" in err
+    assert err.endswith("4 of 9 rows done, 5 failed, 3 cut by the length limit\n")
+    assert re.findall(r'"([\w ]+)" is only copied .* "(\w+)"', err) == [("Max Length", "max_tokens")]
 
 
 def test_no_end_token_or_stop_string_is_lost(command, shared_engine, monkeypatch):
@@ -87,93 +59,20 @@ def test_no_end_token_or_stop_string_is_lost(command, shared_engine, monkeypatch
 
 def test_a_role_that_the_template_drops_is_refused(command):
     Path("only.jinja").write_text("{% for m in messages if m.role in ['user', 'note'] %}<{{ m.content }}>{% endfor %}!")
-    write([{"messages": [{"role": role, "content": "one"}]} for role in ("note", "human")])
+    write([{"messages": [{"role": role, "content": "one"}]} for role in ("note", "human", "system")])
     assert command(*JOB, "--chat-template", "only.jinja") == 1
-    assert ['role is "human"' in each.get("error", "") for each in stored()] == [False, True]
+    assert ['role is "human"' in each.get("error", "") for each in stored()] == [False, True, False]
+    assert "leaves out the system message" in stored()[2]["error"]
 
 
-def test_a_job_resumes_from_wherever_it_was_cut(command, shared_engine):
-    write([{"prompt": prompt} for prompt in PROMPTS])
-    assert command(*JOB, "--resume") == 0
-    whole, line_end = Path("out.jsonl").read_bytes(), Path("out.jsonl").read_bytes().index(b"\n")
-    earlier = json.dumps({"index": 1, "input": {"prompt": "two"}, "finish_reason": "length", "text": answer("two")})
-    cuts = [(whole[:3], 6), (whole[: line_end + 30] + bytes(9), 5), (whole[:line_end], 5), (whole[:-9], 1), (whole, 0)]
-    for left, missing in [*cuts, (f"{earlier}\r\n".encode(), 5)]:
-        Path("out.jsonl").write_bytes(left)
-        decoded = decoded_tokens(shared_engine.stats)
-        assert command(*JOB, "--resume") == 0
-        assert [each["text"] for each in stored()] == list(map(answer, PROMPTS))
-        assert decoded_tokens(shared_engine.stats) - decoded == 5 * missing
-
-
-def test_ctrl_c_says_how_to_go_on_and_another_input_is_refused(command, shared_engine, monkeypatch, capsys):
-    def refusal(*flags):
-        before = Path("out.jsonl").read_bytes(), Path("in.jsonl").read_bytes()
-        assert command(*JOB, *flags) == 2
-        assert (Path("out.jsonl").read_bytes(), Path("in.jsonl").read_bytes()) == before
-        return capsys.readouterr().err
-
-    def step(real=shared_engine.step):
-        if Path("out.jsonl").read_text():
-            raise KeyboardInterrupt
-        return real()
-
-    write(rows := [{"prompt": prompt} for prompt in PROMPTS])
-    with monkeypatch.context() as patch:
-        patch.setattr(shared_engine, "step", step)
-        assert command(*JOB) == 130
-    assert f"{len(stored())} of 6 rows are done. They are in out.jsonl: run the same" in capsys.readouterr().err
-    assert "add --resume" in refusal()
-    assert "line 1 is not a result" in refusal("--resume", "--output", "in.jsonl")
-    with open("out.jsonl") as held:
-        fcntl.flock(held, fcntl.LOCK_EX)
-        assert "another job" in refusal("--resume")
-    write([*rows[:-1], {"prompt": "not yet run"}])
-    assert "another input" in refusal("--resume")
-    Path("out.jsonl").write_text('{"index": 0, "prompt": "whole, but with no line end"}')
-    assert "line 1 is not a result" in refusal("--resume")
-
-
-TWO = [{"prompt": 'a, "b"\nc', "id": "1"}, {"prompt": "é", "id": "2"}]
-
-
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("a.json", json.dumps(TWO, indent=2)),
-        ("a.jsonl", json.dumps(TWO)),
-        ("a.jsonl", "\r\n\r\n".join(map(json.dumps, TWO))),
-        ("a.csv", '\ufeffid,prompt\r\n1,"a, ""b""\r\nc"\r\n,\r\n2,é\r\n'),
-        ("a.CSV", '"Prompt";id\n"a, ""b""\nc";1\né;2;\n'),
-        ("a.csv", 'id, prompt\n1, "a, ""b""\nc"\n2, é'),
-        ("a.tsv", 'prompt\tid\n"a, ""b""\nc"\t1\né\t2'),
-    ],
-)
-def test_files_as_people_have_them(tmp_path, monkeypatch, name, text):
-    (tmp_path / name).write_bytes(text.encode())
-    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
-    (tmp_path / "63").write_bytes(text.encode())  # as a shell names a pipe
-    for path in tmp_path / name, Path("-"), tmp_path / "63":
-        assert [(row.record, row.fault) for row in read_rows(path)] == [(record, None) for record in TWO]
-
-
-def test_tables_of_one_column_and_rows_that_spill(tmp_path, monkeypatch, capsys):
-    def rows(text):
-        (tmp_path / "a.csv").write_text(text)
-        return [row.fault or row.record["prompt"] for row in read_rows(tmp_path / "a.csv")]
-
-    assert rows("prompt\na, b\n" + "c" * 200_000) == ["a, b", "c" * 200_000]
-    assert rows("a, b\nc") == ["a, b", "c"] and "each line is taken as a prompt" in capsys.readouterr().err
-    assert "more cells" in rows("prompt,id\na,b,1\nc,2")[0] and rows("prompt,id\na,b,1\nc,2")[1] == "c"
-    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"[INST] a\n{b}")))
-    assert [row.record["prompt"] for row in read_rows(Path("-"))] == ["[INST] a", "{b}"]
-    for text, cause in (
-        ("question,id\na,1", 'a column named "prompt"'),
-        ("# exported\nprompt,id\na,1", "in its first line"),
-        ('prompt,id\na,1\n"b,2\nc,3', "line 3 is not CSV"),
-    ):
-        with pytest.raises(RequestError, match=cause):
-            rows(text)
+def test_a_system_message_comes_from_the_flag_unless_the_row_has_its_own(command, capsys):
+    chat = [{"role": "system", "content": "c"}, {"role": "user", "content": "one"}]
+    write([{"Frage": "one"}, {"Frage": "one", "System Prompt": "b"}, {"Frage": chat}, {"Frage": chat, "system": "b"}])
+    assert command(*JOB, "--system", "a", "--prompt-column", "frage") == 1
+    *answered, twice = stored()
+    assert [each["text"] for each in answered] == [answer(f"{system}><one") for system in "abc"]
+    assert "keep one" in twice["error"] and answered[0]["input"] == {"Frage": "one"}
+    assert command("generate", "one", "--system", "a", "--raw") == 2 and "--system needs" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

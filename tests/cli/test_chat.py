@@ -64,3 +64,14 @@ def test_thinking_is_turned_on_and_goes_back_to_the_template_as_reasoning(comman
     assert prompts == ["[|one]<think>", "[|one][R|A][|two]<think>"] and capsys.readouterr().out == "R</think>A\n" * 2
     for name, *prompt in ("chat",), ("generate", "one"):
         assert command(name, *prompt, "--no-thinking") == 2 and "enable_thinking" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("words", [["chat"], ["generate", "one"]])
+@pytest.mark.parametrize("terminal", [True, False])
+def test_an_answer_cannot_drive_a_terminal(command, monkeypatch, capsys, words, terminal):
+    written = "\x1b]0;é\x07\r\x9b\x7f\t\n!"
+    support.script(monkeypatch, written)
+    monkeypatch.setattr("sys.stdin", io.StringIO("one"))
+    monkeypatch.setattr("sys.stdout.isatty", lambda: terminal)
+    assert command(*words, "--max-new-tokens", str(len(written.encode()))) == 0
+    assert capsys.readouterr().out == ("\\x1b]0;é\\x07\\x0d\\x9b\\x7f\t\n!" if terminal else written) + "\n"

@@ -6,8 +6,6 @@ import transformers
 
 from mixpass.cli import main
 from mixpass.cli.arguments import parse
-from mixpass.cli.prompts import read_prompts
-from mixpass.errors import RequestError
 from tests import oracle, zoo
 from tests.cli.support import QUICK, byte_tokenizer, expected_text
 
@@ -85,6 +83,7 @@ def test_check_shows_what_the_weights_cost(folder, capsys):
         (["generate", "{}", "hi", "--max-cache-tokens", "3"], "less than one page"),
         (["generate", "{}", "--file", "{}/none.txt"], "none.txt"),
         (["generate", "{}", "hi", "--top-k", "-1"], "--top-k cannot be -1"),
+        (["generate", "{}", "hi", "--encoding", "cp1252"], "--file, which is not given"),
         (["explain", "{}"], "cannot load"),
     ],
 )
@@ -93,28 +92,10 @@ def test_errors_are_one_message(tmp_path, capsys, arguments, message):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    "content", [b"a\nb\xe2\x80\xa8c", b"\xef\xbb\xbfa\r\n\r\nb\xe2\x80\xa8c\r\n", b"a\r \rb\xe2\x80\xa8c\r"]
-)
-def test_text_files_as_people_save_them(tmp_path, content):
-    (path := tmp_path / "prompts.txt").write_bytes(content)
-    assert [prompt.record["prompt"] for prompt in read_prompts(path)] == ["a", "b\u2028c"]
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ('"a"'.encode("utf-16"), "UTF-8"),
-        ('"a"'.encode("utf-16-le"), "UTF-8"),
-        (b'"a"\n{"prompt": ', "line 2: the row is not JSON"),
-        (b'{"text": "a"}', 'either "prompt" or "messages"'),
-        (b'{"prompt": 3}', "must be text"),
-    ],
-)
-def test_unreadable_files_name_the_cause(tmp_path, content, message):
-    (path := tmp_path / "prompts.jsonl").write_bytes(content)
-    with pytest.raises(RequestError, match=message):
-        read_prompts(path)
+def test_cuda_graphs_can_be_compared_on_auto():
+    assert parse(["bench", "M", "--compare", "cuda_graphs=auto,off"]).compare == [
+        ("cuda_graphs", {"auto": "auto", "off": False})
+    ]
 
 
 def test_torchs_notice_about_cuda_is_dropped_and_no_other(caplog):

@@ -1,0 +1,99 @@
+"""What a row's other keys set, in the spellings that people and spreadsheets give to names and numbers."""
+
+import re
+from typing import Any, get_args, get_origin
+
+from mixpass.chat.params import ChatParams, CompletionParams, FieldError
+from mixpass.cli.prompts import Row
+from mixpass.cli.tables import folded
+from mixpass.cli.terminal import note
+from mixpass.errors import RequestError
+
+FIELDS = ChatParams.model_fields | CompletionParams.model_fields
+SETTINGS = {*FIELDS, "system"}
+# By a key's folded name, the setting that it is. "N" is as often a count of something else.
+SYNONYMS = {name: name for name in SETTINGS - {"prompt", "messages", "n"}} | {
+    "max_new_tokens": "max_tokens",
+    "max_output_tokens": "max_tokens",
+    "num_return_sequences": "n",
+    "stop_sequences": "stop",
+    "stop_strings": "stop",
+    "system_message": "system",
+    "system_prompt": "system",
+}
+# Keys that people expect to set something, but whose values mean something else, by the setting that does it.
+NEAR_MISSES = {
+    "do_sample": "temperature",
+    "enable_thinking": "chat_template_kwargs",
+    "guided_json": "response_format",
+    "instructions": "system",
+    "json_schema": "response_format",
+    "max_length": "max_tokens",
+    "n": "n",
+    "thinking": "chat_template_kwargs",
+}
+FOR_CHOICES = 'name it "num_return_sequences" for the number of choices'
+GROUPED = re.compile(r"(-?[1-9]\d{0,2}([.,'\u2019\s])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,]0+)?")  # 1,024 or 1.024,00
+
+
+def _types(annotation: Any) -> set[Any]:
+    if get_origin(annotation) in (list, dict):
+        return set()
+    return {annotation} if isinstance(annotation, type) else set().union(*map(_types, get_args(annotation)))
+
+
+WHOLE = {name for name, field in FIELDS.items() if int in _types(field.annotation)}
+REAL = {name for name, field in FIELDS.items() if float in _types(field.annotation)}
+
+
+def plain_number(name: str, value: Any) -> Any:
+    """A numeric setting's text without digit groups or a decimal comma. Any other value comes back as it is."""
+    if not (isinstance(value, str) and name in WHOLE | REAL):
+        return value
+    text = value.strip().replace("\u2212", "-")
+    # No real setting reaches a thousand, and a whole one has no fraction but zeros.
+    if name in WHOLE and (grouped := GROUPED.fullmatch(text)):
+        digits = grouped[1].replace(grouped[2], "")
+        if re.fullmatch(r"-?\d+[.,]000", text):
+            raise FieldError(f'"{text}" may mean {text[:-4]} or {digits}: write one of those', name)
+        return digits
+    return text.replace(",", ".") if re.fullmatch(r"[+-]?\d*,\d+([eE][+-]?\d+)?", text) else text
+
+
+def _numbers_the_rows(rows: list[Row]) -> bool:
+    """Whether the key "n" counts up by one. One that only looks as if it had, before rows were sorted, is refused."""
+    given = [row.record["n"] for row in rows if isinstance(row.record, dict) and "n" in row.record]
+    numbers = [int(found[1]) for each in given if (found := re.fullmatch(r"\s*(\d{1,9})([.,]0*)?\s*", str(each)))]
+    distinct = set(numbers)
+    if len(distinct) < (
+        2 if all(isinstance(each, str) for each in given) else 3
+    ):  # A program may well ask for 1 and 2.
+        return False
+    if numbers == list(range(numbers[0], numbers[0] + len(numbers))):
+        return True
+    if len(distinct) > max(2, len(rows) / 2):
+        raise RequestError(f'"n" differs in most rows: name it "id" if it numbers them, or {FOR_CHOICES}')
+    return False
+
+
+def with_settings_named(rows: list[Row]) -> list[Row]:
+    """Gives each `call` the settings' own names, and says once how each other spelling is read."""
+    keys = dict.fromkeys(key for row in rows for key in row.call)
+    names = {key: key if key in SETTINGS else SYNONYMS.get(folded(key)) for key in keys}
+    if _numbers_the_rows(rows):
+        names["n"] = None
+        note(f'"n" numbers the rows, so it is only copied to the results: {FOR_CHOICES}')
+    for key, name in names.items():
+        if name and name != key:
+            note(f'"{key}" is read as the setting "{name}". Rename it if it is only to be copied to the results')
+        elif key not in SETTINGS and (name := NEAR_MISSES.get(folded(key))):
+            note(f'"{key}" is only copied to the results. The setting is named "{name}"')
+
+    def renamed(row: Row) -> Row:
+        call: dict[str, Any] = {}
+        for key, value in row.call.items():
+            if (name := names[key]) and value not in (None, "", {}) and call.setdefault(name, value) != value:
+                return row._replace(fault=f'"{key}" and another key both set "{name}": keep one of them')
+        return row._replace(call=call)
+
+    return list(map(renamed, rows))
