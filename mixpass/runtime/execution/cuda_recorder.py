@@ -126,8 +126,11 @@ class CudaRecorder(Recorder):
         buffer = packed(arrays, self.device).to(self.device, non_blocking=True)
         named = largest.by_name(unpacked(buffer, arrays)) | step.values
 
+        routing: list[Tensor] = []
+
         def captured() -> None:
             results = forward(named)
+            results, routing[:] = results[:2], results[2:]
             # One place for all graphs' results, or each would hold on to its logits.
             self._results = self._results or [each.new_empty(1, self._most_rows, *each.shape[2:]) for each in results]
             for place, result in zip(self._results, results, strict=True):
@@ -136,7 +139,7 @@ class CudaRecorder(Recorder):
         def run(step: DecodeStep) -> Sequence[Tensor]:
             buffer.copy_(packed(_padded(step.inputs, shapes), self.device), non_blocking=True)
             replay()
-            return self._results
+            return [*self._results, *routing]
 
         try:
             replay, nbytes = self._pool.capture(captured)
@@ -144,7 +147,7 @@ class CudaRecorder(Recorder):
             error.add_note(f"mixpass was capturing a CUDA graph of {rows} rows. cuda_graphs=False runs without them.")
             raise
         replay()
-        return Replay(run, nbytes + buffer.nbytes), self._results
+        return Replay(run, nbytes + buffer.nbytes), [*self._results, *routing]
 
 
 def _padded(inputs: HostInputs, shapes: list[tuple[int, ...]]) -> list[Ints]:

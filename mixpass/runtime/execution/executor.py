@@ -57,6 +57,7 @@ class Executor:
     def __init__(self, model: Any, options: Options) -> None:
         self.model, self.options, self.ranks = model, options, ranks_of(model)
         self.hidden_states = torch.empty(0)  # of the last step's `hidden_rows`, as the output head reads them
+        self.routing: list[Tensor] = []  # Its expert ids, by MoE layer. They last until the next step.
 
     def _size_memory(self) -> None:
         self.graphs: ReplayCache | None = None
@@ -104,10 +105,10 @@ class Executor:
         with torch.autocast(self.device.type, enabled=False):
             # The caches are allocated on first use, which must not be part of a recording.
             if self.graphs and self.graphs.covers(batch) and self.memory.caches:
-                (logits, hidden_states), dequantized = self.graphs.run(batch, self._forward), 0
+                (logits, hidden_states, *self.routing), dequantized = self.graphs.run(batch, self._forward), 0
             else:
                 step, dequantized = step_inputs(batch, self.program.kinds, self.options, self.memory, self.device)
-                logits, hidden_states = self._forward(step)
+                logits, hidden_states, *self.routing = self._forward(step)
         self.memory.end_step(batch.chunks)
         self.hidden_states = hidden_states[0]
         return logits[0, : sum(chunk.logit_rows for chunk in batch.chunks)], dequantized

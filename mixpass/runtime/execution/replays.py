@@ -25,7 +25,8 @@ from mixpass.torch_private import pytree
 
 LEAST_CONTEXT = 512
 
-Forward = Callable[..., Sequence[Tensor]]  # from a step's inputs to results [1, rows, ...]
+# From a step's inputs to its logits and hidden states [1, rows, ...], and then each MoE layer's expert ids.
+Forward = Callable[..., Sequence[Tensor]]
 
 
 def context_bucket(length: int) -> int:
@@ -137,7 +138,7 @@ class ReplayCache:
             results = replay.run(step)
         else:
             results = self.record(step, forward)
-        return [result[:, : len(layout.positions)].clone() for result in results]
+        return [*(result[:, : len(layout.positions)].clone() for result in results[:2]), *results[2:]]
 
     def record(self, step: DecodeStep, forward: Forward) -> Sequence[Tensor]:
         self._replays[step.shape], results = self.recorder.record(step, forward)
