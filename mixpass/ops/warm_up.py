@@ -49,7 +49,7 @@ class _Sample:
         self._generator, self.layout = torch.Generator().manual_seed(0), layout
         table = torch.randperm(-(-LENGTH // page_size), generator=self._generator).int()
         self.slots = (table[:, None] * page_size + torch.arange(page_size, dtype=torch.int32)).flatten()[:LENGTH]
-        self.written = [self.normal(dtype, LENGTH, width) / 10 for width in (layout.rank, layout.rope)]
+        self.written = [self.normal(dtype, LENGTH * layout.latents, width) / 10 for width in (layout.rank, layout.rope)]
         self.paged = PagedKeys(layout.allocate(len(table) * page_size, "cpu").zero_(), layout, table[None], page_size)
         reference.write_cache(self.paged.cache, layout, self.written[0], self.written[1], self.slots)
         self.workspace = reference.read_cache(self.paged.cache, layout, self.slots)
@@ -68,10 +68,12 @@ class _Sample:
         _require("read_cache", tolerances.exact_error(held.cpu(), self.workspace), str(self.layout))
 
 
-def _rows(queries: int, window: int, listed: Tensor | None) -> Rows:
+def _rows(queries: int, window: int, listed: Tensor | None, lists: int) -> Rows:
     indices = None if listed is None else listed[: window or None].repeat(queries, 1)
     if indices is not None:
         indices[0, ::3] = -1
+        if lists > 1:
+            indices = torch.stack([indices.where(indices % lists != own, -1) for own in range(lists)], dim=1)
     return Rows(torch.tensor([0, queries]).int(), torch.tensor([LENGTH]).int(), queries, LENGTH, window, indices)
 
 
@@ -83,20 +85,26 @@ def attention(
     heads: int,
     dtype: torch.dtype,
     device: torch.device,
-    sparse: bool,
+    lists: int,
     expanded: tuple[int, int] | None,
+    ordinary: bool = False,
+    softcap: float = 0.0,
 ) -> None:
-    """`expanded` gives the widths of a head's own keys and values, if it has any."""
+    """`lists` is how many lists of keys a row has: 0 if it is dense. `expanded` gives the widths of a head's own keys
+    and values, if it has any. In `ordinary` attention the latent is only the value.
+    """
+    sparse, scored = lists > 0, 0 if ordinary else layout.rank
 
     def check(kernel: str, keys: Any, width: int, listed: Tensor, window: int = 0) -> None:
         query, query_rope = (sample.normal(dtype, QUERIES[kernel], heads, each) for each in (width, layout.rope))
         # The scores have a deviation near 1.5, so the softmax is neither flat nor one-hot.
-        others = query_rope, keys, _rows(len(query), window, listed if sparse else None), 15 / width**0.5
+        rows = _rows(len(query), window, listed if sparse else None, lists)
+        others = query_rope, keys, rows, 15 / (width or layout.rope) ** 0.5, softcap
         actual = getattr(kernels, kernel)(*(_on(device, each) for each in (query, *others)))
         exact = getattr(reference, kernel)(query.float(), *others)
         stored = (keys.cache if kernel == "decode" else keys.keys).dtype
         error = tolerances.attention_error(kernel, stored, tuple(each.cpu() for each in actual), exact)
-        _require(kernel, error, f"{heads} heads of {width} in {dtype}{', top-k' * sparse} and {layout}")
+        _require(kernel, error, f"{heads} heads of {width or layout.rope} in {dtype}{', top-k' * sparse} and {layout}")
 
     if kernels is reference:
         return
@@ -105,12 +113,13 @@ def attention(
         sample.check_writing(kernels, device)
         sample.check_reading(kernels, device)
         for window in 0, WINDOW:
-            check("decode", sample.paged, layout.rank, sample.slots, window)
-        (latent, rope), places = sample.workspace.split([layout.rank, layout.rope], dim=1), torch.arange(LENGTH).int()
-        check("prefill", WorkspaceKeys(latent[:, None], rope, None, start), layout.rank, places)
+            check("decode", sample.paged, scored, sample.slots, window)
+        latent, rope = sample.workspace.unflatten(0, (LENGTH, -1)).split([layout.rank, layout.rope], dim=2)
+        places = torch.arange(LENGTH).int()
+        check("prefill", WorkspaceKeys(latent, rope, None, start), scored, places)
         if expanded:
             keys, values = (sample.normal(dtype, LENGTH, heads, width) / 10 for width in expanded)
-            check("prefill", WorkspaceKeys(keys, rope.to(dtype), values, start), expanded[0], places)
+            check("prefill", WorkspaceKeys(keys, rope[:, 0].to(dtype), values, start), expanded[0], places)
 
 
 @_once
