@@ -1,6 +1,8 @@
 """What a row's other keys set, in the spellings that people and spreadsheets give to names and numbers."""
 
 import re
+import unicodedata
+from contextlib import suppress
 from typing import Any, get_args, get_origin
 
 from mixpass.chat.params import ChatParams, CompletionParams, FieldError
@@ -34,6 +36,7 @@ NEAR_MISSES = {
 }
 FOR_CHOICES = 'name it "num_return_sequences" for the number of choices'
 GROUPED = re.compile(r"(-?[1-9]\d{0,2}([.,'\u2019\s])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,]0+)?")  # 1,024 or 1.024,00
+NUMBER = re.compile(r"[+-]?(\d*[.,])?\d+([eE][+-]?\d+)?")
 
 
 def _types(annotation: Any) -> set[Any]:
@@ -47,23 +50,32 @@ REAL = {name for name, field in FIELDS.items() if float in _types(field.annotati
 
 
 def plain_number(name: str, value: Any) -> Any:
-    """A numeric setting's text without digit groups or a decimal comma. Any other value comes back as it is."""
+    """A numeric setting's text with no digit groups, decimal comma or exponent. Other values stay as they are."""
     if not (isinstance(value, str) and name in WHOLE | REAL):
         return value
-    text = value.strip().replace("\u2212", "-")
+    text = unicodedata.normalize("NFKC", value).strip().replace("\u2212", "-")
     # No real setting reaches a thousand, and a whole one has no fraction but zeros.
     if name in WHOLE and (grouped := GROUPED.fullmatch(text)):
         digits = grouped[1].replace(grouped[2], "")
         if re.fullmatch(r"-?\d+[.,]000", text):
             raise FieldError(f'"{text}" may mean {text[:-4]} or {digits}: write one of those', name)
         return digits
-    return text.replace(",", ".") if re.fullmatch(r"[+-]?\d*,\d+([eE][+-]?\d+)?", text) else text
+    if not NUMBER.fullmatch(text):
+        return text
+    text = text.replace(",", ".")
+    # A spreadsheet rounds a long number, such as a seed, when it writes it with an exponent.
+    if name in WHOLE and abs(number := float(text)) < 10**6 and number.is_integer():
+        return str(int(number))
+    return text
 
 
 def _numbers_the_rows(rows: list[Row]) -> bool:
     """Whether the key "n" counts up by one. One that only looks as if it had, before rows were sorted, is refused."""
     given = [row.record["n"] for row in rows if isinstance(row.record, dict) and "n" in row.record]
-    numbers = [int(found[1]) for each in given if (found := re.fullmatch(r"\s*(\d{1,9})([.,]0*)?\s*", str(each)))]
+    numbers = []
+    for each in given:
+        with suppress(ValueError):
+            numbers.append(int(plain_number("n", str(each))))
     distinct = set(numbers)
     if len(distinct) < (
         2 if all(isinstance(each, str) for each in given) else 3
@@ -92,8 +104,10 @@ def with_settings_named(rows: list[Row]) -> list[Row]:
     def renamed(row: Row) -> Row:
         call: dict[str, Any] = {}
         for key, value in row.call.items():
-            if (name := names[key]) and value not in (None, "", {}) and call.setdefault(name, value) != value:
-                return row._replace(fault=f'"{key}" and another key both set "{name}": keep one of them')
+            if (name := names[key]) and value not in (None, "", {}):
+                if name in call and call[name] != value:
+                    return row._replace(fault=f'"{key}" and another key both set "{name}": keep one of them')
+                call[name] = value
         return row._replace(call=call)
 
     return list(map(renamed, rows))

@@ -114,8 +114,10 @@ def _table_rows(text: str, name: str, header: Header, column: str) -> Iterator[R
         if any(map(str.strip, cells[len(columns) :])):
             fault = f"the row has more cells than the header: quote a cell that has {header.delimiter!r}"
             yield Row(place, cells, {}, fault)
+        elif folded(column) not in map(folded, record := dict(zip(columns, cells, strict=False))):
+            yield Row(place, record, {}, f'the row ends before the column "{column}"')
         else:
-            yield row_of(dict(zip(columns, cells, strict=False)), place, column)
+            yield row_of(record, place, column)
 
 
 def read_rows(path: Path, encoding: str | None = None, prompt_column: str | None = None) -> list[Row]:

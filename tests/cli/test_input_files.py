@@ -95,6 +95,7 @@ def test_the_prompts_may_be_in_another_column(save):
         ("a.csv", 'title\nprompt,id\na,1\n"b,2\nc,3', "a.csv, line 4 is not CSV"),
         ("a.csv", "sep=,\nprompt,id\nc,2\na,b,1", "line 4: the row has more cells"),
         ("a.csv", "prompt,Prompt\na,b", "two columns"),
+        ("a.csv", "id,prompt\n1", "line 2: the row ends before"),
         ("a.xlsx", "PK", "save it as CSV"),
         ("a.jsonl", '"a"\n{"prompt": ', "line 2: the row is not JSON"),
         ("a.jsonl", '{"text": "a"}', 'either "prompt" or "messages"'),
@@ -111,7 +112,7 @@ def test_unreadable_files_name_the_cause(save, name, text, cause):
     [
         ("Temperature", "temperature", {"0,7": 0.7, " ,5 ": 0.5, "1,000": 1, "1.000": 1, " ": None}),
         ("MAX TOKENS", "max_tokens", {"64,0": 64, "64.00": 64, "1.024": 1024, "1,024.00": 1024, "1\xa0000": 1000}),
-        ("seed", "seed", {"1,000,000": 10**6, "\u22123": -3, "0.000": 0}),
+        ("seed", "seed", {"1,000,000": 10**6, "\u22123": -3, "0.000": 0, "6,4E+01": 64, "\uff17": 7}),
         ("stop", "stop", {"0,7": ["0,7"], " ": [" "]}),
     ],
 )
