@@ -16,6 +16,7 @@ from mixpass.config import Options
 from mixpass.errors import ConfigError, RequestError
 
 MAX_KL = {None: 0.02, "int8": 0.02, "int4": 0.25}  # of `check`, by --weights
+SERVING_STEP_SECONDS = 1.0  # so that one client's prompt does not stall another's stream
 
 
 def compile_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -118,6 +119,7 @@ def _make_parser() -> argparse.ArgumentParser:
     bench_flags.add(commands.add_parser("bench", help="replay timed arrivals, and report throughput and latency"))
     serve_flags.add(serve := commands.add_parser("serve", help="serve OpenAI's completion and chat API"))
     add_serving(serve)
+    serve.set_defaults(max_step_seconds=SERVING_STEP_SECONDS)
     return parser
 
 

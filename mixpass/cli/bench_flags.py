@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from mixpass.cli.flags import SIZE_PARSERS, add_model, add_options, count
+from mixpass.cli.flags import NUMBER_PARSERS, add_model, add_options, count
 from mixpass.config import CHOICES, FALSE_WORDS, SWITCHES, TRUE_WORDS
 
 SYNTHETIC: dict[str, Any] = {"requests": 16, "prompt_tokens": 256, "new_tokens": 64, "rate": None}
@@ -36,14 +36,14 @@ def _setting(name: str, word: str) -> Any:
         if word.lower() not in TRUE_WORDS + FALSE_WORDS:
             raise argparse.ArgumentTypeError(f"{name} is on or off, not {word!r}")
         return word.lower() in TRUE_WORDS
-    return word if name in CHOICES else SIZE_PARSERS[name](word)
+    return word if name in CHOICES else NUMBER_PARSERS[name](word)
 
 
 def comparison(text: str) -> tuple[str, dict[str, Any]]:
     """Parses OPTION=A,B into the option's name, and a dict from each word to its value."""
     name, _, listed = text.partition("=")
     name, words = name.replace("-", "_"), [word.strip() for word in listed.split(",")]
-    if name not in (known := (*CHOICES, *SWITCHES, *SIZE_PARSERS)):
+    if name not in (known := (*CHOICES, *SWITCHES, *NUMBER_PARSERS)):
         raise argparse.ArgumentTypeError(f"{name!r} is not one of the options {', '.join(known)}")
     if not 1 < len(set(words)) == len(words):
         raise argparse.ArgumentTypeError(f"give two or more different settings, as in {name}=A,B")

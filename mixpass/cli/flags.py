@@ -1,11 +1,15 @@
 """The flags that several subcommands share."""
 
 import argparse
+import dataclasses
 import json
+import math
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mixpass.config import CHOICES, OPTIONAL_SIZES, SIZES, SWITCHES, WEIGHTS
+from mixpass.config import CHOICES, OPTIONAL_SIZES, SIZES, SWITCHES, WEIGHTS, Options
 
 LOOKUP_TOKENS = 16
 
@@ -20,7 +24,20 @@ def _count_or_none(text: str) -> int | None:
     return None if text.lower() == "none" else count(text)
 
 
-SIZE_PARSERS = dict.fromkeys(SIZES, count) | dict.fromkeys(OPTIONAL_SIZES, _count_or_none)
+def _seconds_or_none(text: str) -> float | None:
+    if text.lower() == "none":
+        return None
+    with suppress(ValueError):
+        if 0 < (seconds := float(text)) < math.inf:
+            return seconds
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0, or none")
+
+
+NUMBER_PARSERS: dict[str, Callable[[str], float | None]] = {
+    **dict.fromkeys(SIZES, count),
+    **dict.fromkeys(OPTIONAL_SIZES, _count_or_none),
+    **{option.name: _seconds_or_none for option in dataclasses.fields(Options) if option.type == float | None},
+}
 
 
 def _device_map(text: str) -> str | dict[str, Any]:
@@ -84,7 +101,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     kinds: dict[str, dict[str, Any]] = {name: {"choices": choices} for name, choices in CHOICES.items()}
     kinds |= {name: {"action": argparse.BooleanOptionalAction} for name in SWITCHES}
-    kinds |= {name: {"type": parse, "metavar": "N"} for name, parse in SIZE_PARSERS.items()}
+    kinds |= {name: {"type": parse, "metavar": "N"} for name, parse in NUMBER_PARSERS.items()}
     for name, kind in kinds.items():
         group.add_argument(*dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"]), **kind)
     meaning = "use CUDA graphs if the model allows"
