@@ -36,22 +36,26 @@ def split_attention(
     plan_tensors: Sequence[Tensor],
     plan_counts: Sequence[int],
     backend: str,
+    softcap: float = 0.0,
 ) -> Tensor:
     """Causal `latent_attention` for the packed rows of a step, with no batch axis, over a paged cache.
 
     The step's latents go to the cache first and are read back from there, so a token sees the same rounded keys
     however its prompt was chunked, and on either side of the split. Compressed `entries` go to a second cache, which
     joins the same softmax. `selected` picks among the entries if there are any, and else among the tokens.
+    With several latents a token, `latent` and `rope` are [T, latents, width], and `selected` may be so too.
     """
     kernels = load_backend(backend)
 
     def written(number: int, cache: Tensor, latent: Tensor, rope: Tensor | None, **reading: Any) -> Keys:
-        rope = latent[:, :0] if rope is None else rope
-        layout = layout_of(cache, latent.shape[1], rope.shape[1], tail)
+        rope, latents = latent[..., :0] if rope is None else rope, 1
+        if latent.ndim == 3:
+            latents, latent, rope = latent.shape[1], latent.flatten(0, 1), rope.flatten(0, 1)
+        layout = layout_of(cache, latent.shape[1], rope.shape[1], tail, latents)
         plan = CachePlan.unpack(plan_tensors, plan_counts, number)
         if plan.slots.shape[0]:
             kernels.write_cache(cache, layout, rows_dense(latent), rows_dense(rope), plan.slots)
-        return Keys(kernels, cache, layout, plan, scale, **reading)
+        return Keys(kernels, cache, layout, plan, scale, softcap, **reading)
 
     sources = [written(0, cache, latent, rope, window=window)]
     if entries is not None and entry_cache is not None:

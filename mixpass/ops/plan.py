@@ -1,13 +1,17 @@
 """A step's attention metadata, as the ops take it. One plan is made a step for all layers of the same kind."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from mixpass.ops.addressing import Ints, Requests, Space, StepLayout, starts_of
+
+# A longer window lies in the scheduler's pages, like dense attention. A pool of its own would set the whole window
+# aside for each running request, however short, and each snapshot of a prefix would be as large.
+LONGEST_POOLED_WINDOW = 1024
 
 
 class HostPlan(NamedTuple):
@@ -62,7 +66,7 @@ def _keys(requests: Requests, window: int) -> Ints:
     return np.minimum(requests.lengths, requests.queries + window - 1) if window else requests.lengths
 
 
-def _cache_plan(step: StepLayout, space: Space, expanded: int) -> HostPlan:
+def _cache_plan(step: StepLayout, space: Space, expanded: int, window: int = 0) -> HostPlan:
     everyone, visible = step.requests(space), step.visible(space.ratio)
     row_starts, boundary = starts_of(everyone.queries), len(everyone.queries) - step.decodes
     arrays, counts = [everyone.last_slots(everyone.fresh)], [everyone.page_size]
@@ -76,12 +80,12 @@ def _cache_plan(step: StepLayout, space: Space, expanded: int) -> HostPlan:
             counts += [0] * SECTION_COUNTS
             continue
         requests, rows = everyone[first:last], slice(row_starts[first], row_starts[last])
-        lengths = requests.lengths if in_place else _keys(requests, space.window)
+        lengths = requests.lengths if in_place else _keys(requests, window)
         places = requests.page_table if in_place else requests.last_slots(lengths)
         owners = step.owners[rows] - first
         arrays += [starts_of(requests.queries), lengths, owners, visible[rows], starts_of(lengths)[:-1], places]
         counts += [len(owners), int(requests.queries.max(initial=0)), int(lengths.max(initial=0))]
-    return HostPlan(arrays, counts, int(_keys(everyone[:boundary], space.window).sum()))
+    return HostPlan(arrays, counts, int(_keys(everyone[:boundary], window).sum()))
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,26 @@ class AttentionKind:
     window: int = 0
     top_k: int = 0  # keys that an indexer selects: entries if there are any, else tokens
     ratio: int = 0  # tokens for each entry of a second, compressed cache
+    latents: int = 1  # In ordinary attention these are the KV heads: `rank` is a value's width and `rope` a key's.
+    note: str = field(default="", compare=False)  # for `explain`
+
+    @property
+    def space(self) -> Space:
+        return Space(self.window if self.window <= LONGEST_POOLED_WINDOW else 0)
+
+    def __str__(self) -> str:
+        reads = f"sliding window of {self.window}" if self.window else "dense causal"
+        if self.ratio:
+            reads += f" with {f'the top {self.top_k} of its' if self.top_k else 'all'} entries of {self.ratio} tokens"
+        elif self.top_k:
+            reads = f"sparse top-{self.top_k}"
+        if self.nope:
+            latent = f"{self.latents} latents of" if self.latents > 1 else "latent"
+            name, sizes = "MLA", f"{latent} {self.rank}, rope {self.rope}, nope {self.nope}"
+        else:
+            name = {1: "multi-query", self.heads: "multi-head"}.get(self.latents, "grouped-query") + " attention"
+            sizes = f"{self.latents} KV head{'s' * (self.latents > 1)}, key {self.rope}"
+        return f"{name}, {reads}; {self.heads} heads, {sizes}, value {self.value}" + f"; {self.note}" * bool(self.note)
 
     def _expanded_requests(self, requests: Requests) -> int:
         """How many leading requests to expand, by multiply-adds.
@@ -111,10 +135,9 @@ class AttentionKind:
         return int(starts_of(savings).argmax())
 
     def plan(self, step: StepLayout) -> HostPlan:
-        space = Space(self.window)
-        prefills = len(step.tokens.queries) - step.decodes
+        space, prefills = self.space, len(step.tokens.queries) - step.decodes
         expanded = self._expanded_requests(step.requests(space)[:prefills]) if self.expandable and prefills else 0
-        own = _cache_plan(step, space, expanded)
+        own = _cache_plan(step, space, expanded, self.window)
         if not self.ratio:
             return own
         entries = _cache_plan(step, Space(ratio=self.ratio), 0)

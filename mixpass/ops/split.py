@@ -1,5 +1,6 @@
 """The boundary split: a step's prefill head reads a dequantised workspace, and its decode tail the cache in place."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -20,6 +21,11 @@ def _split_rope(joined: Tensor, rope: int) -> tuple[Tensor, ...]:
     return joined.split_with_sizes([joined.shape[-1] - rope, rope], dim=-1)
 
 
+def _owners(section: Section, items: Tensor) -> Tensor:
+    """Each row's request, to broadcast against its lists."""
+    return section.requests.view(-1, *[1] * (items.ndim - 1))
+
+
 def _joined(parts: list[Tensor], dim: int = 0) -> Tensor:
     return torch.cat(parts, dim) if len(parts) > 1 else parts[0]
 
@@ -28,8 +34,8 @@ def _joined(parts: list[Tensor], dim: int = 0) -> Tensor:
 class Keys:
     """A cache, and which of its items each row of the step reads.
 
-    Those are the ones that `selected` [T, top-k] lists, by their number in the request, unless no request of a
-    section is longer than `top_k`. Otherwise they are all that are visible, or the last `window`.
+    Those are the ones that `selected` [T, top-k] or [T, latents, top-k] lists, by their number in the request, unless
+    no request of a section is longer than `top_k`. Otherwise they are all that are visible, or the last `window`.
     """
 
     kernels: Backend
@@ -37,6 +43,7 @@ class Keys:
     layout: Layout
     plan: CachePlan
     scale: float
+    softcap: float = 0.0
     window: int = 0
     selected: Tensor | None = None
     top_k: int = 0
@@ -56,23 +63,25 @@ class Keys:
         )
 
     def workspace(self, section: Section) -> tuple[Tensor, ...]:
-        return _split_rope(self.kernels.read_cache(self.cache, self.layout, section.places), self.layout.rope)
+        """The latents and the rope keys, each [tokens, latents, width]."""
+        rows = self.kernels.read_cache(self.cache, self.layout, section.places)
+        return _split_rope(rows.view(len(section.places), self.layout.latents, rows.shape[1]), self.layout.rope)
 
     def prefill(self, query: Tensor, query_rope: Tensor) -> Partial:
         section = self.plan.absorbed
         if (items := self._items(section, self.plan.expanded.rows)) is not None:
-            items = (items + section.starts[section.requests, None]).where(items >= 0, -1)
+            items = (items + section.starts[_owners(section, items)]).where(items >= 0, -1)
         latent, rope = self.workspace(section)
-        held = WorkspaceKeys(latent[:, None], rope, None, section.starts)
-        return self.kernels.prefill(query, query_rope, held, self.rows(section, items), self.scale)
+        held = WorkspaceKeys(latent, rope, None, section.starts)
+        return self.kernels.prefill(query, query_rope, held, self.rows(section, items), self.scale, self.softcap)
 
     def decode(self, query: Tensor, query_rope: Tensor) -> Partial:
         section, page_size = self.plan.decode, self.plan.page_size
         if (items := self._items(section, self.plan.expanded.rows + self.plan.absorbed.rows)) is not None:
-            pages = section.places[section.requests[:, None], items // page_size]
+            pages = section.places[_owners(section, items), items // page_size]
             items = (pages * page_size + items % page_size).where(items >= 0, -1)
         paged = PagedKeys(self.cache, self.layout, section.places, page_size)
-        return self.kernels.decode(query, query_rope, paged, self.rows(section, items), self.scale)
+        return self.kernels.decode(query, query_rope, paged, self.rows(section, items), self.scale, self.softcap)
 
 
 def _one_softmax(partials: Sequence[Partial], sinks: Tensor | None) -> Tensor:
@@ -113,27 +122,29 @@ class SplitAttention:
         )
         for keys in self.sources:
             sizes = keys.kernels, keys.layout, keys.plan.page_size, query.shape[1], query.dtype, query.device
+            scoring = query.shape[2] == keys.layout.rope, keys.softcap
             if not keys.compressed:
-                warm_up.attention(*sizes, False, widths)
+                warm_up.attention(*sizes, 0, widths, *scoring)
             if keys.compressed or keys.selected is not None:
-                warm_up.attention(*sizes, True, None)
+                lists = 1 if keys.selected is None else keys.selected.shape[1:-1].numel()
+                warm_up.attention(*sizes, lists, None, *scoring)
 
     def _expanded(self, query: Tensor) -> Tensor:
         (source,) = self.sources
         assert self.key_up is not None and self.value_up is not None
         kernels, section = source.kernels, source.plan.expanded
-        latent, rope = source.workspace(section)
-        latent, rope = latent.to(query.dtype)[:, None], rope.to(query.dtype)
-        head_bytes = len(latent) * (self.key_up.shape[1] + self.value_up.shape[1]) * query.itemsize
-        at_once = max(1, EXPANSION_BYTES // head_bytes)
+        latents, ropes = (part.to(query.dtype) for part in source.workspace(section))
+        head_bytes = len(latents) * (self.key_up.shape[1] + self.value_up.shape[1]) * query.itemsize
+        group, at_once = query.shape[1] // source.layout.latents, max(1, EXPANSION_BYTES // head_bytes)
         parts = []
-        for first in range(0, query.shape[1], at_once):
-            heads = slice(first, first + at_once)
+        for number, first in itertools.product(range(source.layout.latents), range(0, group, at_once)):
+            heads = slice(number * group + first, number * group + min(first + at_once, group))
+            latent, rope = latents[:, number, None], ropes[:, number]
             ups = self.key_up[heads], self.value_up[heads]
             keys, values = (kernels.head_linear(latent.expand(-1, len(up), -1), up) for up in ups)
             nope, query_rope = _split_rope(query[:, heads], source.layout.rope)
             held = WorkspaceKeys(keys, rope, values, section.starts)
-            partial = kernels.prefill(nope, query_rope, held, source.rows(section), source.scale)
+            partial = kernels.prefill(nope, query_rope, held, source.rows(section), source.scale, source.softcap)
             parts.append(_one_softmax([partial], None if self.sinks is None else self.sinks[heads]))
         return _joined(parts, dim=1)
 

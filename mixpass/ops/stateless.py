@@ -1,5 +1,6 @@
 """Latent attention with no cache of its own, in whichever of its two forms costs less."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -52,16 +53,21 @@ def _expanded(
 
 
 def _absorbed(
-    query: Tensor, latent: Tensor, rope: Tensor, sinks: Tensor | None, scale: float, bias: Tensor | None
+    query: Tensor, latent: Tensor, rope: Tensor, sinks: Tensor | None, scale: float, bias: Tensor | None, softcap: float
 ) -> Tensor:
-    batch, queries, heads, _ = query.shape
-    query, query_rope = query.split([latent.shape[2], rope.shape[2]], -1)
+    batch, queries, heads, width = query.shape
+    query, query_rope = query.split([width - rope.shape[2], rope.shape[2]], -1)
     at_once = max(1, SCORE_BYTES // (batch * heads * latent.shape[1] * 4))
     parts = []
     for rows, seen, own in _blocks(queries, min(at_once, CPU_QUERIES) if query.is_cpu else at_once, bias):
         scores = query_rope[:, rows].flatten(1, 2) @ rope[:, seen].mT
-        scores = scores.baddbmm_(query[:, rows].flatten(1, 2), latent[:, seen].mT, beta=scale, alpha=scale)
+        if query.shape[3]:
+            scores.baddbmm_(query[:, rows].flatten(1, 2), latent[:, seen].mT, beta=scale, alpha=scale)
+        else:
+            scores *= scale
         scores = scores.unflatten(1, (-1, heads)).to(torch.promote_types(scores.dtype, torch.float32))
+        if softcap:
+            scores.div_(softcap).tanh_().mul_(softcap)
         if own is not None:
             scores += own.transpose(1, 2)
         weights = scores.softmax(-1)
@@ -86,14 +92,27 @@ def latent_attention(
     sinks: Tensor | None,
     scale: float,
     bias: Tensor | None,
+    softcap: float = 0.0,
 ) -> Tensor:
     """Attention with no cache, to [batch, queries, heads, value].
 
     query [batch, queries, heads, nope + rope], latent [batch, keys, rank], rope [batch, keys, rope], key_up
     [heads, nope, rank], value_up [heads, value, rank], sinks [heads], bias [batch, heads, queries, keys] or less.
 
+    With several latents, `latent` and `rope` are [batch, keys, latents, width], and each serves an equal run of the
+    heads. With a `nope` of 0 the latent is only the value and `rope` is the whole key, which is ordinary attention. A
+    positive `softcap` turns a score into `softcap * tanh(score / softcap)`, before the bias.
+
     A CPU computes in fp32, since most are far slower in half precision.
     """
+    if latent.ndim == 4:
+
+        def shares(x: Tensor | None, dim: int) -> Sequence[Tensor | None]:
+            return [x] * latent.shape[2] if x is None or x.shape[dim] == 1 else x.chunk(latent.shape[2], dim)
+
+        weights = (shares(x, 0) for x in (key_up, value_up, sinks))
+        groups = zip(shares(query, 2), latent.unbind(2), rope.unbind(2), *weights, shares(bias, 1), strict=True)
+        return torch.cat([latent_attention(*group[:-1], scale, group[-1], softcap) for group in groups], 2)
     dtype = query.dtype
     working = torch.promote_types(dtype, torch.float32) if query.is_cpu else dtype
     query, latent, rope = query.to(working), latent.to(working), rope.to(working)
@@ -102,11 +121,11 @@ def latent_attention(
     bias = None if bias is None else bias.to(working)
     with torch.autocast(query.device.type, enabled=False):
         if key_up is None or value_up is None:
-            return _absorbed(query, latent, rope, sinks, scale, bias).to(dtype)
+            return _absorbed(query, latent, rope, sinks, scale, bias, softcap).to(dtype)
         key_up, value_up = key_up.to(working), value_up.to(working)
-        if sinks is None and _expanding_is_cheaper(query.shape[1], latent.shape[1], key_up, value_up):
+        if sinks is None and not softcap and _expanding_is_cheaper(query.shape[1], latent.shape[1], key_up, value_up):
             return _expanded(query, latent, rope, key_up, value_up, scale, bias).to(dtype).contiguous()
         nope, query_rope = query.split([key_up.shape[1], rope.shape[2]], -1)
         query = torch.cat([torch.einsum("bqhn,hnr->bqhr", nope, key_up), query_rope], -1)
-        out = _absorbed(query, latent, rope, sinks, scale, bias)
+        out = _absorbed(query, latent, rope, sinks, scale, bias, softcap)
         return torch.einsum("bqhr,hvr->bqhv", out, value_up).to(dtype).contiguous()
