@@ -100,11 +100,17 @@ class AttentionKind:
     top_k: int = 0  # keys that an indexer selects: entries if there are any, else tokens
     ratio: int = 0  # tokens for each entry of a second, compressed cache
     latents: int = 1  # In ordinary attention these are the KV heads: `rank` is a value's width and `rope` a key's.
+    in_blocks: bool = False  # whether its indexer picks blocks of tokens
     note: str = field(default="", compare=False)  # for `explain`
 
     @property
     def space(self) -> Space:
         return Space(self.window if self.window <= LONGEST_POOLED_WINDOW else 0)
+
+    @property
+    def counts_places(self) -> bool:
+        """Whether which keys a token reads depends on their places, and not only on their order."""
+        return bool(self.window) or self.in_blocks
 
     def __str__(self) -> str:
         reads = f"sliding window of {self.window}" if self.window else "dense causal"
