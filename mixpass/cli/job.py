@@ -28,8 +28,8 @@ SPEED |= {"split_decode_attn", "enable_prefill_decode_mixed", "batch_max_tokens"
 SPEED |= {"prefill_interval", "max_step_seconds", "max_cache_tokens", "enable_prefix_caching"}
 SPEED |= {"prompt_lookup_num_tokens", "no_prompt_lookup", "use_mtp", "assistant_model", "num_draft_tokens"}
 
-TOKENIZER_FILES = (*VOCABULARY_FILES, "tiktoken.model", "merges.txt", "added_tokens.json")
-TOKENIZER_FILES += ("tokenizer_config.json", "special_tokens_map.json")
+TOKENIZER_FILES = [*VOCABULARY_FILES, "tiktoken.model", "merges.txt", "added_tokens.json"]
+TOKENIZER_FILES += ["tokenizer_config.json", "special_tokens_map.json"]
 CONFIG_FILES = ("config.json", "generation_config.json", "params.json", "adapter_config.json")
 LONGEST_SHOWN = 40  # characters of a flag's value. A longer one is stored as its digest.
 

@@ -11,7 +11,7 @@ from mixpass.chat.choice import Choice
 from mixpass.chat.inputs import InputProcessor
 from mixpass.chat.outputs import choice_json, usage_json
 from mixpass.chat.params import ChatParams, CompletionParams, Message, blaming
-from mixpass.cli.columns import plain_number
+from mixpass.cli.cells import plain_number
 from mixpass.errors import RequestError
 from mixpass.runtime.grammar import make_matcher
 

@@ -12,6 +12,14 @@ def shared_engine():
     ).engine
 
 
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("model")
+    oracle.one_layer().save_pretrained(path)
+    byte_tokenizer().save_pretrained(path)
+    return str(path)
+
+
 @pytest.fixture
 def command(shared_engine, tmp_path, monkeypatch):
     """Runs a subcommand in `tmp_path`, with a model that is compiled already."""

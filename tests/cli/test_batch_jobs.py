@@ -107,8 +107,8 @@ def test_a_log_gets_lines_at_growing_gaps(monkeypatch, capsys):
     ],
 )
 @pytest.mark.usefixtures("free_drafts")
-def test_drafts_change_no_answer(command, shared_engine, capsys, flags):
-    oracle.one_layer().save_pretrained("small")
+def test_drafts_change_no_answer(command, shared_engine, folder, capsys, flags):
+    flags = [folder if flag == "small" else flag for flag in flags]
     drafts, prompt = shared_engine.stats.draft_tokens, "".join(map(chr, range(32, 256)))
     assert command("generate", prompt, *flags) == 0 and capsys.readouterr().out == answer(prompt) + "\n"
     assert (shared_engine.stats.draft_tokens > drafts) != ("--no-prompt-lookup" in flags)
@@ -116,8 +116,9 @@ def test_drafts_change_no_answer(command, shared_engine, capsys, flags):
 
 @pytest.mark.parametrize(("budget", "config"), [(1, {}), (3, {}), (None, {"guidance_scale": 1.5})])
 def test_the_default_drafts_refuse_nothing(command, monkeypatch, capsys, budget, config):
-    model = oracle.one_layer()
-    vars(model.generation_config).update(config)
+    model = oracle.shared_model("deepseek_v3")  # It is traced already.
+    for name, setting in config.items():
+        monkeypatch.setattr(model.generation_config, name, setting)
     compiled = oracle.exact(model, batch_max_tokens=budget)
     monkeypatch.setattr(loading, "compile_model", lambda *_: compiled)
     assert [command("generate", "ababab", "--json", *flags) for flags in ([], ["--no-prompt-lookup"])] == [0, 0]

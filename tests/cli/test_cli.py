@@ -6,16 +6,8 @@ import transformers
 
 from mixpass.cli import main
 from mixpass.cli.arguments import parse
-from tests import oracle, zoo
-from tests.cli.support import QUICK, byte_tokenizer, expected_text
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    path = tmp_path_factory.mktemp("model")
-    oracle.one_layer().save_pretrained(path)
-    byte_tokenizer().save_pretrained(path)
-    return str(path)
+from tests import zoo
+from tests.cli.support import QUICK, expected_text
 
 
 def test_generate_continues_a_raw_prompt(folder, capsys):
