@@ -42,6 +42,7 @@ class Options:
     batch_max_tokens: int | None = None
     max_running_requests: int = 256
     prefill_interval: int | None = 16
+    max_step_seconds: float | None = None
     max_cache_tokens: int | None = None
     page_size: int = 64
     enable_prefix_caching: bool = True
@@ -68,6 +69,11 @@ class Options:
                 continue
             if not isinstance(size, int) or isinstance(size, bool) or size < 1:
                 raise ConfigError(f"{name} must be a whole number of at least 1, not {size!r}")
+        seconds = self.max_step_seconds
+        if seconds is not None and (
+            isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0
+        ):
+            raise ConfigError(f"max_step_seconds must be a number above 0, or None, not {seconds!r}")
         if self.max_cache_tokens is not None and self.max_cache_tokens < self.page_size:
             raise ConfigError(
                 f"max_cache_tokens ({self.max_cache_tokens}) is less than one page (page_size is {self.page_size})"

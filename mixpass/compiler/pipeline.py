@@ -15,6 +15,7 @@ from mixpass.compiler.context import Context, Pass
 from mixpass.compiler.lowering.partition import Partition, partition
 from mixpass.compiler.lowering.place import place
 from mixpass.compiler.passes.bind_host_calls import bind_host_calls
+from mixpass.compiler.passes.export_routing import Router, export_routing
 from mixpass.compiler.passes.fuse_attention import fuse_latent_attention
 from mixpass.compiler.passes.fuse_experts import fuse_experts
 from mixpass.compiler.passes.fuse_linears import fuse_linears
@@ -55,6 +56,7 @@ REWRITES: tuple[Pass, ...] = (
     hoist_merged_weights,
     admit_embeddings,
     trim_logits,
+    export_routing,
     place,
 )
 
@@ -73,6 +75,7 @@ class Program:
     takes_embeddings: bool
     collectives: tuple[str, ...] = ()
     recurrent: Sequence[RecurrentSite] = ()
+    routers: Sequence[Router] = ()  # one for each result after the logits and the hidden states
 
     @property
     def counts_places(self) -> bool:
@@ -156,4 +159,5 @@ def rewrite(
         context.takes_embeddings,
         context.collectives,
         context.recurrent,
+        graph.output_node().meta["routers"],
     )

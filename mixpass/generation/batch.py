@@ -53,7 +53,7 @@ def generate_batch(
     pending = OrderedDict.fromkeys(requests.values())
 
     def ended() -> list[Request]:
-        # Requests are admitted in order, so only the first ones need a look.
+        # A look at all of them would cost each step as much as the queue is long. The others get their turn.
         return [each for each in islice(pending, engine.options.max_running_requests) if each.finish_reason]
 
     try:
@@ -78,6 +78,8 @@ def _batching_settings(config: Any, settings: dict[str, Any]) -> dict[str, Any]:
     changed = {name: value for name, value in vars(config).items() if value != defaults.get(name)}
     changed.pop("max_memory_percent", None)
     served = {"logprobs": changed.pop("return_logprobs", None), "seed": changed.pop("seed", None)}
+    if served["logprobs"]:
+        served["logprobs_mode"] = "processed"  # as transformers' are
     if changed:
         raise RequestError(
             f"continuous_batching_config sets {', '.join(changed)}; size and schedule the loop with the options of "

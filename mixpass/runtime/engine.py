@@ -12,13 +12,14 @@ import torch
 from mixpass.config import Options
 from mixpass.errors import MixpassError, RequestError
 from mixpass.hf.recurrent import with_segments
-from mixpass.runtime.drafting import Drafter, Drafters
+from mixpass.runtime.drafting import Drafter
 from mixpass.runtime.execution.runner import Runner
 from mixpass.runtime.intake import make_request
 from mixpass.runtime.queue import RequestQueue, Stats
 from mixpass.runtime.request import Request
+from mixpass.runtime.routing import Routing
 from mixpass.runtime.scoring import TokenSpan, sequence_logits
-from mixpass.runtime.step import Step, run_step
+from mixpass.runtime.step import Step, Stepper
 from mixpass.runtime.watcher import ModelWatcher
 from mixpass.scheduling.job import MOST_DRAFTS
 
@@ -41,7 +42,7 @@ class Engine:
         self.runner, self.options = runner, options or runner.options
         self._queue = RequestQueue(runner, self.options)
         self._watcher = ModelWatcher(runner, self.options, self._queue)
-        self._drafters = Drafters(runner)
+        self._steps = Stepper(runner, self.options, self._queue, self._watcher)
         self._stepping = threading.RLock()
         self._stepper: int | None = None  # the thread that is inside `step`
 
@@ -83,7 +84,7 @@ class Engine:
             try:
                 self._stepper = threading.get_ident()
                 with torch.no_grad():
-                    step = run_step(self.runner, self._queue, self._watcher, self._drafters)
+                    step = self._steps.step()
                 self._watcher.end_call()
                 return step
             except BaseException:
@@ -117,7 +118,7 @@ class Engine:
             self._watcher.allow_any_change()
             self._queue.restart()
             self.runner.release()
-            self._drafters.release()
+            self._steps.release()
 
     def limit_memory(self, share: float) -> None:
         """From now on, a cache of the default size takes at most this share of the free memory."""
@@ -161,7 +162,7 @@ class Engine:
         return self._queue.fits(requests)
 
     def drafter(self, config: Any, prompt: list[int], max_length: int, **assistant: Any) -> Drafter | None:
-        drafter = self._drafters.make(config, prompt, max_length, **assistant)
+        drafter = self._steps.drafters.make(config, prompt, max_length, **assistant)
         budget = self.options.batch_max_tokens or self.batch_max_tokens
         if drafter and drafter.width > MOST_DRAFTS and not self.runner.rewindable:
             raise RequestError(
@@ -170,6 +171,9 @@ class Engine:
         if drafter and 1 + drafter.width > budget:
             raise RequestError(f"a token and its {drafter.width} drafts do not fit batch_max_tokens ({budget})")
         return drafter
+
+    def new_routing(self) -> Routing:
+        return Routing(self.runner.program.routers)
 
     def enqueue(self, requests: list[Request]) -> None:
         """Queue all of these, next to each other, or none of them."""

@@ -37,6 +37,9 @@ def make_request(
     seed: int | None = None,
     logprobs: int | None = None,
     prompt_logprobs: int | None = None,
+    logprobs_mode: str = "raw",
+    return_routed_experts: bool = False,
+    cache_salt: str | None = None,
     streamer: Any = None,
     logits_processor: Any = None,
     stopping_criteria: Any = None,
@@ -53,8 +56,13 @@ def make_request(
     model, vocab_size, device = engine.model, engine.vocab_size, model_device(engine.model)
     if (token_ids is None) == (inputs_embeds is None):
         raise RequestError("give either token ids or inputs_embeds")
-    kinds = {"inputs_embeds": (inputs_embeds, torch.Tensor), "assistant_model": (assistant_model, torch.nn.Module)}
-    for name, (given, kind) in (kinds | {"generation_config": (generation_config, hf.GenerationConfig)}).items():
+    for name, given, kind in (
+        ("inputs_embeds", inputs_embeds, torch.Tensor),
+        ("assistant_model", assistant_model, torch.nn.Module),
+        ("generation_config", generation_config, hf.GenerationConfig),
+        ("return_routed_experts", return_routed_experts, bool),
+        ("cache_salt", cache_salt, str),
+    ):
         if given is not None and not isinstance(given, kind):
             raise RequestError(f"{name} must be a {kind.__name__}, not {type(given).__name__}")
     shown = as_ids(token_ids) if inputs_embeds is None else []
@@ -62,6 +70,8 @@ def make_request(
     if seed is not None and not isinstance(seed, Integral):
         raise RequestError(f"seed must be a whole number, not {seed!r}")
     check_limit(int(seed or 0).bit_length(), SEED_BITS, "the number of bits in seed")
+    if logprobs_mode not in ("raw", "processed"):
+        raise RequestError(f'logprobs_mode must be "raw" or "processed", not {logprobs_mode!r}')
     if prompt_logprobs is not None and inputs_embeds is not None:
         raise RequestError("prompt_logprobs needs token ids, not inputs_embeds")
 
@@ -112,6 +122,8 @@ def make_request(
     if request.drafter and (inputs_embeds is not None or has_stateful_processor(config)):
         raise RequestError("a speculating request cannot have inputs_embeds, guidance_scale or a watermark")
     request.seed, request.streamer = None if seed is None else int(seed), streamer
+    request.cache_salt, request.processed_logprobs = cache_salt, logprobs_mode == "processed"
+    request.routing = engine.new_routing() if return_routed_experts else None
     request.num_logprobs = _count("logprobs", logprobs, vocab_size)
     request.num_prompt_logprobs = _count("prompt_logprobs", prompt_logprobs, vocab_size)
     if request.num_prompt_logprobs is not None:

@@ -15,7 +15,8 @@ def prefill_chunk(request: Request, start: int, end: int) -> Chunk:
     tokens, prompt_length = request.ids[start:end], request.prompt_length
     embedded = None if request.embeddings is None or start >= prompt_length else request.embeddings[start:end]
     chunk = Chunk(tokens, start, request.pages, request.state_slot, prompt_length, logit_rows, embedded)
-    chunk.all_hidden_states = bool(request.drafter and request.drafter.reads_hidden_states)
+    chunk.keeps_routing = request.routing is not None
+    chunk.all_hidden_states = chunk.keeps_routing or bool(request.drafter and request.drafter.reads_hidden_states)
     return chunk
 
 
@@ -26,6 +27,7 @@ def pack(plan: Plan[Request]) -> dict[Request, Chunk]:
         chunks[request] = chunk = Chunk(
             tokens, request.computed, request.pages, request.state_slot, request.prompt_length, 1
         )
+        chunk.keeps_routing = request.routing is not None
         if request.drafts:
             tokens += request.drafts
             chunk.logit_rows, chunk.drafts = len(tokens), len(request.drafts)

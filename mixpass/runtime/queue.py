@@ -111,6 +111,8 @@ class RequestQueue:
         self.live.update(dict.fromkeys(requests))
         for request in requests:
             self._set_prefix_sharing(request)
+            # Two groups that had each got some of their rows admitted could wait for each other's pages.
+            request.may_pass = not request.lockstep or len(requests) == 1
             self.scheduler.add(request)
 
     @_locked
@@ -136,21 +138,25 @@ class RequestQueue:
         return plan(self.scheduler)
 
     @_locked
-    def schedule(self) -> Scheduled:
+    def next_prompts(self) -> list[Request]:
+        return self.scheduler.next_prompts
+
+    @_locked
+    def schedule(self, most_prefill: int | None) -> Scheduled:
         scheduler = self.scheduler
-        hits, plan = scheduler.prefix_hit_tokens, scheduler.schedule()
+        hits, plan = scheduler.prefix_hit_tokens, scheduler.schedule(most_prefill)
         chunks, batch = batch_of(pack(plan), len(plan.decodes), self._runner.options, scheduler.pool.size)
         drafts = sum(len(request.drafts) for request in plan.decodes if request.drafts)
         tokens = sum(size for _, size in plan.prefills), len(plan.decodes) + drafts
         return Scheduled(plan, chunks, batch, *tokens, scheduler.prefix_hit_tokens - hits)
 
     @_locked
-    def advance(self, step: Scheduled, dequantized_tokens: int) -> None:
+    def advance(self, step: Scheduled, dequantized_tokens: int, start_time: float) -> None:
         """Records that the step's batch has run."""
         self.scheduler.advance(step.plan)
         for request, _ in step.plan.prefills:
             if request.cached_tokens is None:
-                request.cached_tokens = step.chunks[request].start
+                request.cached_tokens, request.scheduled_time = step.chunks[request].start, start_time
         stats = self.stats
         stats.steps += 1
         stats.mixed_steps += bool(step.prefill_tokens and step.decode_tokens)
@@ -253,7 +259,8 @@ class RequestQueue:
 
     def _set_prefix_sharing(self, request: Request) -> None:
         shares = self._options.enable_prefix_caching and request.embeddings is None
-        request.prefix_salt = (self._runner.rope_regime(request.prompt_length),) if shares else None
+        salt = request.cache_salt, self._runner.rope_regime(request.prompt_length), request.routing is not None
+        request.prefix_salt = salt if shares else None
         request.skips_prefix = not request.scores_prompt
 
     def _limits(self) -> Limits:

@@ -13,6 +13,7 @@ import torch
 from mixpass.errors import RequestError
 from mixpass.runtime.drafting import Drafter
 from mixpass.runtime.grammar import Matcher
+from mixpass.runtime.routing import Routing
 from mixpass.runtime.settings import SamplingSettings
 from mixpass.scheduling.job import Job
 
@@ -25,6 +26,8 @@ class RequestOwner(Protocol):
     takes_embeddings: Callable[[], bool]
 
     def drafter(self, config: Any, prompt: list[int], max_length: int, **assistant: Any) -> Drafter | None: ...
+
+    def new_routing(self) -> Routing: ...
 
     def finish(self, request: "Request", reason: str, error: BaseException | None = None) -> None: ...
 
@@ -44,6 +47,9 @@ class Request(Job):
     seed: int | None = None
     num_logprobs: int | None = None
     num_prompt_logprobs: int | None = None
+    processed_logprobs: bool = False  # whether `logprobs` are those of the scores that the token was drawn from
+    cache_salt: str | None = None
+    routing: Routing | None = None  # if it was asked for
     drafter: Drafter | None = None
     matcher: Matcher | None = None
     streamer: Any = None
@@ -60,6 +66,7 @@ class Request(Job):
     scores: list[torch.Tensor] = field(default_factory=list)
     logits: list[torch.Tensor] = field(default_factory=list)
     submit_time: float = field(default_factory=time.perf_counter)
+    scheduled_time: float | None = None  # when its first step began
     token_times: list[float] = field(default_factory=list)
 
     shown: "array[int]" = field(default_factory=lambda: array("q"))  # `history` so far
@@ -85,6 +92,11 @@ class Request(Job):
     @property
     def time_to_first_token(self) -> float | None:
         return self.token_times[0] - self.submit_time if self.token_times else None
+
+    @property
+    def routed_experts(self) -> torch.Tensor | None:
+        """[tokens, layers with experts, top-k], for all ids but the last, which the model has not read."""
+        return None if self.routing is None else self.routing.first(len(self.ids) - bool(self.new_tokens))
 
     @property
     def scores_prompt(self) -> bool:

@@ -1,13 +1,13 @@
 """From a step's logits to tokens and log-probabilities, in batches, synchronizing with the device once.
 
-Rows with equal settings need no copy to the device. Everything that the other rows need goes in one copy.
+Unseeded rows with equal settings need no copy to the device. All that other rows need goes in one copy.
 """
 
 import functools
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from numpy.typing import ArrayLike
 
 from mixpass.runtime.execution.transfer import in_one_copy
+from mixpass.runtime.filters import merged
 from mixpass.runtime.grammar import as_bias
 from mixpass.runtime.request import Request
 from mixpass.runtime.settings import Processor, SamplingSettings
@@ -62,6 +63,10 @@ class _Outbox:
         self._arrays.append(np.asarray(values, np.int64))
         return lambda: self._sent[place]
 
+    def put_floats(self, values: ArrayLike) -> Callable[[], torch.Tensor]:
+        bits = self.put(np.asarray(values, np.float64).view(np.int64))
+        return lambda: bits().view(torch.float64).float()
+
     def put_rows(self, indices: list[int]) -> Callable[[], slice | torch.Tensor]:
         """An index of these rows, which must ascend: a slice if they are neighbours."""
         first, end = (indices[0], indices[-1] + 1) if indices else (0, 0)
@@ -72,7 +77,7 @@ def sample(logits: torch.Tensor, rows: list[LogitsRow]) -> Draws:
     """What a row raises is among the results, and costs the other rows nothing."""
     errors: dict[int, Exception] = {}
     outbox = _Outbox(logits.device)
-    drawing = _Drawing(rows, outbox)
+    drawing = _Drawing(rows, logits.shape[1], outbox)
     scores = _process(logits, rows, errors, outbox)
     try:
         tokens, logprobs = drawing(logits, scores)
@@ -80,7 +85,7 @@ def sample(logits: torch.Tensor, rows: list[LogitsRow]) -> Draws:
         tokens, logprobs = [-1] * len(rows), {}
         for index, row in enumerate(rows):
             try:
-                alone = _Drawing([row], _Outbox(logits.device))
+                alone = _Drawing([row], logits.shape[1], _Outbox(logits.device))
                 (tokens[index],), own = alone(logits[index, None], scores[index, None])
                 logprobs |= {index: own[0]} if own else {}
             except Exception as error:
@@ -91,25 +96,30 @@ def sample(logits: torch.Tensor, rows: list[LogitsRow]) -> Draws:
 class _Drawing:
     """Chooses tokens. It is made before the processors run, so that its indices go to the device with theirs."""
 
-    def __init__(self, rows: list[LogitsRow], outbox: _Outbox) -> None:
+    def __init__(self, rows: list[LogitsRow], vocab_size: int, outbox: _Outbox) -> None:
         self._rows, self._counts, given = rows, dict[int, int](), dict[int, int]()
         by_method: dict[Callable[..., torch.Tensor], list[int]] = defaultdict(list)
         for index, row in enumerate(rows):
             request = row.request
-            by_method[_method(row) if row.settings.do_sample else _greedy].append(index)
+            by_method[_method(row) if row.settings.do_sample else choose].append(index)
             if row.given is not None:
                 given[index] = row.given
             count = request.num_prompt_logprobs if row.length < request.prompt_length else request.num_logprobs
             if count is not None:
                 self._counts[index] = count
-        self._methods = [(method, group, outbox.put_rows(group)) for method, group in by_method.items()]
+        self._methods = [(method, outbox.put_rows(group)) for method, group in by_method.items()]
+        if seeded := by_method.get(_by_blocks):
+            self._noise = outbox.put_floats([_seeded_noise(rows[index], vocab_size) for index in seeded])
         self._given = (outbox.put_rows(list(given)), outbox.put(list(given.values()))) if given else None
         self._scored_rows = outbox.put_rows(list(self._counts))
+        processed = [at for at, index in enumerate(self._counts) if rows[index].request.processed_logprobs]
+        self._processed = outbox.put_rows(processed) if processed else None
 
     def __call__(self, logits: torch.Tensor, scores: torch.Tensor) -> tuple[list[int], Logprobs]:
         tokens, counts = scores.new_empty(len(self._rows), dtype=torch.int64), self._counts
-        for method, group, place in self._methods:
-            tokens[place()] = method(scores[place()], map(self._rows.__getitem__, group))
+        for method, place in self._methods:
+            own = scores[place()]
+            tokens[place()] = _by_blocks(own, self._noise()) if method is _by_blocks else method(own)
         if self._given:
             given_rows, given_tokens = self._given
             tokens[given_rows()] = given_tokens().where(tokens[given_rows()] >= 0, -1)
@@ -117,7 +127,10 @@ class _Drawing:
             return tokens.cpu().tolist(), {}
 
         scored = self._scored_rows()
-        logprobs = logits[scored].float().log_softmax(-1)
+        reported = logits[scored].to(torch.float32, copy=self._processed is not None)
+        if self._processed:
+            reported[self._processed()] = scores[scored][self._processed()].float()
+        logprobs = reported.log_softmax(-1)
         top = logprobs.topk(max(counts.values()))
         values = torch.cat([logprobs.gather(1, tokens[scored][:, None].clamp(min=0)), top.values], 1)
         results = [tokens, top.indices.flatten(), values.double().view(torch.int64).flatten()]
@@ -133,8 +146,8 @@ def _method(row: LogitsRow) -> Callable[..., torch.Tensor]:
     if row.request.lockstep:  # A finished row still takes its random numbers.
         return _multinomial
     if row.given is not None:
-        return _greedy
-    return _unseeded if row.request.seed is None else _seeded
+        return choose
+    return _unseeded if row.request.seed is None else _by_blocks
 
 
 def _process(
@@ -144,7 +157,7 @@ def _process(
     by_filters: dict[str, list[int]] = defaultdict(list)
     ruled_out: list[int] = []  # indices into the flattened scores
     masks: dict[int, np.ndarray] = {}
-    vocab_size = logits.shape[1]
+    vocab_size, on_cpu = logits.shape[1], logits.is_cpu
     for index, row in enumerate(rows):
         request, settings, length = row.request, row.settings, row.length
         if length < request.prompt_length:
@@ -159,7 +172,8 @@ def _process(
         if settings.processors:
             by_history[settings, length + request.shown_offset].append(index)
         if settings.filters:
-            by_filters[settings.filters_key].append(index)
+            # A GPU's launches must not grow with the batch. On a CPU, equal rows go through a quicker top-p.
+            by_filters[settings.filters_key if on_cpu else settings.filters_kind].append(index)
     if not (by_history or by_filters or ruled_out or masks):
         return logits
 
@@ -169,6 +183,7 @@ def _process(
         for group in by_history.values()
     ]
     places = iter([outbox.put_rows(group) for group in (*by_history.values(), *by_filters.values())])
+    chains = [merged([rows[index].settings for index in group], outbox.put_floats) for group in by_filters.values()]
     ruled_out_places = outbox.put(ruled_out)
     if masks:
         masked_rows, words = outbox.put_rows(list(masks)), outbox.put(list(masks.values()))
@@ -180,9 +195,9 @@ def _process(
         first = rows[group[0]]
         chain, whole = first.settings.processors, bool(first.request.lockstep)
         errors |= _apply(chain, scores, group, next(places)(), history(), whole)
-    for group in by_filters.values():
+    for group, chain in zip(by_filters.values(), chains, strict=True):
         no_ids = scores.new_empty(len(group), 0, dtype=torch.int64)
-        errors |= _apply(rows[group[0]].settings.filters, scores, group, next(places)(), no_ids)
+        errors |= _apply(chain, scores, group, next(places)(), no_ids)
     return scores
 
 
@@ -224,26 +239,28 @@ def draw(probabilities: torch.Tensor) -> torch.Tensor:
     return choose(probabilities, torch.empty_like(probabilities).exponential_())
 
 
-def _greedy(scores: torch.Tensor, rows: Iterable[LogitsRow]) -> torch.Tensor:
-    return choose(scores)
-
-
-def _multinomial(scores: torch.Tensor, rows: Iterable[LogitsRow]) -> torch.Tensor:
+def _multinomial(scores: torch.Tensor) -> torch.Tensor:
     return draw(scores.float().softmax(-1))
 
 
-def _seeded(scores: torch.Tensor, rows: Iterable[LogitsRow]) -> torch.Tensor:
-    """Noise is a function of seed and position, so neighbours, drafts and interrupted steps cannot shift it."""
-    noise = torch.empty_like(scores, dtype=torch.float32)
-    for own, row in zip(noise, rows, strict=True):
-        digest = hashlib.blake2b(f"{row.request.seed} {row.length}".encode(), digest_size=8).digest()
-        own.exponential_(generator=torch.Generator(scores.device).manual_seed(int.from_bytes(digest)))
-    return choose(scores.float().softmax(-1), noise)
-
-
-def _unseeded(scores: torch.Tensor, rows: Iterable[LogitsRow]) -> torch.Tensor:
-    """Draws a block of the vocabulary, then a token in it. Noise for every token is ten times slower on a CPU."""
+def _by_blocks(scores: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
+    """Draws a block of the vocabulary, then a token in it. That takes little enough noise to make it on the host."""
     blocks = F.pad(scores.float().softmax(-1), (0, -scores.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK))
-    block = draw(blocks.sum(-1))
-    token = draw(blocks.take_along_dim(block.clamp(min=0)[:, None, None], 1)[:, 0])
+    block = choose(blocks.sum(-1), noise[:, :-BLOCK])
+    token = choose(blocks.take_along_dim(block.clamp(min=0)[:, None, None], 1)[:, 0], noise[:, -BLOCK:])
     return (block * BLOCK + token).clamp_(min=-1)
+
+
+def _noise_width(vocab_size: int) -> int:
+    return -(-vocab_size // BLOCK) + BLOCK
+
+
+def _seeded_noise(row: LogitsRow, vocab_size: int) -> np.ndarray:
+    """A function of seed and position, so neighbours, drafts and interrupted steps cannot shift a draw."""
+    digest = hashlib.blake2b(f"{row.request.seed} {row.length}".encode(), digest_size=16).digest()
+    return np.random.default_rng(int.from_bytes(digest)).standard_exponential(_noise_width(vocab_size))
+
+
+def _unseeded(scores: torch.Tensor) -> torch.Tensor:
+    noise = scores.new_empty(len(scores), _noise_width(scores.shape[1]), dtype=torch.float32)
+    return _by_blocks(scores, noise.exponential_())

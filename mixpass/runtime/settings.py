@@ -31,6 +31,13 @@ FILTERS = (
     hf.InfNanRemoveLogitsProcessor,
     hf.LogitNormalization,
 )
+# The usual ones, each with its one number. Rows that differ only in these numbers can go through them together.
+ROW_NUMBERS: dict[type, str] = {
+    hf.TemperatureLogitsWarper: "temperature",
+    hf.TopKLogitsWarper: "top_k",
+    hf.TopPLogitsWarper: "top_p",
+    hf.MinPLogitsWarper: "min_p",
+}
 MINIMUM_LENGTHS: dict[type, Callable[[Any], int]] = {
     hf.MinLengthLogitsProcessor: lambda rule: rule.min_length,
     hf.MinNewTokensLengthLogitsProcessor: lambda rule: rule.prompt_length_to_skip + rule.min_new_tokens,
@@ -96,13 +103,21 @@ class SamplingSettings:
 
     @cached_property
     def filters_key(self) -> str:
-        """A key that is equal for equal filters. A tensor's `repr` rounds, so it is read as a list."""
-        return repr(
-            [
-                (type(each), [value.tolist() if torch.is_tensor(value) else value for value in vars(each).values()])
-                for each in self.filters
-            ]
-        )
+        """A key that is equal for equal filters."""
+        return self._describe_filters({})
+
+    @cached_property
+    def filters_kind(self) -> str:
+        """A key that is equal for filters that differ only in their `ROW_NUMBERS`."""
+        usual = all(type(each) in ROW_NUMBERS for each in self.filters)
+        return self._describe_filters(ROW_NUMBERS) if usual else self.filters_key
+
+    def _describe_filters(self, left_out: dict[type, str]) -> str:
+        described: list[Any] = []
+        for each in self.filters:
+            values = (value for name, value in vars(each).items() if name != left_out.get(type(each)))
+            described += type(each), *(value.tolist() if torch.is_tensor(value) else value for value in values)
+        return repr(described)  # A tensor's own `repr` rounds.
 
 
 def is_stock(callback: object) -> bool:

@@ -6,14 +6,17 @@ from dataclasses import dataclass, field
 
 import torch
 
+from mixpass.config import Options
 from mixpass.runtime.drafting import Drafters
 from mixpass.runtime.execution.collector import collector_paused
 from mixpass.runtime.execution.runner import Runner
 from mixpass.runtime.isolation import requests_at_fault
 from mixpass.runtime.outcome import record
+from mixpass.runtime.pacing import Pacer
 from mixpass.runtime.packing import next_column, rows_to_sample, show_hidden_states
-from mixpass.runtime.queue import RequestQueue
+from mixpass.runtime.queue import RequestQueue, Scheduled
 from mixpass.runtime.request import Lockstep, Request
+from mixpass.runtime.routing import RoutingByPage
 from mixpass.runtime.sampler import Draws, LogitsRow, sample
 from mixpass.runtime.speculation import draft
 from mixpass.runtime.watcher import ModelWatcher
@@ -28,45 +31,81 @@ class Step:
     requests: list[Request] = field(default_factory=list)  # those that gained tokens or ended in this step
 
 
-def run_step(runner: Runner, queue: RequestQueue, watcher: ModelWatcher, drafters: Drafters) -> Step:
-    queue.begin_step()
-    tokens = 0, 0
-    groups = queue.lockstep_groups()
-    if queue.live:
-        watcher.before_step()
-    if queue.live and not _sample_columns(runner, queue, groups):  # Drafts may have left a column ready.
-        draft(runner, queue, drafters)
-        # A step's objects reach the collector's oldest generation and would trigger a full collection, which with
-        # torch loaded stalls every request for a third of a second. Reference counting frees them anyway.
-        with collector_paused(queue.stats.running_requests >= LARGE_BATCH):
-            tokens = _run_batch(runner, queue, watcher)
-        _sample_columns(runner, queue, groups)
-    queue.flush_streamers()
-    return Step(*tokens, queue.end_step())
+class Stepper:
+    """Only the thread that may step calls it."""
 
+    def __init__(self, runner: Runner, options: Options, queue: RequestQueue, watcher: ModelWatcher) -> None:
+        self._runner, self._queue, self._watcher = runner, queue, watcher
+        self.drafters, self._routing = Drafters(runner), RoutingByPage(options.page_size)
+        seconds = options.max_step_seconds
+        self._pacer = None if seconds is None else Pacer(seconds, self.drafters.cost)
 
-def _run_batch(runner: Runner, queue: RequestQueue, watcher: ModelWatcher) -> tuple[int, int]:
-    step = queue.schedule()
-    if not watcher.accepts_reused_pages():
-        step = queue.schedule()
-    if not step.chunks:
-        return 0, 0
-    try:
-        logits, dequantized = runner.run(step.batch)
-    except Exception as error:
-        if not (errors := requests_at_fault(runner, step, error)):
-            raise
-        queue.restart()
-        for request, own in errors.items():
-            queue.end(request, "error", own)
-        return 0, 0
-    show_hidden_states(step.chunks, runner.hidden_states)
-    rows, logits = rows_to_sample(step.chunks, logits)
-    draws = sample(logits, rows) if rows else None
-    queue.advance(step, dequantized)
-    if draws:
-        queue.append(_accepted(queue, rows, draws, logits))
-    return step.prefill_tokens, step.decode_tokens
+    def release(self) -> None:
+        self.drafters.release()
+        self._routing.clear()
+
+    def step(self) -> Step:
+        runner, queue = self._runner, self._queue
+        queue.begin_step()
+        tokens = 0, 0
+        groups = queue.lockstep_groups()
+        if queue.live:
+            self._watcher.before_step()
+        if queue.live and not _sample_columns(runner, queue, groups):  # Drafts may have left a column ready.
+            # A step's objects reach the collector's oldest generation and would trigger a full collection, which with
+            # torch loaded stalls every request for a third of a second. Reference counting frees them anyway.
+            with collector_paused(queue.stats.running_requests >= LARGE_BATCH):
+                tokens = self._run_batch()
+            _sample_columns(runner, queue, groups)
+        queue.flush_streamers()
+        return Step(*tokens, queue.end_step())
+
+    def _schedule(self) -> Scheduled:
+        most_prefill = None
+        if self._pacer and (prompts := self._queue.next_prompts()):
+            most_prefill = min(self._runner.ranks.gather("a step's budget", self._pacer.budget(prompts)))
+        return self._queue.schedule(most_prefill)
+
+    def _run_batch(self) -> tuple[int, int]:
+        runner, queue = self._runner, self._queue
+        draft(runner, queue, self.drafters)
+        step = self._schedule()
+        if not self._watcher.accepts_reused_pages():
+            step = self._schedule()
+        if not step.chunks:
+            return 0, 0
+        start = time.perf_counter()
+        try:
+            logits, dequantized = runner.run(step.batch)
+        except Exception as error:
+            if not (errors := requests_at_fault(runner, step, error)):
+                raise
+            queue.restart()
+            for request, own in errors.items():
+                queue.end(request, "error", own)
+            return 0, 0
+        show_hidden_states(step.chunks, runner.hidden_states)
+        self._record_routing(step)
+        rows, logits = rows_to_sample(step.chunks, logits)
+        draws = sample(logits, rows) if rows else None
+        if self._pacer:
+            if not draws:
+                runner.hidden_states[:1, :1].cpu()  # A GPU may not have finished the step yet.
+            chunks = [(step.chunks[request].start, size) for request, size in step.plan.prefills]
+            self._pacer.observe(chunks, time.perf_counter() - start)
+        queue.advance(step, dequantized, start)
+        if draws:
+            queue.append(_accepted(queue, rows, draws, logits))
+        return step.prefill_tokens, step.decode_tokens
+
+    def _record_routing(self, step: Scheduled) -> None:
+        """A token keeps the routing under which the next one was drawn, even if it is computed again."""
+        if wanted := [(request, request.routing) for request in step.chunks if request.routing is not None]:
+            self._routing.write(step.batch.chunks, self._runner.program.routers, self._runner.routing)
+        for request, routing in wanted:
+            chunk, known = step.chunks[request], min(len(routing), len(request.ids) - 1)
+            if (end := chunk.start + len(chunk.tokens)) > known:
+                routing.write(known, self._routing.read(chunk.pages, known, end))
 
 
 def _sample_columns(runner: Runner, queue: RequestQueue, groups: list[Lockstep]) -> bool:

@@ -13,7 +13,9 @@ class Job:
     max_length: int  # of `ids`; the last token is never cached
     prefix_salt: Hashable | None = None  # jobs share pages only if their salts are equal; None shares nothing
     skips_prefix: bool = True  # False while every position's outputs are wanted
+    may_pass: bool = True  # whether it can be prefilled before an older job, if it is short
 
+    arrival: int = 0  # its place among all jobs
     computed: int = 0  # leading ids whose latents are cached
     # Each step reads these two in every job. Sharing one empty tuple avoids a cache miss for each.
     drafts: Sequence[int] = ()  # draft tokens for the next decode

@@ -88,6 +88,11 @@ class PagePool:
             pages.append(page)
         return pages
 
+    def may_hold(self, job: Job, pages: int) -> bool:
+        """A quick test that the job's first `pages` pages are cached. It starts from the last one that was hashed."""
+        unsure = range(max(0, min(len(job.digests), pages) - 1), pages)
+        return pages * self.page_size <= job.skippable() and all(self.key(job, at) in self.page_of for at in unsure)
+
     def publish(self, job: Job, tokens: int) -> None:
         """Let later jobs find the whole pages among the job's first `tokens` tokens."""
         if job.prefix_salt is None:

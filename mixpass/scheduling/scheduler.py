@@ -1,15 +1,18 @@
 """The policy: which tokens run in the next step. `docs/scheduling.md` states its bounds.
 
 Invariants:
-- Every running job arrived before every waiting job: admission is in order, and the youngest is preempted first.
+- `running` and `waiting` are each in order of arrival, and the youngest running job is preempted first.
 - A running job holds pages for all the ids that it had on admission, so only a decode can run out of pages.
-- At most one running job, the youngest, is part way through its prefill.
+- Only a short prompt is admitted before an older one, and only in a step that serves the oldest prompt too.
 - Nothing depends on the clock or on a hash order, so ranks that get the same calls make the same plans.
 """
 
+import math
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import chain, islice, takewhile
+from operator import attrgetter
 from typing import Generic, TypeVar
 
 from mixpass.scheduling.job import Job
@@ -17,6 +20,9 @@ from mixpass.scheduling.pages import PagePool
 from mixpass.scheduling.snapshots import Snapshot, Snapshots
 
 J = TypeVar("J", bound=Job)
+
+ARRIVAL = attrgetter("arrival")
+LOOKAHEAD = 4096  # waiting jobs that a step searches for short prompts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +51,7 @@ class Scheduler(Generic[J]):
 
     def __init__(self, limits: Limits) -> None:
         self.preemptions = self.forced_prefills = self.prefix_hit_tokens = 0
+        self._arrivals = self._overdue = 0  # The first `_overdue` arrivals have seen a step that prefills.
         self.restart(limits, [])
 
     def restart(self, limits: Limits, jobs: Iterable[J]) -> None:
@@ -55,13 +62,14 @@ class Scheduler(Generic[J]):
         self.pinned: list[int] = []  # a snapshot that is held for the job that was preempted last
         self._restores: dict[J, list[int]] = {}
         self.state_slots = list(reversed(range(limits.max_running_requests)))
-        self.waiting: OrderedDict[J, None] = OrderedDict.fromkeys(jobs)
-        self.running: dict[J, None] = {}  # oldest first
+        self.waiting: OrderedDict[J, None] = OrderedDict()
+        self.running: dict[J, None] = {}
         self.decoding: dict[J, None] = {}  # the running jobs past their prefill, next to be served first
-        self.prefilling: J | None = None
+        self.prefilling: dict[J, None] = {}
         self.decode_only_steps = self.prefill_only_steps = 0
-        for job in self.waiting:
+        for job in jobs:
             job.forget_cache()
+            self.add(job)
 
     def fits(self, jobs: list[J]) -> bool:
         """Whether these jobs can all hold their cache at once, at their longest."""
@@ -69,6 +77,7 @@ class Scheduler(Generic[J]):
         return len(jobs) <= self.limits.max_running_requests and pages <= self.pool.size
 
     def add(self, job: J) -> None:
+        job.arrival, self._arrivals = self._arrivals, self._arrivals + 1
         self.waiting[job] = None
 
     def remove(self, job: J, *, tainted: bool = False) -> None:
@@ -84,13 +93,18 @@ class Scheduler(Generic[J]):
         self.state_slots.append(job.state_slot)
         del self.running[job]
         self.decoding.pop(job, None)
-        if job is self.prefilling:
-            self.prefilling = None
+        self.prefilling.pop(job, None)
         job.forget_cache()
 
-    def schedule(self) -> Plan[J]:
+    @property
+    def next_prompts(self) -> list[J]:
+        """Those that are part way through their prefill, and the first that waits. The oldest comes first."""
+        return sorted([*self.prefilling, *islice(self.waiting, 1)], key=ARRIVAL)
+
+    def schedule(self, most_prefill: int | None = None) -> Plan[J]:
+        """While any job can decode, the plan has at most `most_prefill` tokens of prefill."""
         self._restores = {}
-        plan = self._choose()
+        plan = self._choose(most_prefill)
         if not self.snapshots.size:
             return plan
         # While a preempted job waits, an answer's snapshot would evict the pages that it resumes from.
@@ -98,24 +112,25 @@ class Scheduler(Generic[J]):
         saves = self.snapshots.plan(plan.prefills, plan.decodes, youngest)
         return Plan(plan.prefills, plan.decodes, self._restores, saves)
 
-    def _choose(self) -> Plan[J]:
+    def _choose(self, most_prefill: int | None) -> Plan[J]:
         if not self.running:
             self._unpin()
         ready, demand = self._ready_decodes()
         budget, interval = self.limits.batch_max_tokens, self.limits.prefill_interval
         decodes, room = (ready, budget - demand) if demand <= budget else _fitting(ready, budget)
-        if self.prefilling is None and self._admissible_prefix() is None:
+        if not (self.prefilling or (self.waiting and self._admissible_prefix(next(iter(self.waiting))))):
             return Plan([], decodes)
 
+        most = most_prefill if ready and most_prefill else budget
         prefill_due = interval is not None and self.decode_only_steps >= interval
         decode_due = interval is not None and self.prefill_only_steps >= interval
         if self.limits.mixed:
             if prefill_due and not room:
                 self.forced_prefills += 1
-                reserved = self._backlog(max(1, budget // 2))
+                reserved = self._backlog(min(most, max(1, budget // 2)))
                 decodes, room = _fitting(ready, budget - reserved)
                 room += reserved
-            return Plan(self._prefills(room), decodes)
+            return Plan(self._prefills(min(room, most)), decodes)
 
         # A well filled batch keeps decoding until a whole step of prompts has gathered.
         prefers_decode = 2 * len(self.running) >= self.limits.max_running_requests and self._backlog(budget) < budget
@@ -123,7 +138,7 @@ class Scheduler(Generic[J]):
             if not prefill_due:
                 return Plan([], decodes)
             self.forced_prefills += 1
-        return Plan(self._prefills(budget), [])
+        return Plan(self._prefills(min(budget, most)), [])
 
     def advance(self, plan: Plan[J]) -> None:
         """Record that the plan ran. Jobs may have been removed since it was made."""
@@ -139,7 +154,7 @@ class Scheduler(Generic[J]):
         for job, size in plan.prefills:
             if job in self.running:
                 job.computed += size
-                if job is not self.prefilling:
+                if job not in self.prefilling:
                     decoding[job] = None
         if plan.prefills or plan.decodes:
             self.decode_only_steps = 0 if plan.prefills else self.decode_only_steps + 1
@@ -178,12 +193,14 @@ class Scheduler(Generic[J]):
     def _preempt(self, job: J) -> None:
         self.preemptions += 1
         self.remove(job)
-        self.add(job)
-        self.waiting.move_to_end(job, last=False)
+        older = list(takewhile(lambda each: each.arrival < job.arrival, self.waiting))
+        self.waiting[job] = None
+        for each in (job, *reversed(older)):
+            self.waiting.move_to_end(each, last=False)
 
     def _backlog(self, most: int) -> int:
         """Tokens that wait for a prefill, counted up to `most`."""
-        tokens = len(self.prefilling.ids) - self.prefilling.computed if self.prefilling else 0
+        tokens = sum(len(job.ids) - job.computed for job in self.prefilling)
         for job in self.waiting:
             if tokens >= most:
                 break
@@ -191,35 +208,79 @@ class Scheduler(Generic[J]):
         return min(tokens, most)
 
     def _prefills(self, room: int) -> list[tuple[J, int]]:
-        chunks, scored = list[tuple[J, int]](), self.limits.scored_tokens or room
-        while room and scored and (job := self.prefilling or self._admit(chunks)):
-            size = min(room, len(job.ids) - job.computed)
-            if not job.skips_prefix:
-                size = min(size, scored)
-                scored -= size
-            self.prefilling = job if job.computed + size < len(job.ids) else None
-            # A step writes all its latents before it reads any, so the very next chunk may share these pages.
-            self.pool.publish(job, job.computed + size)
-            chunks.append((job, size))
-            room -= size
-        return chunks
+        """The oldest prompt gets half of the room, short prompts the rest, and all in order what those leave."""
+        chunks, scored = dict[J, int](), self.limits.scored_tokens or room
 
-    def _admissible_prefix(self) -> tuple[list[int], int] | None:
-        """The first waiting job's cached pages and how many it can resume after, if it has a state slot and pages."""
-        if not self.waiting or not self.state_slots:
+        def serve(job: J, most: int) -> bool:
+            """Adds up to `most` tokens to the job's chunk. False if it can have none in this step."""
+            nonlocal room, scored
+            most = min(most, room) if job.skips_prefix else min(most, room, scored)
+            if not most or not (job in self.running or self._admit(job, chunks)):
+                return False
+            size = min(most, len(job.ids) - job.computed - chunks.get(job, 0))
+            chunks[job], room, scored = chunks.get(job, 0) + size, room - size, scored - size * (not job.skips_prefix)
+            self.prefilling[job] = None
+            if job.computed + chunks[job] == len(job.ids):
+                del self.prefilling[job]
+            # A step writes all its latents before it reads any, so the very next chunk may share these pages.
+            self.pool.publish(job, job.computed + chunks[job])
+            return True
+
+        if not room:
+            return []
+        oldest = self.next_prompts[0]
+        passing = self._short_prompts(oldest, room)
+        if serve(oldest, room - room // 2):  # If it waits for pages, no later prompt may take them.
+            for job in passing:
+                serve(job, room)
+        for job in sorted(self.prefilling, key=ARRIVAL):
+            serve(job, room)
+        while self.waiting and not self.prefilling and serve(next(iter(self.waiting)), room):
+            pass
+        self._overdue = self._arrivals
+        return list(chunks.items())
+
+    def _short_prompts(self, oldest: J, room: int) -> list[J]:
+        """The prompts that may pass the oldest: those that fit half of the room, in order, and then one more.
+
+        That one fits half of a full step and is much shorter than the oldest, so a small room does not shut it out.
+        If this step can finish the oldest, new arrivals first wait a step, which keeps like prompts in order.
+        """
+        ahead, free = len(oldest.ids) - oldest.computed, float(room)
+        arrivals = self._arrivals if ahead > room else self._overdue
+        fitting, further = list[J](), list[J]()
+        for job in chain(sorted(self.prefilling, key=ARRIVAL), islice(self.waiting, LOOKAHEAD)):
+            if free <= 0 or job.arrival >= arrivals:
+                break
+            short = room // 2 if further else max(room, min(self.limits.batch_max_tokens, ahead)) // 2
+            if job is not oldest and (tokens := self._uncached(job, short)) <= short:
+                (fitting if tokens <= room // 2 else further).append(job)
+                free -= tokens * (tokens <= room // 2)
+        return fitting + further
+
+    def _uncached(self, job: J, most: int) -> float:
+        """The tokens that the job needs in order to pass. Infinite if it cannot, and perhaps if they exceed `most`."""
+        if job in self.prefilling:
+            return len(job.ids) - job.computed
+        likely = job.may_pass and self.pool.may_hold(job, self.pool.pages_for(len(job.ids) - most))
+        found = self._admissible_prefix(job) if likely else None
+        return len(job.ids) - found[1] * self.limits.page_size if found else math.inf
+
+    def _admissible_prefix(self, job: J) -> tuple[list[int], int] | None:
+        """The waiting job's cached pages and how many it can resume after, if there are a state slot and pages."""
+        if not self.state_slots:
             return None
-        job = next(iter(self.waiting))
         cached = self.pool.cached_prefix(job)
         depth = self.snapshots.deepest(job, len(cached)) if self.snapshots.size else len(cached)
         needed = self.pool.pages_for(len(job.ids)) - sum(page in self.pool.holders for page in cached[:depth])
         return (cached, depth) if needed <= self.pool.available else None
 
-    def _admit(self, chunks: list[tuple[J, int]]) -> J | None:
-        if (found := self._admissible_prefix()) is None:
-            return None
-        job, (cached, depth) = next(iter(self.waiting)), found
-        if self.snapshots.size and self.snapshots.expected(job, depth, chunks):
-            return None  # A snapshot can be read only in a later step than the one that saves it.
+    def _admit(self, job: J, chunks: dict[J, int]) -> bool:
+        if (found := self._admissible_prefix(job)) is None:
+            return False
+        cached, depth = found
+        if self.snapshots.size and self.snapshots.expected(job, depth, chunks.items()):
+            return False  # A snapshot can be read only in a later step than the one that saves it.
         del self.waiting[job]
         self._unpin()
         self.pool.share(cached[:depth])
@@ -228,9 +289,11 @@ class Scheduler(Generic[J]):
         job.pages.extend(cached[:depth] + [self.pool.take() for _ in range(self.pool.pages_for(len(job.ids)) - depth)])
         job.published, job.computed, job.branch = depth, depth * self.limits.page_size, len(cached)
         job.state_slot = self.state_slots.pop()
-        self.running[job] = None
+        younger = list(takewhile(lambda each: each.arrival > job.arrival, reversed(self.running)))
+        for each in (job, *reversed(younger)):
+            self.running[each] = self.running.pop(each, None)
         self.prefix_hit_tokens += job.computed
-        return job
+        return True
 
 
 def _fitting(ready: list[J], room: int) -> tuple[list[J], int]:

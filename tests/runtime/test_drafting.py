@@ -172,7 +172,9 @@ def test_the_prediction_layer_loads_from_fp8_where_the_config_does_not_name_it(n
         fast.generate(torch.tensor([[1, 2, 3, 4, 5, 0] * 3]), max_new_tokens=6, use_mtp=True)
         runs.append(torch.cat(drafted))
         drafted.clear()
-    assert any("eh_proj.weight_packed" in path for path, _ in fast.engine._drafters.mtp.runner.model.named_parameters())
+    assert any(
+        "eh_proj.weight_packed" in path for path, _ in fast.engine._steps.drafters.mtp.runner.model.named_parameters()
+    )
     torch.testing.assert_close(*runs, atol=1e-4, rtol=0)
 
 

@@ -25,8 +25,8 @@ def next_token(ids):
     return hash(tuple(ids)) % 3
 
 
-def step(scheduler):
-    plan = scheduler.schedule()
+def step(scheduler, most_prefill=None):
+    plan = scheduler.schedule(most_prefill)
     scheduler.advance(plan)
     for each in list(scheduler.running):
         while each.computed == len(each.ids):
@@ -110,6 +110,60 @@ def test_a_step_scores_only_so_many_tokens():
     assert [size for _, size in step(scheduler).prefills] == [10, 10, 2]
 
 
+def first_token_steps(lengths, most_prefill=None, **changes):
+    scheduler = decoding(1, **{"batch_max_tokens": 513, "page_size": 64} | changes)
+    jobs, steps = [job(length) for length in lengths], {}
+    for each in jobs:
+        scheduler.add(each)
+    for number in itertools.count(1):
+        assert sum(size for _, size in step(scheduler, most_prefill).prefills) <= (most_prefill or 513)
+        steps |= {each: number for each in scheduler.decoding if each in jobs and each not in steps}
+        if len(steps) == len(jobs):
+            return [steps[each] for each in jobs]
+
+
+@pytest.mark.parametrize("mixed", [True, False])
+def test_short_prompts_pass_long_ones(mixed):
+    unguarded = {"mixed": mixed, "prefill_interval": None}
+    assert first_token_steps([16000, 20], **unguarded) == [32, 1]
+    assert first_token_steps([2000, 2000, 256, 257], **unguarded) == [5, 9, 1, 9]
+    assert first_token_steps([*[500] * 9, 250], **unguarded)[-1] == 2
+
+
+@pytest.mark.parametrize("lengths", [[300, 250], [300, 300, 250], [200, 190] * 8, [600, 550] * 4])
+def test_like_prompts_stay_in_order(lengths):
+    steps = first_token_steps(lengths)
+    assert steps == sorted(steps)
+
+
+def test_a_small_budget_lets_a_question_pass_in_chunks_and_a_shorter_one_pass_that():
+    assert first_token_steps([4000, 200, 20], most_prefill=64) == [66, 7, 1]
+
+
+def test_the_budget_holds_only_while_something_decodes():
+    scheduler = Scheduler(limits(batch_max_tokens=64))
+    scheduler.add(job(100))
+    assert [size for _, size in step(scheduler, 8).prefills] == [64]
+
+
+@pytest.mark.parametrize("snapshot_pages", [0, 2])
+def test_a_prompt_that_is_cached_nearly_whole_is_short(snapshot_pages):
+    scheduler = Scheduler(limits(batch_max_tokens=16, snapshot_pages=snapshot_pages))
+    scheduler.add(job(101, new=1, prefix_salt=0))
+    while step(scheduler).prefills:
+        pass
+    scheduler.add(long := job(200))
+    scheduler.add(next_turn := job(106, prefix_salt=0))
+    assert step(scheduler).prefills == [(long, 10), (next_turn, 6)]
+
+
+def test_nothing_passes_a_prompt_that_waits_for_pages():
+    scheduler = decoding(1, num_pages=8)
+    scheduler.add(job(32, new=1))
+    scheduler.add(job(1))
+    assert not any(step(scheduler).prefills for _ in range(3))
+
+
 def test_a_tainted_job_leaves_no_prefix():
     scheduler = Scheduler(limits(batch_max_tokens=64))
     scheduler.add(first := job(10, prefix_salt=0))
@@ -166,7 +220,8 @@ class Simulation:
         self.states, self.ended, self.restored = {}, [[]], 0
         self.scheduler = Scheduler(self.limits)
         self.slots, self.live, self.trace, self.unserved = {}, [], [], Counter()
-        self.decode_only = self.prefill_only = 0
+        self.decode_only = self.prefill_only = self.passed = 0
+        self.seen = set()  # the prompts of the last step that prefilled
 
     def run(self):
         for _ in range(100):
@@ -202,9 +257,14 @@ class Simulation:
                     right = self.random.random() < 0.7
                     each.drafts += (next_token([*each.ids, *each.drafts]) if right else 9,)
         oldest = next(iter(scheduler.running), None)
-        plan = scheduler.schedule()
+        waited, most_prefill = list(scheduler.waiting), self.random.choice([None, None, 6])
+        cached, plan = set(scheduler.pool.page_of), scheduler.schedule(most_prefill)
         assert oldest is None or oldest in scheduler.running, "the oldest is never preempted"
-        assert [*scheduler.running, *scheduler.waiting] == self.live, "nobody is overtaken"
+        for line in scheduler.running, scheduler.waiting:
+            assert list(line) == [each for each in self.live if each in line]
+        if most_prefill and plan.decodes:
+            assert sum(size for _, size in plan.prefills) <= most_prefill
+        self.check_passing(plan, waited, evicted=not cached.issubset(scheduler.pool.page_of))
         work = plan.prefills + [(each, 1 + len(each.drafts)) for each in plan.decodes]
         assert bool(work) == bool(self.live)
         assert sum(size for _, size in work) <= budget
@@ -258,6 +318,30 @@ class Simulation:
         state_slots = [each.state_slot for each in scheduler.running] + scheduler.state_slots
         assert sorted(state_slots) == list(range(self.limits.max_running_requests))
 
+    def check_passing(self, plan, waited, evicted):
+        scheduler, chunks = self.scheduler, dict(plan.prefills)
+        if not chunks:
+            return
+        room, left = sum(chunks.values()), {each: len(each.ids) - each.computed for each in self.live}
+        prompts = [each for each in self.live if each not in scheduler.decoding]
+        oldest, seen, self.seen = prompts[0], self.seen, set(prompts)
+        if evicted:  # A prompt that was short by its cached pages may have lost them.
+            return
+        for each in chunks.keys() & waited:
+            if any(older in scheduler.waiting for older in prompts[: prompts.index(each)]):
+                assert oldest in chunks and left[each] <= self.limits.batch_max_tokens // 2, "only short ones pass"
+                self.passed += 1
+        if oldest not in chunks:
+            return
+        assert chunks[oldest] >= min(left[oldest], room - room // 2), "the oldest keeps half"
+        short = [each for each in prompts[1:] if left[each] <= room // 2]
+        # It may wait a step for a snapshot that this one saves.
+        unsure = any(each.prefix_salt is not None and each in scheduler.waiting for each in short)
+        if sum(left[each] for each in short) <= room // 2 and not (unsure and self.limits.snapshot_pages):
+            for each in seen.intersection(short):
+                fits = scheduler.state_slots and scheduler.pool.pages_for(len(each.ids)) <= scheduler.pool.available
+                assert chunks.get(each) == left[each] or not fits, "a short one is served in its second step"
+
     def check_bounds(self, plan):
         scheduler, pool = self.scheduler, self.scheduler.pool
         first = next(iter(scheduler.waiting), None)
@@ -278,7 +362,7 @@ class Simulation:
 def test_simulation_holds_every_bound(block):
     runs = [Simulation(seed).run() for seed in range(25 * block, 25 * block + 25)]
     schedulers = [run.scheduler for run in runs]
-    assert any(run.restored for run in runs)
+    assert any(run.restored for run in runs) and any(run.passed for run in runs)
     for counter in ("preemptions", "forced_prefills", "prefix_hit_tokens"):
         assert any(getattr(scheduler, counter) for scheduler in schedulers), f"no run had {counter}"
 

@@ -1,7 +1,7 @@
 """A second compiled model, with pages of its own, that follows the running requests and drafts for all at once."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -37,6 +37,7 @@ class Order(NamedTuple):
 
     shadow: Shadow
     ids: list[int]
+    prefix_salt: Hashable | None
     computed: int
     state_slot: int
     drafts: int  # 0 if it is only to keep up
@@ -65,14 +66,14 @@ class DraftModel:
         spare = self._followed.spare_pages if self._followed else None
         self.pool, self._shadows = PagePool(self.runner.num_pages, self.runner.options.page_size, spare), {}
 
-    def _learn_ids(self, shadow: Shadow, ids: list[int], shares: bool) -> None:
+    def _learn_ids(self, shadow: Shadow, ids: list[int], own_salt: Hashable | None) -> None:
         most = self.runner.vocab_size - 1  # The model's vocabulary may be padded beyond an assistant's.
         shadow.ids += (min(token, most) for token in ids[len(shadow.ids) + self._shift :])
-        salt = self.runner.rope_regime(shadow.prompt_length), *ids[: self._shift]
-        shadow.prefix_salt = salt if shares and self.runner.rewindable else None
+        salt = own_salt, self.runner.rope_regime(shadow.prompt_length), *ids[: self._shift]
+        shadow.prefix_salt = salt if own_salt is not None and self.runner.rewindable else None
 
     def cached_tokens(self, shadow: Shadow, request: Job) -> int:
-        self._learn_ids(shadow, request.ids, request.prefix_salt is not None)
+        self._learn_ids(shadow, request.ids, request.prefix_salt)
         return len(self.pool.cached_prefix(shadow)) * self.pool.page_size
 
     def draft(self, orders: Sequence[Order], limits: Limits) -> dict[Shadow, list[int]]:
@@ -112,7 +113,7 @@ class DraftModel:
             shadow.forget_cache()
             del self._shadows[shadow]
         for order in orders:
-            self._learn_ids(shadow := order.shadow, order.ids, self.runner.options.enable_prefix_caching)
+            self._learn_ids(shadow := order.shadow, order.ids, order.prefix_salt)
             if shadow not in self._shadows:
                 self._shadows[shadow], shadow.state_slot = None, order.state_slot
                 self.pool.hold(cached := self.pool.cached_prefix(shadow))

@@ -92,7 +92,8 @@ class ModelDrafter(Drafter):
                 matched = request.ids[self.last_start : -1] == last
                 self.width = self.width + 2 if matched else max(1, self.width - 1)
             self.last_start, self.shadow.drafts = len(request.ids), ()
-        return Order(self.shadow, request.ids, request.computed, request.state_slot, min(most, self.width))
+        drafts = min(most, self.width)
+        return Order(self.shadow, request.ids, request.prefix_salt, request.computed, request.state_slot, drafts)
 
 
 class MtpDrafter(ModelDrafter):

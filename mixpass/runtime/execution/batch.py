@@ -19,6 +19,7 @@ class Chunk:
     embeddings: Tensor | None = None  # [n, hidden], standing in for the first n tokens
     shift: int = 0  # added to the positions that the model sees
     all_hidden_states: bool = False  # whether the tokens that need no logits must still go through the last layer
+    keeps_routing: bool = False
     # These matter to a model with state outside its pages.
     drafts: int = 0  # how many of the request's last tokens, in this chunk or before it, may yet be taken back
     restore: Sequence[int] = ()  # the pages of a snapshot of the state at `start`
