@@ -1,7 +1,9 @@
 """Schemas and literal texts as expressions of Lark, the language in which llguidance takes a grammar."""
 
+import functools
 import json
 from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
 from typing import Any
 
 from mixpass.errors import RequestError
@@ -10,6 +12,8 @@ from mixpass.runtime.settings import check_limit
 JSON_WHITESPACE = r"[ \t\r\n]{1,20}"  # bounded, or a weak model could pad for ever
 MOST_KEYS, MOST_OPTIONAL_KEYS = 5000, 1000  # in a schema; in one object, whose compiling takes their square
 ALTERNATIVES = {"$ref", "anyOf"}
+PARTLY_ENFORCED = {"pattern", "patternProperties", "multipleOf"}  # no lookarounds or backreferences; few digits
+BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}  # Their keys are names, not keywords.
 OPEN_ENDED = {"additionalProperties", "patternProperties", "unevaluatedProperties", "minProperties"}
 
 
@@ -22,6 +26,8 @@ def json_rule(schema: Any, lenient: bool = False) -> str:
         if not isinstance(schema, dict):
             raise TypeError(f"it is a {type(schema).__name__}")
         _check_keys(parts := list(_subschemas(schema)))
+        if lenient:
+            _drop_unenforceable(schema)
         _close_objects(parts)
         options = {"whitespace_pattern": JSON_WHITESPACE, "lenient": lenient, "coerce_one_of": lenient}
         return "%json " + json.dumps(schema | {"x-guidance": options}, allow_nan=False, separators=(",", ":"))
@@ -36,6 +42,35 @@ def _check_keys(parts: list[dict[str, Any]]) -> None:
     check_limit(sum(count for count, _ in keys), MOST_KEYS, "the number of properties in the schema")
     optional = max((count - len(required or ()) for count, required in keys), default=0)
     check_limit(optional, MOST_OPTIONAL_KEYS, "the number of optional properties in one object")
+
+
+def _drop_unenforceable(value: Any, has_keywords: bool = True) -> None:
+    """llguidance's lenient mode overlooks a keyword that it lacks, but not one whose value is beyond it."""
+    if isinstance(value, list):
+        for each in value:
+            _drop_unenforceable(each)
+    for key, each in list(value.items()) if isinstance(value, dict) else ():
+        if has_keywords and key in PARTLY_ENFORCED and not _compiles(key, each):
+            del value[key]
+            if key == "patternProperties":  # The keys that it allowed must stay allowed.
+                value["additionalProperties"] = True
+        elif not (has_keywords and key in ("const", "enum")):
+            _drop_unenforceable(each, not (has_keywords and key in BY_NAME))
+
+
+def _compiles(keyword: str, value: Any) -> bool:
+    if keyword == "patternProperties" and isinstance(value, dict):
+        value = {pattern: {"type": "null"} for pattern in value}  # Its schemas may refer to others.
+    return _is_valid(f"start: %json {json.dumps({keyword: value})}")
+
+
+@functools.lru_cache(256)
+def _is_valid(grammar: str) -> bool:
+    if find_spec("llguidance") is None:  # The request is refused for that, later.
+        return True
+    from llguidance import LLMatcher
+
+    return not LLMatcher.validate_grammar(grammar)
 
 
 def _close_objects(parts: list[dict[str, Any]]) -> None:
