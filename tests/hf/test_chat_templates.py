@@ -1,4 +1,4 @@
-"""The templates that mixpass brings. The expected texts are those of DeepSeek's own encoders."""
+"""The templates that mixpass brings. The expected texts are DeepSeek's encoders', unless they lose a message."""
 
 # ruff: noqa: RUF001
 
@@ -79,7 +79,24 @@ def test_a_developer_speaks_as_the_user(render):
     assert render("v32", chat) == f"{BOS}{USER}\n\n# The user's message is: D{ASSISTANT}</think>"
     assert render("v4", chat) == f"{BOS}{USER}D{ASSISTANT}</think>"
     for version in ("v32", "v4"):
-        assert render(version, [*chat, says("user", "Q")], thinking=True) == f"{BOS}{USER}Q{ASSISTANT}<think>"
+        assert "D" in render(version, [*chat, says("user", "Q")], thinking=True).partition(f"{USER}Q")[0]
+
+
+@pytest.mark.parametrize("version", ["v32", "v4"])
+def test_any_last_message_is_followed_by_the_assistants_turn(render, version):
+    late, opens = says("system", "L"), f"{ASSISTANT}<think>"
+    assert render(version, [late], thinking=True) == f"{BOS}L{opens}"
+    assert render(version, [*CHAT[:2], late], thinking=True) == f"{BOS}S{USER}Q\n\nL{opens}"
+    assert render(version, CHAT[:3], thinking=True) == f"{BOS}S{USER}Q{opens}R</think>A{END}{opens}"
+    assert render(version, [*CHAT[:2], late, *CHAT[2:]]).startswith(f"{BOS}S{USER}Q\n\nL{ASSISTANT}</think>A")
+    ending = {"v32": "</result>\n</function_results>\n\nL\n\n<think>", "v4": f"</tool_result>\n\nL{opens}"}
+    chat = [CHAT[1], calls({}, {}), says("tool", "one", tool_call_id="c0"), late]
+    assert render(version, chat, thinking=True).endswith("one" + ending[version])
+
+
+def test_a_reminder_follows_the_marker_of_the_assistant(render):
+    chat = [CHAT[1], says("latest_reminder", "L")]
+    assert render("v4", chat) == f"{BOS}{USER}Q{ASSISTANT}</think><｜latest_reminder｜>L"
 
 
 @pytest.mark.parametrize("spell", [dict, json.dumps, lambda given: json.dumps(given, indent=1, ensure_ascii=False)])
@@ -88,7 +105,7 @@ def test_tool_calls_and_their_results(render, spell):
     chat = [says("user", "Q"), calls(spell(ARGUMENTS), spell({})), *results]
     assert render("v32", chat, thinking=True) == (
         f"{BOS}{USER}Q{ASSISTANT}<think>R</think>\n\n<｜DSML｜function_calls>\n{CALLS}\n</｜DSML｜function_calls>{END}"
-        "\n\n<function_results>\n<result>two</result>\n<result>one</result>\n</function_results>\n\n<think>"
+        "\n\n<function_results>\n<result>one</result>\n<result>two</result>\n</function_results>\n\n<think>"
     )
     assert render("v4", [*chat, says("user", "Q2")], thinking=True, tools=TOOLS).endswith(
         f"{USER}Q{ASSISTANT}<think>R</think>\n\n<｜DSML｜tool_calls>\n{CALLS}\n</｜DSML｜tool_calls>{END}"
