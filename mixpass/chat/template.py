@@ -4,13 +4,14 @@ import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
+from mixpass.chat.messages import Chat, parse_arguments, with_results_after_calls, with_system_messages_shown
 from mixpass.chat.params import ChatParams, FieldError, Message, blaming
 from mixpass.chat.tools import offered_tools
 from mixpass.hf import tokenizer as hf
-from mixpass.hf.tool_formats import Override, ToolFormat, tool_format
+from mixpass.hf.control_tokens import ControlTokens, Quote, as_it_is
+from mixpass.hf.tool_formats import DSML, Override, ToolFormat, tool_format
 
 TOOLS_PROMPT = "## Tools\n\nYou may call these tools:\n\n{tools}\n\nWrite a call in exactly this form:\n\n{example}"
 
@@ -26,38 +27,69 @@ def chat_ids(
     params: ChatParams, tokenizer: Any, override: Override = None, check: Callable[[str], object] = len
 ) -> list[int]:
     """`check` sees the prompt's text first, and can refuse one that would take too long to tokenize."""
-    apply = partial(tokenizer.apply_chat_template, **_template_arguments(params, tokenizer, override))
-    with blaming("messages", Exception):  # A template raises what it likes.
-        text = apply(tokenize=False)
-        text.encode()  # A template's settings may hold half of a surrogate pair.
-    check(text)
-    with blaming("messages", Exception):
-        # Not the ids of `text`: a tokenizer may ask that special tokens which a message spells out stay text.
-        return list(apply(tokenize=True, return_dict=False, tokenizer_kwargs={"verbose": False}))
-
-
-def _template_arguments(params: ChatParams, tokenizer: Any, override: Override) -> dict[str, Any]:
     template = chat_template(params, tokenizer)
-    calling = tool_format(tokenizer, template, override)
+    prompt = _Prompt(params, tokenizer, template, tool_format(tokenizer, template, override))
+    text = prompt.render(as_it_is)
+    check(text)
+    if getattr(tokenizer, "allow_control_tokens", False) and not hf.sanitizes_every_turn(tokenizer):
+        return list(tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+    with blaming("messages", Exception):
+        return ControlTokens(tokenizer, template).encode(text, prompt.render)
+
+
+class _Prompt:
+    """A chat's inputs, checked and in the form that its template takes."""
+
+    def __init__(self, params: ChatParams, tokenizer: Any, template: str, calling: ToolFormat) -> None:
+        self._tokenizer, self._calling, self._variables = tokenizer, calling, _variables(params, template)
+        self._tools, self._lists_tools = [tool.as_given() for tool in offered_tools(params)], hf.takes_tools(template)
+        if self._tools and not self._lists_tools and calling.guessed:
+            advice = "give another by --chat-template, or name the model's format by --tool-call-parser"
+            raise FieldError(f"this model's chat template does not support tools: {advice}", "tools")
+        continues = params.continue_final_message
+        opens = not continues if params.add_generation_prompt is None else params.add_generation_prompt
+        self._ending = {"add_generation_prompt": opens, "continue_final_message": continues}
+        # In DeepSeek's own sense, a developer is a kind of user. In OpenAI's, it gives standing instructions.
+        has_developer = re.search("""['"]developer['"]""", template) and calling.syntax != DSML
+        roles = {} if has_developer else {"developer": "system"}
+        chat = [_plain(each) | {"role": roles.get(each.role, each.role)} for each in params.messages]
+        has_calls = any(each.tool_calls or each.role == "tool" for each in params.messages)
+        self._form = _form_of_calls(tokenizer, template) if has_calls else str
+        if self._form is dict:
+            parse_arguments(chat)
+        self._chat = with_results_after_calls(chat, calling)
+
+    def render(self, quote: Quote) -> str:
+        def apply(chat: Chat) -> str:
+            return str(self._tokenizer.apply_chat_template(chat, tokenize=False, **variables, **self._ending))
+
+        with blaming("messages", Exception):  # A template raises what it likes.
+            variables = {name: quote(value) for name, value in self._variables.items()}
+            chat, tools = [self._quoted(message, quote) for message in self._chat], quote(self._tools)
+            if self._form is None:
+                _spell_calls(chat, self._calling)
+            if tools and self._lists_tools:
+                variables["tools"] = tools
+            elif tools:
+                _describe_tools(chat, tools, self._calling)
+            text = apply(with_system_messages_shown(chat, apply))
+            text.encode()  # A template's settings may hold half of a surrogate pair.
+        return text
+
+    def _quoted(self, message: dict[str, Any], quote: Quote) -> dict[str, Any]:
+        """The model's own words may hold its markup, such as <think>. Its calls' arguments are data."""
+        is_own = message["role"] == "assistant" and not hf.sanitizes_every_turn(self._tokenizer)
+        kept = ("role", "content", "reasoning", "reasoning_content") if is_own else ("role",)
+        return message | quote({key: value for key, value in message.items() if key not in kept})
+
+
+def _variables(params: ChatParams, template: str) -> dict[str, Any]:
     effort = {"reasoning_effort": params.reasoning_effort} if params.reasoning_effort else {}
     variables = params.chat_template_kwargs | effort
     if unread := variables.keys() - hf.template_variables(template):
         param = name if (name := min(unread)) in effort else f"chat_template_kwargs.{name}"
         raise FieldError("this model's chat template has no such setting", param, code="unsupported_parameter")
-    roles = {} if re.search("""['"]developer['"]""", template) else {"developer": "system"}
-    messages = [_plain(each) | {"role": roles.get(each.role, each.role)} for each in params.messages]
-    if any(each.tool_calls or each.role == "tool" for each in params.messages):
-        _write_calls(messages, _form_of_calls(tokenizer, template), calling)
-    if (tools := [tool.as_given() for tool in offered_tools(params)]) and hf.takes_tools(template):
-        variables["tools"] = tools
-    elif tools:
-        _describe_tools(messages, tools, calling)
-    opens = not params.continue_final_message if params.add_generation_prompt is None else params.add_generation_prompt
-    return variables | {
-        "conversation": messages,
-        "add_generation_prompt": opens,
-        "continue_final_message": params.continue_final_message,
-    }
+    return variables
 
 
 def _plain(message: Message) -> dict[str, Any]:
@@ -85,31 +117,20 @@ def _form_of_calls(tokenizer: Any, template: str) -> type | None:
     return None
 
 
-def _write_calls(messages: list[dict[str, Any]], form: type | None, calling: ToolFormat) -> None:
+def _spell_calls(chat: Chat, calling: ToolFormat) -> None:
+    """For a template that does not print earlier calls."""
     count = 0
-    for number, message in enumerate(messages):
-        functions = [call["function"] for call in message.get("tool_calls", ())]
-        if functions and form is None:
+    for message in chat:
+        if functions := [call["function"] for call in message.pop("tool_calls", ())]:
             message["content"] += calling.spell([(each["name"], each["arguments"]) for each in functions], count)
-            del message["tool_calls"]
-        count += len(functions)
-        for place, function in enumerate(functions) if form is dict else ():
-            with suppress(ValueError, RecursionError):
-                function["arguments"] = json.loads(function["arguments"] or "{}")
-            if not isinstance(function["arguments"], dict):
-                raise FieldError(
-                    "it must hold a JSON object", f"messages[{number}].tool_calls[{place}].function.arguments"
-                )
+            count += len(functions)
 
 
-def _describe_tools(messages: list[dict[str, Any]], tools: list[dict[str, Any]], calling: ToolFormat) -> None:
+def _describe_tools(chat: Chat, tools: list[dict[str, Any]], calling: ToolFormat) -> None:
     """The templates of DeepSeek V3 and V3.1 write calls, but leave the list of tools to the system message."""
-    if calling.guessed:
-        advice = "give another by --chat-template, or name the model's format by --tool-call-parser"
-        raise FieldError(f"this model's chat template does not support tools: {advice}", "tools")
     listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     text = TOOLS_PROMPT.format(tools=listing, example=calling.spell([("tool_name", '{"argument": "value"}')]))
-    if messages[0]["role"] == "system":
-        messages[0]["content"] += "\n\n" + text
+    if chat[0]["role"] == "system":
+        chat[0]["content"] += "\n\n" + text
     else:
-        messages.insert(0, {"role": "system", "content": text})
+        chat.insert(0, {"role": "system", "content": text})

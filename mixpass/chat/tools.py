@@ -1,19 +1,21 @@
 """From a chat's tools and response format to the grammar that constrains its answer, and the format that parses it."""
 
+import re
 from functools import partial
 from typing import Any
 
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
 from mixpass.chat.params import ChatParams, FieldError, Function, Params, Tool, blaming
-from mixpass.chat.reader import ReplyFormat
+from mixpass.chat.reader import Layout, ReplyFormat
 from mixpass.errors import RequestError
-from mixpass.hf.tool_formats import ToolFormat
-from mixpass.runtime.grammar import NEWLINES, THINK, reasoning_after
+from mixpass.hf.tool_formats import REASONING_MARKS, ToolFormat, check_response_template
+from mixpass.runtime.grammar import NEWLINES
 from mixpass.runtime.lark import json_rule, text_rule
 
 MOST_FORCED_CALLS = 32  # so that a weak model still ends
-PREFIX_TOKENS = 256  # of the prompt's end, in which a checkpoint's response template looks for the answer's start
+BEGUN_JSON = re.compile(r"\s*(\{|\[(?![A-Z]))")  # but not [THINK]
+PREFIX_TOKENS = 256  # of the prompt's end, in which the answer's start is looked for
 
 
 def offered_tools(params: ChatParams) -> list[Tool]:
@@ -53,22 +55,38 @@ class AnswerSpec:
         self._forces_calls = self._required or bool(self._functions and self._schema is not None)
         self.grammar = self._calls_grammar() if self._forces_calls else format_grammar(params)
         self.param = "tools" if self._schema is None else "response_format"  # what a grammar's error names
+        last = params.messages[-1]
+        self._prefill = last.content or "" if params.continue_final_message and last.role == "assistant" else ""
+        if self.grammar and BEGUN_JSON.match(self._prefill):
+            fault = "the answer is JSON from its first new token, so it cannot continue a message that has begun JSON"
+            raise FieldError(fault, "continue_final_message")
 
     def reply_format(self, prompt: list[int]) -> ReplyFormat:
         calling, most_calls = self._calling, 0 if not self._functions else 1 if self._single else None
-        template = calling.forced_template if self._forces_calls else calling.response_template
-        prefix = THINK if reasoning_after(self._tokenizer, prompt) == "begun" else ""
-        if calling.own_template and not self.grammar:
-            template, tail = calling.own_template, self._tokenizer.decode(prompt[-PREFIX_TOKENS:])
+        schemas = {tool.function.name: tool.function.parameters for tool in self._params.tools}
+        layout, prefix = Layout.of_syntax(calling.syntax, schemas), self._prefix(prompt)
+        if (template := calling.own_template) and not self.grammar:
+            try:
+                check_response_template(template)
+            except ValueError as error:
+                advice = "Name the model's format by --tool-call-parser"
+                raise FieldError(f"the tokenizer's response_template cannot be used: {error}. {advice}") from error
+            layout, tail = Layout.of_template(template, schemas), self._tail(prompt)
             answer = load_response_template(template).truncate_past_last_anchor(tail)
             prefix = prefix if answer == tail else answer
-        typed = [] if self._forces_calls else list(map(_with_plain_types, self._functions))
-        first = self._earlier_calls
-        allowed = {function.name for function in self._functions}
-        withheld = frozenset(tool.function.name for tool in self._params.tools) - allowed
+        first, withheld = self._earlier_calls, frozenset(schemas) - {function.name for function in self._functions}
         return ReplyFormat(
-            template, prefix, lambda name, at: calling.id_of(name, first + at), most_calls, typed, withheld
+            layout, prefix, lambda name, at: calling.id_of(name, first + at), most_calls, withheld, bool(self.grammar)
         )
+
+    def _prefix(self, prompt: list[int]) -> str:
+        """The start of the answer that the prompt holds: a mark that opens the reasoning, and any prefill."""
+        prefill = "" if self.grammar else self._prefill.lstrip()  # A grammar goes by the prompt's last mark alone.
+        before = self._tail(prompt).rpartition(prefill.rstrip())[0] if prefill else self._tail(prompt)
+        return next((mark for mark, _ in REASONING_MARKS if before.rstrip().endswith(mark)), "") + prefill
+
+    def _tail(self, prompt: list[int]) -> str:
+        return str(self._tokenizer.decode(prompt[-PREFIX_TOKENS - len(self._prefill.encode()) :]))
 
     def _calls_grammar(self) -> str:
         """Calls in the model's own markup, or else the answer that the response format describes."""
@@ -98,20 +116,3 @@ def _arguments_schema(function: Function) -> dict[str, Any]:
     takes_none = function.parameters.keys() <= {"type", "title", "description", "properties", "required"}
     takes_none &= not (function.parameters.get("properties") or function.parameters.get("required"))
     return function.parameters | {"type": "object"} | ({"additionalProperties": False} if takes_none else {})
-
-
-def _with_plain_types(function: Function) -> dict[str, Any]:
-    """transformers' parser reads the types of arguments, but follows no `$ref`."""
-    definitions = function.parameters.get("$defs")
-
-    def resolved(schema: Any) -> Any:
-        if isinstance(schema, dict) and isinstance(definitions, dict) and "$ref" in schema:
-            target = definitions.get(str(schema["$ref"]).removeprefix("#/$defs/"))
-            return {"type": target.get("type", ["object", "array"])} if isinstance(target, dict) else {}
-        if isinstance(schema, dict) and isinstance(options := schema.get("anyOf", schema.get("oneOf")), list):
-            return {"anyOf": list(map(resolved, options))}
-        return schema
-
-    listed = function.parameters.get("properties")
-    properties = {key: resolved(each) for key, each in listed.items()} if isinstance(listed, dict) else {}
-    return {"name": function.name, "parameters": {"properties": properties}}

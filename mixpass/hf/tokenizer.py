@@ -21,7 +21,8 @@ from mixpass.hf import transformers_private
 
 Name = str | os.PathLike[str]
 
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
+TEKKEN = "tekken.json"  # Mistral's own file
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", TEKKEN)
 # The releases whose chat format is a Python file, by model type, and the tokens that both formats are made of.
 FORMATS = {"deepseek_v32": "DeepSeek V3.2", "deepseek_v4": "DeepSeek V4"}
 FORMAT_TOKENS = "<｜begin▁of▁sentence｜> <｜end▁of▁sentence｜> <｜User｜> <｜Assistant｜> <think> </think> ｜DSML｜"  # noqa: RUF001
@@ -35,16 +36,19 @@ def load_tokenizer(
     trust_remote_code: bool = False,
     *,
     model: Name | None = None,
+    allow_control_tokens: bool = False,
     **hub: Any,
 ) -> Any:
     """The tokenizer in a folder or on the Hub, with a chat template if one is to be had.
 
     `chat_template` is Jinja text, in place of the tokenizer's own. With neither, the checkpoint's config may choose
     one of mixpass's; `model` names that checkpoint if it is not `name`. `hub` is `revision`, `token`, `cache_dir`...
+    With `allow_control_tokens`, the commands and the server take a marker that a message quotes for the real one.
     """
     if chat_template is not None:
         check_template(chat_template)
     tokenizer = read_tokenizer(name, trust_remote_code, **hub)
+    tokenizer.allow_control_tokens = allow_control_tokens
     if chat_template is not None:
         tokenizer.chat_template = chat_template
     elif not tokenizer.chat_template:
@@ -53,6 +57,8 @@ def load_tokenizer(
             config, _ = PreTrainedConfig.get_config_dict(checkpoint, **hub)
         if config.get("model_type") in FORMATS:
             _bring_template(tokenizer, config["model_type"])
+        elif tekken := _file(name, TEKKEN, hub):
+            _bring_mistral_template(tokenizer, tekken)
     return tokenizer
 
 
@@ -60,7 +66,7 @@ def read_tokenizer(name: Name, trust_remote_code: bool = False, **hub: Any) -> A
     """The tokenizer as it is stored. Where its files are missing, transformers would make one up, so this checks."""
 
     def has(file: str) -> bool:
-        return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub) is not None
+        return _file(name, file, hub) is not None
 
     with loading(f"the tokenizer of {name}"):
         if not os.path.isdir(name) and (os.path.isabs(name) or os.path.exists(name)):
@@ -81,12 +87,29 @@ def read_tokenizer(name: Name, trust_remote_code: bool = False, **hub: Any) -> A
             if has("tiktoken.model"):
                 fault = "tiktoken.model does not say how to split text, and tokenizer_config.json names no code for it"
             raise ConfigError(f"{fault}: name a tokenizer with --tokenizer")
-        return AutoTokenizer.from_pretrained(name, config=_stand_in_config(name, hub), trust_remote_code=False, **hub)
+        # With mistral-common installed, transformers would pick a class that has no chat template or added tokens.
+        options: dict[str, Any] = {"config": _stand_in_config(name, hub), "mistral_format": False}
+        if not settings and has(TEKKEN) and not has("tokenizer.json"):  # Its conversion does not name these.
+            options |= {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False, **options, **hub)
+
+
+def tekken_of(tokenizer: Any) -> Any:
+    """mistral-common's own tokenizer, if this one wraps it. The wrapper knows neither added tokens nor bytes."""
+    instruct = getattr(getattr(tokenizer, "tokenizer", None), "instruct_tokenizer", None)
+    return instruct and instruct.tokenizer
 
 
 def known_ids(tokenizer: Any) -> set[int]:
     """The ids that the tokenizer can decode. A model's vocabulary is often padded beyond them."""
+    if tekken_of(tokenizer):
+        return set(range(len(tokenizer)))
     return {*tokenizer.get_vocab().values(), *tokenizer.added_tokens_decoder}
+
+
+def sanitizes_every_turn(tokenizer: Any) -> bool:
+    """Whether the tokenizer asks that even an assistant's markers be text. transformers 5.17 only stores the key."""
+    return bool(getattr(tokenizer, "sanitize_control_tokens", tokenizer.init_kwargs.get("sanitize_control_tokens")))
 
 
 def template_variables(template: str) -> set[str]:
@@ -113,8 +136,13 @@ def check_template(template: str) -> None:
     if not template.strip():
         raise ConfigError("the chat template is empty")
     with using_template():
-        if "messages" not in transformers_private.get_template_variables(template):
-            _note("the chat template never reads `messages`, so every chat becomes the same prompt. It must be Jinja.")
+        variables = transformers_private.get_template_variables(template)
+    if "messages" not in variables:
+        raise ConfigError("the chat template never reads `messages`, so all chats would be alike. It must be Jinja")
+
+
+def _file(name: Name, file: str, hub: dict[str, Any]) -> str | None:
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
 
 
 def _note(message: str) -> None:
@@ -160,3 +188,13 @@ def _bring_template(tokenizer: Any, model_type: str) -> None:
     folder = files("mixpass.hf") / "chat_templates"
     tokenizer.chat_template = "".join((folder / f"{part}.jinja").read_text("utf-8") for part in ("dsml", model_type))
     _note(f"the tokenizer has no chat template, so mixpass brings its own for {release} ({model_type}.jinja)")
+
+
+def _bring_mistral_template(tokenizer: Any, tekken: str) -> None:
+    try:
+        from mistral_common.integrations.chat_templates.chat_templates import convert_tokenizer_to_chat_template
+    except ImportError:  # It is not installed, or too old.
+        return
+    with loading(f"a chat template for {tekken}"):
+        tokenizer.chat_template = convert_tokenizer_to_chat_template(tekken)
+    _note(f"the tokenizer has no chat template, so mistral-common makes one from {TEKKEN}")

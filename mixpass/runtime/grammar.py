@@ -17,11 +17,11 @@ import torch.nn.functional as F
 from mixpass.errors import RequestError
 from mixpass.hf.spellings import Spellings
 from mixpass.hf.tokenizer import known_ids
+from mixpass.hf.tool_formats import REASONING_MARKS, THINK, ReasoningMarks
 from mixpass.runtime.lark import MOST_OPTIONAL_KEYS, json_rule, token_rule
 from mixpass.runtime.settings import check_limit
 
 CONSTRAINTS = ("json_schema", "regex", "grammar")  # the keywords of `generate` and `submit`
-THINK, THOUGHT = "<think>", "</think>"
 LONGEST_GRAMMAR = 2**20  # characters
 NEWLINES = r"/\n{1,2}/?"
 KEPT_GRAMMARS = 16
@@ -121,18 +121,20 @@ class Vocabulary:
         else:
             self._tokens = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_PythonTokenizer(tokenizer, size)))
         self.size, self.stand_in = size, self._tokens.eos_token
-        self._markers = [tokenizer.encode(marker, add_special_tokens=False) for marker in (THINK, THOUGHT)]
+        self._marks = {
+            marks: [tokenizer.encode(mark, add_special_tokens=False) for mark in marks] for marks in REASONING_MARKS
+        }
         self.compile = functools.lru_cache(KEPT_GRAMMARS)(self._compile)
 
-    def _compile(self, answer: str, reasoning: str) -> Any:
+    def _compile(self, answer: str, reasoning: str, marks: ReasoningMarks = THINK) -> Any:
         """`reasoning` is "begun", "possible" or "none". llguidance releases the GIL as it works."""
         import llguidance
 
-        think, thought = self._markers
+        think, thought = self._marks[marks]
         if len(thought) == 1 and self._tokens.is_special_token(thought[0]):
             rules = f"thought: /(?s:.*)/ {token_rule(thought)}"
         else:
-            rules = f"thought[lazy]: /(?s:.*){llguidance.regex_to_lark(THOUGHT)}/"
+            rules = f"thought[lazy]: /(?s:.*){llguidance.regex_to_lark(re.escape(marks.closing))}/"
         opening = {
             "begun": f"thought {NEWLINES}",
             "possible": rf"(/\n/? {token_rule(think)} thought {NEWLINES})?",
@@ -190,7 +192,7 @@ def make_matcher(
     if config.min_new_tokens or (config.min_length or 0) > len(prompt):
         raise RequestError(f"{name} decides when the answer may end, so it cannot have a minimum length")
     vocabulary = vocabulary_of(tokenizer, vocab_size)
-    return Matcher(vocabulary.compile(_as_lark(name, value), reasoning_after(tokenizer, prompt)), vocabulary, ends)
+    return Matcher(vocabulary.compile(_as_lark(name, value), *_reasoning_after(tokenizer, prompt)), vocabulary, ends)
 
 
 def _as_lark(name: str, value: Any) -> str:
@@ -206,14 +208,17 @@ def _as_lark(name: str, value: Any) -> str:
     return lark
 
 
-def reasoning_after(tokenizer: Any, prompt: list[int]) -> str:
+def _reasoning_after(tokenizer: Any, prompt: list[int]) -> tuple[str, ReasoningMarks]:
     """Some chat templates open the reasoning, some close it, and some leave it to a model that has a token for it."""
     tail = tokenizer.decode([token for token in prompt[-16:] if 0 <= token < len(tokenizer)]).rstrip()
-    if tail.endswith(THINK):
-        return "begun"
-    if tail.endswith(THOUGHT) or THOUGHT not in str(tokenizer.chat_template):
-        return "none"
-    return "possible" if len(tokenizer.encode(THINK, add_special_tokens=False)) == 1 else "none"
+    for marks in REASONING_MARKS:
+        if tail.endswith(marks):
+            return "begun" if tail.endswith(marks.opening) else "none", marks
+    for marks in REASONING_MARKS:
+        is_known = marks.closing in str(tokenizer.chat_template)
+        if is_known and len(tokenizer.encode(marks.opening, add_special_tokens=False)) == 1:
+            return "possible", marks
+    return "none", THINK
 
 
 def _refusal(verb: str, message: str) -> RequestError:

@@ -98,5 +98,5 @@ def test_a_template_is_text_and_not_a_file_name(tmp_path, capsys):
     byte_tokenizer().save_pretrained(tmp_path)
     assert load_tokenizer(tmp_path, "{{ messages }}").chat_template == "{{ messages }}"
     assert not capsys.readouterr().err
-    load_tokenizer(tmp_path, "chat.jinja")
-    assert "never reads `messages`" in capsys.readouterr().err
+    with pytest.raises(ConfigError, match="never reads `messages`"):
+        load_tokenizer(tmp_path, "chat.jinja")

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import random
 from typing import Literal
 
 import pydantic
@@ -12,7 +13,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import mixpass
-from mixpass.runtime.grammar import LONGEST_GRAMMAR
+from mixpass.runtime.grammar import LONGEST_GRAMMAR, Matcher, as_bias, vocabulary_of
 from mixpass.runtime.lark import json_rule
 from tests import zoo
 from tests.runtime.support import drain, expected, generate_on, new_engine, padded, prompt
@@ -35,7 +36,7 @@ def tokenizer(template=None):
     backend = Tokenizer(models.BPE({symbol: token for token, symbol in enumerate(symbols)}, []))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     made = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", chat_template=template)
-    made.add_tokens(["<think>", "</think>"])
+    made.add_tokens(["<think>", "</think>", "[THINK]", "[/THINK]"])
     assert len(made) < zoo.VOCAB
     return made
 
@@ -71,6 +72,34 @@ def test_drafts_under_a_grammar_that_llguidance_cannot_roll_back(word):
     drain(engine)
     assert (drafting.tokens, drafting.error, plain.error) == (plain.tokens, None, None)
     assert 0 < engine.stats.accepted_draft_tokens < engine.stats.draft_tokens
+
+
+@pytest.mark.parametrize(
+    "word",
+    [
+        "word[max_tokens=3]: /[a-c]+/",
+        'word[stop="c"]: /[a-c]*/',
+        'word[suffix="c"]: /[a-c]*/',
+        "word[lazy]: /[a-c]*c/",
+        'word[max_tokens=4]: %json {"type": "integer"}',
+        "word: /[a-c]{2}/ <[97]>?",
+    ],
+)
+def test_any_rejected_drafts_leave_the_masks_of_a_new_matcher(word):
+    def allowed(matcher, tokens):
+        return as_bias(torch.tensor(matcher.mask(tokens))[None], zoo.VOCAB)[0].eq(0).nonzero().flatten().tolist()
+
+    vocabulary, draw, letters = vocabulary_of(tokenizer(), zoo.VOCAB), random.Random(0), tokenizer().encode("abc.12")
+    compiled = vocabulary.compile(f'start: (word ".")+\n{word}', "none")
+    drafted, tokens = Matcher(compiled, vocabulary, [END]), []
+    for _ in range(30):
+        guesses = draw.choices([*letters, END], k=5)
+        for count in range(len(guesses)):
+            drafted.mask(tokens + guesses[: count + 1])
+        options = allowed(Matcher(compiled, vocabulary, [END]), tokens)
+        assert allowed(drafted, tokens) == options
+        tokens.append(draw.choice([each for each in options if each != END]))
+        drafted.check(tokens)
 
 
 @pytest.mark.parametrize("drafts", [None, 3])
@@ -142,6 +171,7 @@ def test_an_object_gets_only_its_listed_keys_where_that_is_safe(more, closed):
         ("", "</think>", "a", "ab"),
         ("</think>", "</think>", "<think>", "ab"),
         ("", None, "<think>", "ab"),
+        ("", "[/THINK]", "[THINK]z[/THINK]z", "[THINK]z[/THINK]ab"),
     ],
 )
 def test_it_starts_after_the_reasoning(tail, template, script, text):

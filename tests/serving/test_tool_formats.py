@@ -1,18 +1,21 @@
-"""Each family's tool calls, in samples written from its chat template or its encoder."""
+"""Each family's tool calls, as its chat template prints them and with the slips that its users report."""
 
 # ruff: noqa: RUF001
 
+import functools
 import json
+import random
 import re
+from importlib.resources import files
 
 import pytest
-from transformers.utils.chat_parsing import parse_response
 
+from mixpass.chat.arguments import argument_types, as_json, bare_value
 from mixpass.chat.params import ChatParams, FieldError
-from mixpass.chat.reader import MessageReader
-from mixpass.chat.template import chat_ids
+from mixpass.chat.reader import MessageReader, Passage, ToolCall
 from mixpass.chat.tools import AnswerSpec
-from mixpass.hf.tool_formats import formats, tool_format
+from mixpass.hf import tool_formats
+from mixpass.hf.tool_formats import FORMATS, tool_format
 from mixpass.runtime.grammar import vocabulary_of
 from tests.cli.support import byte_tokenizer
 
@@ -24,53 +27,63 @@ TOOLS = [{"type": "function", "function": {"name": "get.weather", "parameters": 
 TOOLS += [{"type": "function", "function": {"name": "get"}}]
 JSON = json.dumps(ARGUMENTS, ensure_ascii=False)
 CALLS = [("get.weather", JSON), ("get", "{}")]
-
-
-def dsml(block):
-    return (
-        f'\n\n<｜DSML｜{block}>\n<｜DSML｜invoke name="get.weather">\n'
-        '<｜DSML｜parameter name="city" string="true"> "Köln" <b>\n</｜DSML｜parameter>\n'
-        '<｜DSML｜parameter name="zip" string="true">50667</｜DSML｜parameter>\n'
-        '<｜DSML｜parameter name="days" string="false">3</｜DSML｜parameter>\n'
-        '<｜DSML｜parameter name="at" string="false">{"x": [1.5, null]}</｜DSML｜parameter>\n'
-        f'</｜DSML｜invoke>\n<｜DSML｜invoke name="get">\n\n</｜DSML｜invoke>\n</｜DSML｜{block}>'
-    )
-
-
-GLM = (
-    '\n<tool_call>get.weather\n<arg_key>city</arg_key>\n<arg_value> "Köln" <b>\n</arg_value>\n'
-    "<arg_key>zip</arg_key>\n<arg_value>50667</arg_value>\n<arg_key>days</arg_key>\n<arg_value>3</arg_value>\n"
-    '<arg_key>at</arg_key>\n<arg_value>{"x": [1.5, null]}</arg_value>\n</tool_call>\n<tool_call>get\n</tool_call>'
-)
-SAMPLES = [
-    (
-        "deepseek_v3",
-        f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>get.weather\n```json\n{JSON}\n```<｜tool▁call▁end｜>\n"
-        "<｜tool▁call▁begin｜>function<｜tool▁sep｜>get\n```json\n{}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
-    ),
-    (
-        "deepseek_v31",
-        f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>get.weather<｜tool▁sep｜>{JSON}<｜tool▁call▁end｜>"
-        "<｜tool▁call▁begin｜>get<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
-    ),
-    ("deepseek_v32", dsml("function_calls")),
-    ("deepseek_v4", dsml("tool_calls")),
-    (
-        "kimi_k2",
-        "<|tool_calls_section_begin|><|tool_call_begin|>functions.get.weather:0<|tool_call_argument_begin|>"
-        f"{JSON}<|tool_call_end|><|tool_call_begin|>functions.get:1<|tool_call_argument_begin|>{{}}<|tool_call_end|>"
-        "<|tool_calls_section_end|>",
-    ),
-    ("glm45", GLM),
-    ("glm45", re.sub(r"\n(?=<(?!/arg_value))", "", GLM)),  # GLM-4.7 writes no line breaks
-    (
-        "hermes",
-        f'\n<tool_call>\n{{"name": "get.weather", "arguments": {JSON}}}\n</tool_call>\n'
-        '<tool_call>\n{"name": "get", "arguments": {}}\n</tool_call>\n',
-    ),
-]
-each_sample = pytest.mark.parametrize(("name", "sample"), SAMPLES, ids=[name for name, _ in SAMPLES])
 TOKENIZER = byte_tokenizer()
+
+
+def each_call(call, before="", between="", after=""):
+    """A template that prints the last message's calls. `f` is a call's function."""
+    loop = "{% for c in messages[-1].tool_calls %}{% set f = c.function %}"
+    return before + loop + call + "{{ " + json.dumps(between) + " if not loop.last }}{% endfor %}" + after
+
+
+def glm(gap):
+    pair = f"<arg_key>{{{{ k }}}}</arg_key>{gap}<arg_value>{{{{ v if v is string else v | tojson }}}}</arg_value>{gap}"
+    pairs = "{% for k, v in f.arguments.items() %}" + pair + "{% endfor %}"
+    return each_call("<tool_call>{{ f.name }}" + gap + pairs + "</tool_call>", between=gap)
+
+
+def dsml(name):
+    folder = files("mixpass.hf") / "chat_templates"
+    return "".join((folder / f"{part}.jinja").read_text("utf-8") for part in ("dsml", name))
+
+
+DEEPSEEK = {"before": "<｜tool▁calls▁begin｜>", "after": "<｜tool▁calls▁end｜>"}
+TEMPLATES = {
+    "deepseek_v3": each_call(
+        "<｜tool▁call▁begin｜>function<｜tool▁sep｜>{{ f.name }}\n"
+        "```json\n{{ f.arguments | tojson }}\n```<｜tool▁call▁end｜>",
+        between="\n",
+        **DEEPSEEK,
+    ),
+    "deepseek_v31": each_call(
+        "<｜tool▁call▁begin｜>{{ f.name }}<｜tool▁sep｜>{{ f.arguments | tojson }}<｜tool▁call▁end｜>", **DEEPSEEK
+    ),
+    "deepseek_v32": dsml("deepseek_v32"),
+    "deepseek_v4": dsml("deepseek_v4"),
+    "glm45": glm("\n"),
+    "glm45, as 4.7 writes it": glm(""),
+    "hermes": each_call("<tool_call>\n{{ f | tojson(ensure_ascii=true) }}\n</tool_call>", between="\n"),
+    "kimi_k2": each_call(
+        "<|tool_call_begin|>functions.{{ f.name }}:{{ loop.index0 }}<|tool_call_argument_begin|>"
+        "{{ f.arguments | tojson }}<|tool_call_end|>",
+        before="<|tool_calls_section_begin|>",
+        after="<|tool_calls_section_end|>",
+    ),
+    "mistral": each_call("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}"),
+}
+each_template = pytest.mark.parametrize("name", TEMPLATES)
+
+
+def printed(name, calls):
+    made = [{"function": {"name": tool, "arguments": arguments}} for tool, arguments in calls]
+    chat = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "", "tool_calls": made}]
+    text = TOKENIZER.apply_chat_template(chat, chat_template=TEMPLATES[name], tokenize=False)
+    return text.split("Q<｜Assistant｜></think>\n\n", 1)[-1].removesuffix("<｜end▁of▁sentence｜>")
+
+
+@functools.cache
+def sample(name):
+    return printed(name, [("get.weather", ARGUMENTS), ("get", {})])
 
 
 def body(**fields):
@@ -78,120 +91,326 @@ def body(**fields):
 
 
 def shape_of(calling, prompt="", **fields):
+    calling = FORMATS[calling.partition(",")[0]] if isinstance(calling, str) else calling
     return AnswerSpec(body(**fields), TOKENIZER, calling).reply_format(TOKENIZER.encode(prompt))
 
 
-def read(shape, chunks, cut_short=False):
-    reader, taken = MessageReader(shape), []
+def parts_of(shape, chunks, cut_short=False):
+    reader, parts = MessageReader(shape), []
     for chunk in chunks:
         reader.feed(chunk)
-        taken.append(reader.take())
+        parts += reader.take_parts()
     reader.finish(cut_short)
-    content, reasoning, calls = zip(*taken, reader.take(), strict=True)
-    return "".join(content), "".join(reasoning), [(call.name, call.arguments) for some in calls for call in some]
+    return parts + reader.take_parts()
 
 
-@each_sample
-def test_cut_at_every_position(name, sample):
-    shape, text = shape_of(formats()[name], "<think>"), "a < b</think>\n\nOne <moment>." + sample
-    for chunks in (text, *((text[:at], text[at:]) for at in range(len(text)))):
-        assert read(shape, chunks) == ("One <moment>.", "a < b", CALLS)
+def summary(parts):
+    texts = ("".join(p.text for p in parts if isinstance(p, Passage) and p.is_reasoning == kind) for kind in (0, 1))
+    return *texts, [(part.name, part.arguments) for part in parts if isinstance(part, ToolCall)]
 
 
-@each_sample
-def test_a_call_that_cannot_be_read_is_content(name, sample):
-    shape = shape_of(formats()[name])
-    broken = sample.strip().replace('"days"', "days").replace("days</arg_key>", "days")
-    content, _, calls = read(shape, broken)
-    assert calls == CALLS[1:] and broken.startswith(content) and "[1.5, null]" in content
-    cut = sample[: sample.index("50667")].strip()
-    assert read(shape, cut, cut_short=True) == (cut, "", [])
-    assert read(shape_of(formats()[name], tool_choice="none"), sample) == (sample, "", [])
-    assert read(shape_of(formats()[name], parallel_tool_calls=False), sample) == ("", "", CALLS[:1])
+def read(shape, text, cut_short=False):
+    """The content, the reasoning and the calls, which must be the same whole and a character at a time."""
+    whole = summary(parts_of(shape, [text], cut_short))
+    assert summary(parts_of(shape, text, cut_short)) == whole
+    return whole
 
 
-@each_sample
-def test_the_format_is_known_by_its_marks_and_transformers_reads_its_template(name, sample):
-    calling = tool_format(TOKENIZER, sample)
-    message = parse_response("<think>R</think>A" + sample, calling.response_template, prefix="")
-    assert calling == formats()[name] and (message["thinking"], message["content"]) == ("R", "A")
-    assert [call["function"]["name"] for call in message["tool_calls"]] == ["get.weather", "get"]
+@each_template
+def test_random_calls_are_printed_cut_and_read_back(name):
+    def string():
+        return "".join(draw.choices(pieces, k=draw.randrange(5)))
+
+    def value(kind):
+        return {
+            "string": string,
+            "number": lambda: draw.choice([0, -7, 2.5, 1e-9, 7300000000000000123, 10**40]),
+            "boolean": lambda: draw.random() < 0.5,
+            "null": lambda: None,
+            "array": lambda: [string(), None, 2**70][: draw.randrange(4)],
+            "object": lambda: {string(): [string()]},
+        }[kind]()
+
+    draw, kinds = random.Random(name), ["string"] * 4 + ["number", "boolean", "null", "array", "object"]
+    pieces = [*' \n\t"\\{}[]<>/é😀\0', "x", "```", "\\n", "007", "12", "null", "true", '"a"', "</think>", "[THINK]"]
+    # Nothing is escaped in a bare string, so one that spells a value's end and the next one's start is two values.
+    pieces += [mark for mark in re.findall(r"<[^<>]+>|\[[A-Z_]+]", sample(name)) if "name=" not in mark] * 2
+    pieces = [piece for piece in pieces if not re.match(r"<arg_|</｜DSML｜\w+_calls", piece)]
+    keys = {f"{kind} {at}": kind for at, kind in enumerate(kinds)}
+    schema = {"properties": {key: {"type": kind} for key, kind in keys.items()}}
+    names = ["a", "function", "functions.b-c:1", "mcp__x__y_2", "$search"]
+    shape = shape_of(name, "<think>", tools=[{"function": {"name": each, "parameters": schema}} for each in names])
+    for _ in range(40):
+        calls = [
+            (draw.choice(names), {key: value(keys[key]) for key in draw.sample(list(keys), draw.randrange(4))})
+            for _ in range(draw.randint(1, 3))
+        ]
+        text = "a < b</think>\n\nOne <moment>.\n" + printed(name, calls)
+        cuts = sorted(draw.sample(range(len(text)), min(len(text), draw.choice([0, 3, 40, 400]))))
+        chunks = [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
+        expected = [(tool, json.dumps(arguments, ensure_ascii=False)) for tool, arguments in calls]
+        assert summary(parts_of(shape, chunks)) == ("One <moment>.", "a < b", expected), text
 
 
-@pytest.mark.parametrize("added", [False, True])
-@pytest.mark.parametrize("name", formats())
-def test_forced_calls_pass_their_grammar_and_are_read_back(name, added):
+@each_template
+def test_a_string_may_quote_whole_calls(name):
+    arguments = {"city": f"As in {printed(name, [('get.weather', {'zip': '1', 'days': 2})] * 2)}.", "days": 1}
+    text = printed(name, [("get.weather", arguments), ("get", {})])
+    assert read(shape_of(name), text) == (
+        "",
+        "",
+        [("get.weather", json.dumps(arguments, ensure_ascii=False)), CALLS[1]],
+    )
+    cut = text[: text.index("As in") + len(arguments["city"])]
+    assert read(shape_of(name), cut, cut_short=True) == (cut, "", [])
+
+
+@each_template
+def test_a_number_keeps_its_digits(name):
+    digits = "[0.12345678901234567890123, 1E+400, " + "9" * 5000 + "]"
+    text = printed(name, [("get.weather", {"at": {"x": 7}})]).replace("7", digits)
+    assert read(shape_of(name), text)[2] == [("get.weather", '{"at": {"x": ' + digits + "}}")]
+
+
+@each_template
+def test_calls_in_the_reasoning_are_made_only_if_they_end_it(name):
+    shape, calls = shape_of(name, "<think>"), sample(name)
+    assert read(shape, f"R{calls}") == read(shape, f"R{calls}</think>\n") == ("", "R", CALLS)
+    assert read(shape, f"R{calls}Done.") == ("Done.", "R", CALLS)
+    assert read(shape, f"R{calls}</think>No.") == ("No.", f"R{calls}", [])
+    assert read(shape, f"R{calls} Hm.</think>") == ("", f"R{calls} Hm.", [])
+    assert read(shape, f"R{calls}</think>{calls}") == ("", f"R{calls}", CALLS)
+    assert read(shape, f"R{calls} Again:{calls}") == ("", f"R{calls} Again:", CALLS)
+    assert read(shape, f"R{calls}", cut_short=True) == ("", f"R{calls}", [])
+
+
+@each_template
+def test_what_is_no_call_is_content(name):
+    shape, calls = shape_of(name), sample(name)
+    broken = calls.replace('"days"', "days").replace("days</arg_key>", "days")
+    content, _, found = read(shape, broken)
+    assert found == CALLS[1:] and broken.startswith(content) and "[1.5, null]" in content
+    prose = "I write " + " or ".join(re.findall(r"<[^<>]+>|\[[A-Z_]+]", calls)[:2]) + " here."
+    assert read(shape, prose + calls) == (prose, "", CALLS)
+    assert read(shape_of(name, tool_choice="none"), calls) == (calls, "", [])
+    assert read(shape_of(name, parallel_tool_calls=False), calls + "More.") == ("", "", CALLS[:1])
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
+    content, _, found = read(shape_of(name, tool_choice=choice), calls)
+    assert found == CALLS[1:] and "get.weather" in content
+
+
+@each_template
+def test_a_call_that_is_cut_anywhere_is_whole_or_content(name):
+    shape, text = shape_of(name), printed(name, [("get.weather", ARGUMENTS)])
+    for end in range(len(text) + 1):
+        content, _, calls = summary(parts_of(shape, [text[:end]], cut_short=True))
+        assert calls == CALLS[:1] or (content, calls) == (text[:end], [])
+    assert calls
+
+
+def test_parts_come_in_their_order():
+    call = printed("hermes", [("get", {})])
+    parts = parts_of(shape_of("hermes"), [f"[THINK]R[/THINK]A{call}B{call}"])
+    assert [part[0] for part in parts] == ["R", "A", 0, "B", 1]
+
+
+INVOKE, DAYS = '<｜DSML｜invoke name="get.weather">', '<｜DSML｜parameter name="days"'
+KIMI = '<|tool_call_begin|>{}<|tool_call_argument_begin|> {{"days": 3}} <|tool_call_end|>'
+KIMI_IDS = ["get.weather:7", " functions.get.weather:0 ", "functions_get_weather_1", "functionsgetweather5"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("deepseek_v3", '<｜tool▁call▁begin｜>function<｜tool▁sep｜>get.weather\n```json\n{"days": 3}\n```\n'),
+        ("deepseek_v3", '<｜tool▁call▁begin｜>get.weather<｜tool▁sep｜>{"days":3}<｜tool▁calls▁end｜>'),
+        ("deepseek_v4", f"{INVOKE}{DAYS}>3</｜DSML｜parameter></｜DSML｜invoke></｜DSML｜tool_calls>"),
+        ("deepseek_v4", f'<｜DSML｜function_calls>{INVOKE}{DAYS} string="false"> 3\n</｜DSML｜parameter>'),
+        ("deepseek_v4", f"{INVOKE}{DAYS}>3" + "</｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>" * 2),
+        ("glm45", "<tool_call>get.weather<arg_key> days </arg_key> <arg_value>3</arg_value>"),
+        ("hermes", '<tool_call>{"arguments": "{\\"days\\": 3}", "name": "get.weather"}</tool_call>'),
+        ("hermes", '<tool_call>\n```json\n{"name": "get.weather", "parameters": {"days": 3}}\n```\n</tool_call>'),
+        ("mistral", '[TOOL_CALLS]get.weather[CALL_ID]abcdefghi[ARGS]{"days": 3}'),
+        ("mistral", '[TOOL_CALLS]get.weather{"days": 3}'),
+        ("mistral", '[TOOL_CALLS] [{"name": "get.weather", "arguments": {"days": 3}, "id": "abcdefghi"}]'),
+        ("kimi_k2", "<|tool_call_section_begin|>" + KIMI.format("functions.get.weather") + "<|tool_call_section_end|>"),
+        *[("kimi_k2", KIMI.format(call_id)) for call_id in KIMI_IDS],
+    ],
+)
+def test_the_slips_of_real_models(name, text):
+    assert read(shape_of(name), text) == ("", "", [("get.weather", '{"days": 3}')])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "arguments"),
+    [
+        ("deepseek_v4", '<｜DSML｜tool_calls>\n<｜DSML｜invoke name="get"/>\n</｜DSML｜tool_calls>', "{}"),
+        ("deepseek_v4", f'<｜DSML｜invoke name="get">{DAYS} string="true">3</｜DSML｜parameter>', '{"days": "3"}'),
+        ("deepseek_v4", f'<｜DSML｜invoke name="get">{DAYS} string="false">a</｜DSML｜parameter>', '{"days": "a"}'),
+        ("glm45", "<tool_call>get", "{}"),
+        ("kimi_k2", "<|tool_call_begin|>functions.get:0<|tool_call_argument_begin|><|tool_call_end|>", "{}"),
+        ("hermes", '<tool_call>{"name": "get", "arguments": {"a": "\n\\ud83d"}}</tool_call>', '{"a": "\\n\\ud83d"}'),
+        ("hermes", '<tool_call>{"name": "get", "arguments": {"a": NaN}}</tool_call>', None),
+        ("hermes", '<tool_call>{"name": "get", "a": 1}</tool_call>', None),
+        ("hermes", '<tool_call>{"name": "get", "arguments": ' + "[" * 5000 + "</tool_call>", None),
+        ("glm45", "Use <tool_call>...</tool_call> or <tool_call> tags", None),
+        ("kimi_k2", KIMI.format("call_3"), None),
+    ],
+    ids=range(11),
+)
+def test_odd_calls(name, text, arguments):
+    assert read(shape_of(name), text) == ((text, "", []) if arguments is None else ("", "", [("get", arguments)]))
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"enum": [1, 2]}, "2", 2),
+        ({"enum": [1, "2"]}, "2", "2"),
+        ({"enum": [1, "2"]}, "1", 1),
+        ({"const": "true"}, "true", "true"),
+        ({"const": True}, "true", True),
+        ({"allOf": [{"type": ["string", "integer"]}, {"type": "string"}]}, "3", "3"),
+        ({"type": ["string", "integer"]}, "2.5", "2.5"),
+        ({"type": ["string", "null"]}, "null", None),
+        ({"type": "string"}, '"a"', '"a"'),
+        ({"oneOf": [{"maxLength": 3}, {"type": "boolean"}]}, "3", "3"),
+        ({"$ref": "#/definitions/a~1b%20c"}, "3", "3"),
+        ({"$ref": "#/components/0"}, "3", "3"),
+        ({"$ref": "#word"}, "3", "3"),
+        ({"anyOf": [{"$ref": "#/properties/key"}, {"type": "string"}]}, "3", "3"),
+        ({"$ref": "#/nowhere"}, "[3]", [3]),
+        ({"type": "array"}, "['a', None]", ["a", None]),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "integer"}, "many", "many"),
+    ],
+)
+def test_a_bare_value_gets_the_type_of_its_schema(schema, text, value):
+    word = {"type": "string", "$anchor": "word"}
+    shared = {"definitions": {"a/b c": word}, "components": [word], "$defs": {"All": {"properties": {"key": schema}}}}
+    for root in (
+        {"properties": {"key": schema}},
+        {"allOf": [{"$ref": "#/$defs/All"}]},
+        {"additionalProperties": schema},
+    ):
+        assert as_json(bare_value(text, argument_types(root | shared, "key", text))) == json.dumps(value)
+
+
+@each_template
+def test_the_format_is_known_by_its_template(name):
+    assert tool_format(TOKENIZER, TEMPLATES[name]) == FORMATS[name.partition(",")[0]]
+
+
+def accepted(spec, tokenizer=TOKENIZER):
     def accepts(text):
         matcher, ids = compiled.deep_copy(), tokenizer.encode(text)
         return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
 
-    calling, tokenizer = formats()[name], byte_tokenizer()
+    compiled = vocabulary_of(tokenizer, len(tokenizer)).compile(spec.grammar, "none")
+    return accepts
+
+
+@pytest.mark.parametrize("added", [False, True])
+@pytest.mark.parametrize("name", FORMATS)
+def test_forced_calls_pass_their_grammar_and_are_read_back(name, added):
+    calling, tokenizer = FORMATS[name], byte_tokenizer()
     text = calling.spell(CALLS)
-    tokenizer.add_tokens(
-        sorted(set(re.findall(r"｜DSML｜|<[|｜]tool.*?>|</?tool_call>", text))) * added, special_tokens=True
-    )
-    answering = AnswerSpec(body(tool_choice="required"), tokenizer, calling)
-    compiled = vocabulary_of(tokenizer, len(tokenizer)).compile(answering.grammar, "none")
-    assert accepts(text) and read(answering.reply_format([]), text) == ("", "", CALLS)
+    marks = sorted(set(re.findall(r"｜DSML｜|<[|｜]tool.*?>|</?tool_call>|\[[A-Z_]+]", text)))
+    tokenizer.add_tokens(marks * added, special_tokens=True)
+    spec = AnswerSpec(body(tool_choice="required"), tokenizer, calling)
+    accepts, shape = accepted(spec, tokenizer), spec.reply_format([])
+    assert accepts(text) and read(shape, text) == read(shape_of(name), text) == ("", "", CALLS)
     assert not any(map(accepts, [text[:-1], text.replace(": 3", ': "3"'), calling.spell([("get", '{"a": 1}')]), "a"]))
+    assert all(mark in shape.markup for mark in marks)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_json_under_a_grammar_may_spell_a_call_in_a_string(name):
+    quoted = json.dumps({"city": FORMATS[name].spell([("get", "{}")]).replace("\n", "")}, ensure_ascii=False)
+    calls = [("get.weather", quoted)]
+    assert read(shape_of(name, tool_choice="required"), FORMATS[name].spell(calls)) == ("", "", calls)
+    assert read(shape_of(name, response_format={"type": "json_object"}), quoted) == (quoted, "", [])
+
+
+@pytest.mark.parametrize(
+    "hard",
+    [
+        {"type": "string", "pattern": "^(?!-)[a-z-]+$"},
+        {"anyOf": [{"type": "string", "pattern": r"(a)\1"}, {"type": "number", "multipleOf": 0.0001234}]},
+        {"properties": {"enum": {"pattern": r"\ba"}}, "patternProperties": {"^(?!a)": {}}},
+    ],
+)
+def test_a_pattern_that_cannot_be_enforced_fails_only_a_strict_tool(hard):
+    def spec(strict):
+        schema = {"properties": {"pattern": hard, "b": {"type": "string", "pattern": "^b$"}}}
+        tools = [{"function": {"name": "f", "parameters": schema, "strict": strict}}]
+        return AnswerSpec(body(tools=tools, tool_choice="required"), TOKENIZER, FORMATS["mistral"])
+
+    accepts = accepted(spec(False))
+    assert accepts('[TOOL_CALLS]f[ARGS]{"pattern": "-", "b": "b"}') and not accepts('[TOOL_CALLS]f[ARGS]{"b": "c"}')
+    with pytest.raises(ValueError, match="cannot be compiled"):
+        accepted(spec(True))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "prefill", "text", "expected"),
+    [
+        ("", "<think>So", " far.</think>A", ("A", " far.", [])),
+        ("<think>", "So", " far.</think>A", ("A", " far.", [])),
+        ("<think></think>", "a <", "\n<think>", ("\n<think>", "", [])),
+        ("", "One:", " \n", (" \n", "", [])),
+        ("", "<tool_call>get.weather", "<arg_key>days</arg_key><arg_value>3</arg_value>", ("", "", ['{"days": 3}'])),
+        ("", "<tool_call>get</tool_call>", "", ("", "", [])),
+    ],
+)
+def test_a_prefill_is_continued_and_not_repeated(prompt, prefill, text, expected):
+    chat = {"messages": [{"role": "assistant", "content": prefill}], "continue_final_message": True}
+    content, reasoning, calls = read(shape_of("glm45", prompt + prefill, **chat), text)
+    assert (content, reasoning, [arguments for _, arguments in calls]) == expected
+
+
+def test_json_that_a_prefill_begins_is_refused():
+    chat = {"messages": [{"role": "assistant", "content": '{"a":'}], "continue_final_message": True}
+    with pytest.raises(FieldError, match="has begun JSON"):
+        shape_of("hermes", response_format={"type": "json_object"}, **chat)
+
+
+def own(monkeypatch, calls, prompt="", **fields):
+    template = {"start_anchor": "[BOT]", "fields": {"tool_calls": calls, "content": {}} | fields}
+    monkeypatch.setattr(TOKENIZER, "response_template", template, raising=False)
+    return shape_of(tool_format(TOKENIZER, "<tool_call>"), prompt)
 
 
 def test_a_checkpoints_own_template_comes_first(monkeypatch):
     calls = {"open": "[CALLS]", "content": "json", "transform_each": True}
     calls["transform"] = {"function": {"name": "{f}", "arguments": "{a}"}}
-    fields = {"reasoning": {"open": "[HM]", "close": "[SO]"}, "tool_calls": calls, "content": {}}
-    monkeypatch.setattr(TOKENIZER, "response_template", {"start_anchor": "[BOT]", "fields": fields}, raising=False)
-    text = f'R[SO]A[CALLS][{{"f": "get.weather", "a": {JSON}}}, {{"f": "get", "a": {{}}}}]'
-    assert read(shape_of(tool_format(TOKENIZER, "<tool_call>"), "[CALLS] [BOT][HM]"), text) == ("A", "R", CALLS)
-    assert read(shape_of(tool_format(TOKENIZER, "", formats()["hermes"])), text) == (text, "", [])
+    shape = own(monkeypatch, calls, "[CALLS] [BOT][HM]", reasoning={"open": "[HM]", "close_pattern": r"\[SO]\s*"})
+    text = f'R[SO] A[CALLS][{{"f": "get.weather", "a": {JSON}}}, {{"f": "get", "a": {{}}}}]'
+    assert read(shape, text) == ("A", "R", CALLS)
+    assert read(shape_of(tool_format(TOKENIZER, "", FORMATS["hermes"])), text) == (text, "", [])
 
 
-HISTORY = [
-    {"role": "user", "content": "Q"},
-    {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "get", "arguments": '{"a": 1}'}}]},
-    {"role": "tool", "tool_call_id": "c", "content": [{"type": "text", "text": "R"}]},
-]
+def test_an_own_templates_call_may_spell_its_closing_mark(monkeypatch):
+    shape = own(monkeypatch, {"open": "<c>", "close": "</c>", "content": "json", "repeats": True})
+    call = '<c>{"name": "get", "arguments": {"a": "</c>"}}</c>'
+    assert read(shape, f"{call}<c>no</c>{call}") == ("<c>no</c>", "", [("get", '{"a": "</c>"}')] * 2)
 
 
-def rendered(calls, start="{{ tools | length if tools }}", **fields):
-    tokenizer = byte_tokenizer()
-    each_call = "{% for call in m.tool_calls %}{% set a = call.function.arguments %}" + calls + "{% endfor %}"
-    tokenizer.chat_template = start + "{% for m in messages %}[{{ m.content }}]" + each_call + "{% endfor %}"
-    return tokenizer.decode(chat_ids(body(**fields), tokenizer))
+PAIRS = {"open_pattern": r"<f=(?P<name>\S+?)>", "close": "</f>", "content": "xml-inline"}
+PAIRS["content_args"] = {"tag_pattern": r"(?P<key>\w+)=(?P<value>\w+)"}
+PAIRS["transform"] = {"function": {"name": "{name}", "arguments": "{content}"}}
 
 
-@pytest.mark.parametrize(
-    ("calls", "prompt"),
-    [
-        ("{% for key, value in a.items() %}{{ key }}={{ value }}{% endfor %}", "2[Q][]a=1[R]"),
-        ("{{ a | tojson }}", '2[Q][]{"a": 1}[R]'),
-        ("{{ '!' + a }}", '2[Q][]!{"a": 1}[R]'),
-        ("{{ a }}", '2[Q][]{"a": 1}[R]'),
-        ("", '2[Q][<tool_call>\n{"name": "get", "arguments": {"a": 1}}\n</tool_call>][R]'),
-    ],
-)
-def test_earlier_calls_reach_any_template(calls, prompt):
-    assert rendered(calls, messages=HISTORY) == prompt
+def test_an_own_templates_bare_values_get_their_types(monkeypatch):
+    own(monkeypatch, PAIRS)
+    schema = {"properties": {"a": {"enum": [1]}, "b": {"allOf": [{"type": "number"}]}, "c": {"type": "string"}}}
+    shape = shape_of(tool_format(TOKENIZER, ""), tools=[{"function": {"name": "g", "parameters": schema}}])
+    calls = [("g", '{"a": 1, "b": 7300000000000000123, "c": "2"}')]
+    assert read(shape, "<f=g>a=1 b=7300000000000000123 c=2</f>") == ("", "", calls)
 
 
-def test_templates_that_lack_something():
-    listed = rendered("", "{# <｜tool▁sep｜> #}")
-    assert '{"name": "get"}' in listed and "tool_name<｜tool▁sep｜>" in listed and listed.endswith("][Q]")
-    with pytest.raises(FieldError, match="leaves out tools' results"):
-        rendered("", "{% set messages = messages | rejectattr('role', 'eq', 'tool') %}", messages=HISTORY)
-
-
-@pytest.mark.parametrize("name", ["hermes", "glm45", "deepseek_v3", "deepseek_v32", "deepseek_v4"])
-def test_json_under_a_grammar_may_spell_a_call_in_a_string(name):
-    calling = formats()[name]
-    quoted = json.dumps({"city": calling.spell([("get", "")]).replace("\n", "")}, ensure_ascii=False)
-    calls = [("get.weather", quoted)]
-    assert read(shape_of(calling, tool_choice="required"), calling.spell(calls)) == ("", "", calls)
-    assert read(shape_of(calling, response_format={"type": "json_object"}), quoted) == (quoted, "", [])
-
-
-@each_sample
-def test_a_call_of_a_tool_that_is_not_allowed_is_content(name, sample):
-    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
-    content, _, calls = read(shape_of(formats()[name], tool_choice=choice), sample)
-    assert calls == CALLS[1:] and "get.weather" in content
+def test_a_key_that_transformers_would_overlook_is_refused(monkeypatch):
+    by_key = {"value_parser_by": {"group": "key", "parsers": {}}}
+    monkeypatch.setattr(tool_formats, "parse_response", lambda *_, **__: {"call": {"a": "1"}})  # as 5.17 does
+    with pytest.raises(FieldError, match="value_parser_by needs a newer release"):
+        own(monkeypatch, PAIRS | {"content_args": PAIRS["content_args"] | by_key})
