@@ -79,7 +79,8 @@ class _Prompt:
     def _quoted(self, message: dict[str, Any], quote: Quote) -> dict[str, Any]:
         """The model's own words may hold its markup, such as <think>. Its calls' arguments are data."""
         is_own = message["role"] == "assistant" and not hf.sanitizes_every_turn(self._tokenizer)
-        kept = ("role", "content", "reasoning", "reasoning_content") if is_own else ("role",)
+        kept = ["content", "reasoning", "reasoning_content"] if is_own else []
+        kept += ["role"] if message["role"].isidentifier() else []  # A batch job may make up roles.
         return message | quote({key: value for key, value in message.items() if key not in kept})
 
 

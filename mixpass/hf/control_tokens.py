@@ -122,10 +122,14 @@ class _Disguise:
         taken = {*chat, *ESCAPED_STAND_IN.findall(chat)}
         self._unused = (each for each in map(chr, STAND_INS) if each not in taken and _escaped(each) not in taken)
         self._stand_ins: dict[str, str] = {}
-        self._markers, self._brackets = "\0".join(markers), set()
+        self._markers = "\0".join(markers)
+        self._brackets: set[str] = set()
+        self._words: list[str] = []  # Markers with no brackets are hidden only where they are whole.
         for marker in markers:
-            signs = re.findall(r"""[^\w\s"'\\]""", marker) or marker.strip()
-            self._brackets |= {signs[0], signs[-1]}
+            if signs := re.findall(r"""[^\w\s"'\\]""", marker):
+                self._brackets |= {signs[0], signs[-1]}
+            else:
+                self._words.append(marker)
 
     def hide(self, value: Any, is_free_text: bool = False) -> Any:
         if isinstance(value, dict):
@@ -135,9 +139,9 @@ class _Disguise:
         if not isinstance(value, str):
             return value
         # A template could put the brackets around it.
-        inner = {core[0]} if is_free_text and (core := value.strip()) and core in self._markers else set()
-        for character in self._brackets | inner:
-            value = value.replace(character, self._stand_in(character))
+        inner = [core] if is_free_text and (core := value.strip()) and core in self._markers else []
+        for text in (*self._words, *inner, *self._brackets):
+            value = value.replace(text, self._stand_in(text[0]) + text[1:])
         return value
 
     def unescape(self, text: str) -> str:

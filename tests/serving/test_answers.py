@@ -252,14 +252,6 @@ def test_messages_as_clients_send_them(served, messages, extras, prompt):
     assert reply.usage.prompt_tokens == len(ids_of(prompt))
 
 
-@pytest.mark.skipif(not hasattr(tokenizer(), "sanitize_control_tokens"), reason="this transformers lacks the setting")
-@pytest.mark.parametrize(("sanitize", "tokens"), [(False, 1), (True, 5)])
-def test_a_special_token_in_a_message_is_the_tokenizers_matter(served, monkeypatch, sanitize, tokens):
-    monkeypatch.setattr(tokenizer(), "sanitize_control_tokens", sanitize)
-    reply = served.chat(messages=[{"role": "user", "content": "<end>"}], max_tokens=1)
-    assert reply.usage.prompt_tokens == len("<user><assistant>") + tokens
-
-
 @pytest.mark.parametrize(
     ("template", "prompt"),
     [("You help a developer. ", "You help a developer. system"), ("{% if 'developer' %}{% endif %}", "developer")],

@@ -167,6 +167,13 @@ def test_a_template_cannot_complete_a_marker_for_a_message():
     assert markers_in(tokenizer, ids) == ["<|system|>"] and tokenizer.decode(ids) == "<|system|><s><|system|></s>"
 
 
+def test_a_special_token_may_be_a_plain_word():
+    tokenizer = marked(byte_tokenizer(), "{% for m in messages %}{{ m.role }}:{{ m.content }}{% endfor %}")
+    tokenizer.add_tokens(["user", "center"], special_tokens=True)
+    ids = ids_of(tokenizer, [says("user", "a user, center")])
+    assert tokenizer.decode(ids) == "user:a user, center" and len(ids) == 1 + len(":a user, center")
+
+
 def test_what_quotes_nothing_gets_the_ids_that_transformers_gives():
     tokenizer = marked(byte_tokenizer(), TURNS.replace("| trim", "| replace('[x]', 'y')"))
     chat = [says("user", "hello <table> a[x] < b"), says("assistant", "<call>a</s><s>b")]
