@@ -117,6 +117,11 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokenizer", metavar="NAME_OR_FOLDER", help="default: MODEL's own")
     parser.add_argument("--chat-template", type=Path, metavar="FILE", help="Jinja, in place of the tokenizer's")
     parser.add_argument(
+        "--allow-control-tokens",
+        action="store_true",
+        help="a marker of the chat template that a message quotes is the real marker, not text",
+    )
+    parser.add_argument(
         "--trust-remote-code", action="store_true", help="run Python code that comes with the model or the tokenizer"
     )
     place = parser.add_mutually_exclusive_group()

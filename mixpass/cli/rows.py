@@ -1,6 +1,5 @@
 """From a row of a batch job, or a turn of a chat, to the chat layer's parameters, and from its answer to a result."""
 
-import functools
 import json
 from typing import Annotated, Any, get_args
 
@@ -92,16 +91,8 @@ class Rows:
             flags.setdefault("top_k", TOP_K)
         return {name: value for name, value in flags.items() if name not in given}
 
-    @functools.cached_property
-    def _shows_system(self) -> bool:
-        chats = ([{"role": "system", "content": text}, {"role": "user", "content": "a"}] for text in ("a", "a a"))
-        one, other = (self._inputs.tokenize(RowChat.of({"messages": chat})) for chat in chats)
-        return one != other
-
     def _check_roles(self, params: RowChat, ids: list[int]) -> None:
         """Refuses a message that the template dropped, as many do with a role that they do not know."""
-        if params.messages[0].role == "system" and not self._shows_system:
-            raise RequestError("the chat template leaves out the system message: give another by --chat-template")
         for message in (message for message in params.messages if message.role not in ROLES):
             if (message.content or "").strip() not in self._inputs.tokenizer.decode(ids):
                 raise RequestError(f'the chat template leaves out a message whose role is "{message.role}"')

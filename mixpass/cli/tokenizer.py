@@ -29,7 +29,13 @@ def load_tokenizer(arguments: argparse.Namespace, template: str | None = None) -
     if why := "--raw turns chat templates off" if vars(arguments).get("raw") else PLAIN.get(arguments.command):
         _pass_over_template(template, why)
         return hf.read_tokenizer(name, arguments.trust_remote_code)
-    return hf.load_tokenizer(name, template, arguments.trust_remote_code, model=arguments.model)
+    return hf.load_tokenizer(
+        name,
+        template,
+        arguments.trust_remote_code,
+        model=arguments.model,
+        allow_control_tokens=arguments.allow_control_tokens,
+    )
 
 
 def checked_variables(tokenizer: Any) -> set[str]:

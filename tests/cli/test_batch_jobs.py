@@ -8,6 +8,9 @@ from pathlib import Path
 import pytest
 
 from mixpass.cli import loading, progress
+from mixpass.cli.arguments import parse
+from mixpass.cli.prompts import token_ids
+from mixpass.cli.tokenizer import load_tokenizer
 from tests import oracle
 from tests.cli.support import JOB, answer, byte_tokenizer, stored, tokens, write
 
@@ -62,7 +65,16 @@ def test_a_role_that_the_template_drops_is_refused(command):
     write([{"messages": [{"role": role, "content": "one"}]} for role in ("note", "human", "system")])
     assert command(*JOB, "--chat-template", "only.jinja") == 1
     assert ['role is "human"' in each.get("error", "") for each in stored()] == [False, True, False]
-    assert "leaves out the system message" in stored()[2]["error"]
+    assert "error" not in stored()[2]
+
+
+def test_a_quoted_marker_is_text_unless_it_is_allowed(command):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"eos_token": "<end>"})
+    tokenizer.save_pretrained(".")
+    for flags, length in ([], len("<<end>>")), (["--allow-control-tokens"], 3):
+        arguments = parse(["generate", ".", *flags])
+        assert len(token_ids(load_tokenizer(arguments), {"prompt": "<end>"})) == length
 
 
 def test_a_system_message_comes_from_the_flag_unless_the_row_has_its_own(command, capsys):

@@ -5,7 +5,7 @@ import pytest
 import transformers
 
 from mixpass.cli import main
-from mixpass.cli.arguments import parse
+from mixpass.cli.arguments import compile_options, parse
 from tests import zoo
 from tests.cli.support import QUICK, expected_text
 
@@ -82,6 +82,14 @@ def test_check_shows_what_the_weights_cost(folder, capsys):
 def test_errors_are_one_message(tmp_path, capsys, arguments, message):
     assert main([argument.format(tmp_path) for argument in arguments]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_only_the_server_paces_its_steps_by_default():
+    def seconds(*words):
+        return compile_options(parse([*words, "M"])).get("max_step_seconds")
+
+    assert (seconds("serve"), seconds("generate"), seconds("chat", "--max-step-seconds", "0.5")) == (1, None, 0.5)
+    assert seconds("serve", "--max-step-seconds", "none") is None
 
 
 def test_cuda_graphs_can_be_compared_on_auto():
