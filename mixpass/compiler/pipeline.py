@@ -35,7 +35,7 @@ from mixpass.hf.placement import placement_of
 from mixpass.hf.ranks import ranks_of
 from mixpass.hf.recurrent import RecurrentSite
 from mixpass.ops.cache import CacheSpec
-from mixpass.ops.plan import Kind
+from mixpass.ops.plan import AttentionKind, Kind
 from mixpass.patterns.graph import Refusal, operand, value
 
 # They follow CANONICALIZE and then the user's own passes, which the proofs and the probe therefore cover.
@@ -80,7 +80,8 @@ class Program:
     @property
     def counts_places(self) -> bool:
         """Whether a token that is masked out would still change the others, by taking up a place between them."""
-        return not self.rewindable or any(cache.space.ratio > 1 for cache in self.caches)
+        placed = any(isinstance(kind, AttentionKind) and kind.counts_places for kind in self.kinds)
+        return placed or not self.rewindable or any(cache.space.ratio > 1 for cache in self.caches)
 
     @property
     def rewindable(self) -> bool:
