@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from mixpass.kernels.interface import INVARIANT
 from mixpass.ops.backends import load_backend
 from mixpass.ops.cache import layout_of
 from mixpass.ops.library import define, rows_dense
@@ -60,5 +61,6 @@ def split_attention(
     sources = [written(0, cache, latent, rope, window=window)]
     if entries is not None and entry_cache is not None:
         sources.append(written(1, entry_cache, entries, None, compressed=True))
-    sources[-1].selected, sources[-1].top_k = selected, top_k
-    return SplitAttention(sources, key_up, value_up, sinks)(rows_dense(query))
+    invariant = backend.endswith(INVARIANT)  # Then a neighbour's length must not decide whether a row reads its list.
+    sources[-1].selected, sources[-1].top_k = selected, 0 if invariant else top_k
+    return SplitAttention(sources, key_up, value_up, sinks, invariant)(rows_dense(query))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mixpass.kernels.interface import PagedKeys
+from mixpass.kernels.interface import INVARIANT, PagedKeys
 from mixpass.ops import warm_up
 from mixpass.ops.backends import load_backend
 from mixpass.ops.cache import layout_of
@@ -83,6 +83,8 @@ def select_keys(
     `ranking` holds the fields of a `Ranking`. A row with more than `top_k` keys picks from the groups in its `pool`.
     """
     kernels, layout, rule = load_backend(backend), layout_of(cache, keys.shape[1], 0), Ranking(*ranking or ())
+    if invariant := backend.endswith(INVARIANT):  # How topk orders and breaks ties depends on the longest request.
+        rule = rule._replace(stable=True)
     (slots, page_table, requests, visible, positions), (page_size, longest) = plan_tensors, plan_counts
     if query.is_cuda:
         warm_up.indexer(kernels, layout, page_size, query.shape[-2], query.dtype, keys.dtype, query.device)
@@ -108,6 +110,8 @@ def select_keys(
                 _best(scores, visible[rows], candidates[rows], None if pool is None else pool[rows], top_k, rule)
             )
         chosen = torch.cat(parts)
+        if invariant:
+            chosen = chosen.where(chosen >= 0, width).sort().values
     chosen = chosen.where(chosen < candidates[:, None], -1)
     if spread > 1:
         offsets = torch.arange(spread, dtype=torch.int32, device=query.device)

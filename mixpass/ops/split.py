@@ -1,5 +1,6 @@
 """The boundary split: a step's prefill head reads a dequantised workspace, and its decode tail the cache in place."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -84,12 +85,17 @@ class Keys:
         return self.kernels.decode(query, query_rope, paged, self.rows(section, items), self.scale, self.softcap)
 
 
-def _one_softmax(partials: Sequence[Partial], sinks: Tensor | None) -> Tensor:
+def _one_softmax(partials: Sequence[Partial], sinks: Tensor | None, invariant: bool = False) -> Tensor:
     """Joins attention over several caches. A sink is one more key, with no value."""
     if len(partials) == 1 and sinks is None:
         return partials[0][0]
     outputs, lses = zip(*partials, strict=True)
-    shares = torch.stack([*lses, *([] if sinks is None else [sinks.expand_as(lses[0])])]).softmax(dim=0)[..., None]
+    scores = torch.stack([*lses, *([] if sinks is None else [sinks.expand_as(lses[0])])])[..., None]
+    if invariant:  # On a CPU, softmax and addcmul round a tensor's last few elements in another way than the rest.
+        weights = (scores - scores.amax(0)).exp()
+        terms = map(torch.mul, outputs, weights / functools.reduce(torch.add, weights))
+        return functools.reduce(torch.add, terms).to(outputs[0].dtype)
+    shares = scores.softmax(dim=0)
     total = outputs[0] * shares[0]
     for output, share in zip(outputs[1:], shares[1:], strict=False):
         total.addcmul_(output, share)
@@ -104,6 +110,7 @@ class SplitAttention:
     key_up: Tensor | None  # [heads, nope, rank]
     value_up: Tensor | None  # [heads, value, rank]
     sinks: Tensor | None  # [heads]
+    invariant: bool = False  # Then all rows come in the decode section.
 
     def __call__(self, query: Tensor) -> Tensor:
         """query [T, heads, nope + rope] to [T, heads, value]. The step's own latents must be in the cache."""
@@ -161,5 +168,5 @@ class SplitAttention:
             query, query_rope = query[boundary:], query_rope[boundary:]
         if tokens.plan.decode.rows:
             partials = [source.decode(query, query_rope) for source in self.sources if source.plan.decode.max_length]
-            parts.append(_one_softmax(partials, self.sinks))
+            parts.append(_one_softmax(partials, self.sinks, self.invariant))
         return _joined(parts) if self.value_up is None else tokens.kernels.head_linear(_joined(parts), self.value_up)
