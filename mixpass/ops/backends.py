@@ -9,12 +9,15 @@ import torch
 
 from mixpass.errors import ConfigError
 from mixpass.kernels.cpu import build
-from mixpass.kernels.interface import Backend
+from mixpass.kernels.interface import INVARIANT, Backend
 
 MODULES = {
     "triton": "mixpass.kernels.gpu.backend",
     "cpu": "mixpass.kernels.cpu.backend",
     "reference": "mixpass.kernels.reference",
+    f"triton{INVARIANT}": "mixpass.kernels.gpu.invariant",
+    f"cpu{INVARIANT}": "mixpass.kernels.cpu.invariant",
+    f"reference{INVARIANT}": "mixpass.kernels.invariant",
 }
 BY_DEVICE = {"cuda": "triton", "cpu": "cpu"}
 
