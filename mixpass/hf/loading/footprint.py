@@ -1,6 +1,8 @@
 """Checks, before a model loads, that its weights fit the free memory of their devices."""
 
+import math
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +11,38 @@ import torch
 
 from mixpass.errors import TooLarge
 
-CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+OWN_GROUPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# For cgroups v2 and v1: the controller, the files of the limit and the usage, and the prefix of recursive statistics.
+MEMORY_FILES = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
+
+
+def _free_in_group(folder: Path, limit: str, usage: str, prefix: str) -> float:
+    try:
+        free = int((folder / limit).read_text()) - int((folder / usage).read_text())
+    except (OSError, ValueError):  # There is no such group, or its limit is "max".
+        return math.inf
+    lines = (folder / "memory.stat").read_text().splitlines() if (folder / "memory.stat").exists() else []
+    counts = dict(map(str.split, lines))
+    # The usage includes the page cache, which the system gives back.
+    return free + sum(int(counts.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive"))
+
+
+def _free_in_groups() -> Iterator[float]:
+    """A container's or a job's limit may be on this process's group, or on any above it."""
+    for line in OWN_GROUPS.read_text().splitlines() if OWN_GROUPS.exists() else ():
+        _, controller, path = line.split(":", 2)
+        for group in (Path(path), *Path(path).parents) if controller in MEMORY_FILES else ():
+            yield _free_in_group(CGROUPS / controller / group.relative_to("/"), *MEMORY_FILES[controller])
 
 
 def free_bytes(device: torch.device) -> float:
     if device.type == "cuda":
         idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)  # in torch's allocator
         return torch.cuda.mem_get_info(device)[0] + idle
-    limit = CONTAINER_LIMIT.read_text().strip() if CONTAINER_LIMIT.exists() else "max"
-    return float(min(psutil.virtual_memory().available, float("inf" if limit == "max" else limit)))
+    return float(max(0, min([psutil.virtual_memory().available, *_free_in_groups()])))
 
 
 def check_fits(model: Any, device_map: Any, weights: str | None) -> None:

@@ -2,6 +2,7 @@
 
 import mmap
 import tempfile
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -19,14 +20,15 @@ def on_huge_pages(like: Tensor) -> Tensor:
     if like.nbytes < HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
         return torch.empty_like(like, device="cpu")
     memory = mmap.mmap(-1, like.nbytes, flags=mmap.MAP_PRIVATE)
-    memory.madvise(mmap.MADV_HUGEPAGE)
+    with suppress(OSError):  # a kernel with no transparent huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=like.dtype).view(like.shape)
 
 
 def in_a_temporary_file(tensor: Tensor) -> Tensor:
     """A copy that the system can drop from memory, and read again."""
     with tempfile.NamedTemporaryFile(prefix="mixpass-") as file:
-        file.write(tensor.numpy().data)
+        file.write(tensor.view(torch.uint8).numpy().data)
         file.flush()
         return torch.from_file(file.name, size=tensor.numel(), dtype=tensor.dtype).view(tensor.shape)
 
