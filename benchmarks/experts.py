@@ -91,9 +91,6 @@ class Ours:
             engine_seconds(self.fast, case if case == ONE else case._replace(prompt_tokens=8), 4)
 
     def __call__(self, cases: Sequence[Case]) -> Times:
-        # Plain weights are mapped from their files, and a peer's turn pushes them out of memory. A peer loads afresh.
-        for weight in filter(torch.is_floating_point, self.fast.parameters()):
-            weight.detach().sum()
         engine_seconds(self.fast, Case(1, 8), 2)
         seconds = {}
         for case in cases:

@@ -23,7 +23,6 @@ from mixpass.generation.generate import REPLACED_FORWARD, generate
 from mixpass.generation.replaced_forward import interceptable, replaced_forward
 from mixpass.hf import adapters
 from mixpass.hf.model import REGISTRIES, model_device
-from mixpass.hf.packed.modules import frozen_paths
 from mixpass.hf.packed.other_quantizers import QuantizedElsewhere, naming_the_quantizer
 from mixpass.hf.transformers_private import FULL_PRECISION_FORWARD, HOOK, UNHOOKED_FORWARD
 from mixpass.ops.backends import BY_DEVICE
@@ -120,20 +119,19 @@ def _like(theirs: Any, method: Callable[..., Any]) -> Callable[..., Any]:
     return like
 
 
-def _saving(base: Any) -> Callable[..., Any]:
-    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs.get("save_original_format", True) and frozen_paths(dict(self.named_modules())):
-            raise ConfigError("nothing could read packed weights that were saved with save_original_format=False")
-        return base.save_pretrained(self, *args, **kwargs)
+def _save_pretrained(fast: Any, *args: Any, **kwargs: Any) -> None:
+    from mixpass.hf.loading.saving import save_pretrained  # It brings all the loading machinery.
 
-    return save_pretrained
+    theirs = functools.partial(type(fast._uncompiled).save_pretrained, fast)
+    positional = inspect.signature(theirs).bind_partial(*args).arguments
+    save_pretrained(fast, theirs, dict(**positional, **kwargs))
 
 
 @functools.cache
 def _compiled_class(base: Any, peft: bool) -> type:
     """A subclass with the name of `base`, since the name is what `save_pretrained` records and pipelines look up."""
     methods = {name: _through_peft(name) for name in METHODS} if peft else METHODS
-    methods = methods | {"forward": interceptable(methods["forward"]), "save_pretrained": _saving(base)}
+    methods = methods | {"forward": interceptable(methods["forward"]), "save_pretrained": _save_pretrained}
     namespace: dict[str, Any] = {name: _like(getattr(base, name, None), method) for name, method in methods.items()}
     return type(base.__name__, (Compiled, base), {**namespace, "__module__": base.__module__, "__doc__": base.__doc__})
 
@@ -186,7 +184,12 @@ def compile(model: Any, **options: Any) -> Any:
     `docs/options.md` lists the options. Raises ConfigError for an invalid one, and UnsupportedModelError, naming the
     layer and the reason, for a model that cannot be proved safe to rewrite.
     """
-    return _compiled(_original(model), _options(options))
+    chosen = _options(options)
+    if vars(inner := _language_model(model)).get("is_quantized") is False:  # transformers has dequantized it.
+        from mixpass.hf.loading.misread import check_fp8_blocks  # It brings all the loading machinery.
+
+        check_fp8_blocks(inner)
+    return _compiled(_original(model), chosen)
 
 
 def load(name_or_folder: str | os.PathLike[str], weights: str | None = None, **keywords: Any) -> Any:

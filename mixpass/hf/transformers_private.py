@@ -13,6 +13,7 @@ NEEDED_FOR = {
         "transformers.core_model_loading:dot_natural_key",
         "transformers.core_model_loading:rename_source_key",
     ],
+    "checking a dequantized FP8 model": ["transformers.conversion_mapping:get_model_conversion_mapping"],
     "a model with packed experts": ["transformers.integrations.moe:batched_mm_experts_forward"],
     "a model with transformers' FP8 modules": [
         "transformers.integrations.finegrained_fp8:FP8Experts",
@@ -58,6 +59,11 @@ def saves_only_adapters(model: Any) -> bool:
 def commit_of(config: Any) -> str | None:
     """The commit on the Hub that a config was loaded from."""
     return getattr(config, "_commit_hash", None)
+
+
+def weight_conversions(model: Any) -> list[Any]:
+    """The renamings and converters that loading used, and that saving reverses."""
+    return getattr(model, "_weight_conversions", None) or []
 
 
 def parallel_plans(model: Any) -> list[dict[str, str]]:

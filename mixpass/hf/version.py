@@ -149,11 +149,17 @@ class Version:
         return [torch.stack(parts).tolist() for parts in sums.values()]
 
 
-def _words(tensor: Tensor) -> Iterator[Tensor]:
-    if hasattr(tensor, "__tensor_flatten__"):  # A subclass, such as torchao's, keeps its data in plain tensors.
+def plain_parts(tensor: Any) -> Iterator[Tensor]:
+    """A subclass, such as torchao's or a DTensor, keeps its data in plain tensors."""
+    if hasattr(tensor, "__tensor_flatten__"):
         for name in tensor.__tensor_flatten__()[0]:
-            yield from _words(getattr(tensor, name))
-    elif not tensor.is_meta and tensor.numel():
+            yield from plain_parts(getattr(tensor, name))
+    elif isinstance(tensor, Tensor) and not tensor.is_meta and tensor.numel():
+        yield tensor
+
+
+def _words(weight: Tensor) -> Iterator[Tensor]:
+    for tensor in plain_parts(weight):
         in_memory_order = tensor.detach().permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
         raw = in_memory_order.contiguous().view(-1).view(torch.uint8)
         if len(raw) % 4 or raw.storage_offset() % 4 or raw.data_ptr() % 4:

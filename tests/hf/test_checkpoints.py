@@ -11,8 +11,10 @@ from safetensors.torch import load_file, save_file
 
 import mixpass
 from mixpass.hf.fp8_weights import true_block_sizes
+from mixpass.hf.loading.misread import check_fp8_blocks
 from tests import zoo
 from tests.agreement import EXACT, assert_agrees
+from tests.hf import released
 from tests.hf.support import BLOCK, as_on_a_gpu, experts_layer, quantize_
 
 
@@ -48,6 +50,16 @@ def test_fp8_checkpoint_dequantised_as_it_loads(tmp_path):
         loaded = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "fp8")
     expected = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "plain")
     torch.testing.assert_close(loaded.state_dict(), expected.state_dict(), atol=0, rtol=0)
+
+
+def test_weights_that_were_dequantised_with_the_wrong_blocks_are_refused(tmp_path):
+    pack = lambda stem, weight: ".experts." in stem and released.fp8(stem, weight, (20, 20))  # noqa: E731
+    config = {"quant_method": "fp8", "weight_block_size": [20, 20], "dequantize": True}
+    released.release(experts_layer(), tmp_path / "fp8", pack, config)
+    with pytest.raises(mixpass.UnsupportedModelError, match="gate_up_proj holds wrong values"):
+        mixpass.compile(hf.AutoModelForCausalLM.from_pretrained(tmp_path / "fp8"))
+    with true_block_sizes():
+        check_fp8_blocks(hf.AutoModelForCausalLM.from_pretrained(tmp_path / "fp8"))
 
 
 class DequantizingLinear(torch.nn.Module):

@@ -10,7 +10,9 @@ import transformers as hf
 from safetensors.torch import load_file
 
 import mixpass
+from mixpass.hf.loading import footprint
 from mixpass.hf.loading.pretrained import load_model
+from mixpass.hf.packed.layout import on_huge_pages
 from mixpass.hf.version import Version
 from tests import zoo
 from tests.agreement import EXACT, PROMPTS, assert_agrees
@@ -154,3 +156,71 @@ def test_weights_that_cannot_fit_are_refused_with_the_way_out(plain, monkeypatch
     with pytest.raises(mixpass.ConfigError, match=r"need .* GB on cpu.*--weights int4"):
         mixpass.load(plain)
     assert load_model(plain, "int4").is_quantized
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+def test_a_loaded_model_does_not_depend_on_its_files(plain, name):
+    if name.endswith(".bin"):
+        torch.save(load_file(plain / "model.safetensors"), plain / name)
+        (plain / "model.safetensors").unlink()
+    state = load_model(plain).state_dict()
+    before = {key: each.clone() for key, each in state.items()}
+    with open(plain / name, "r+b") as file:
+        file.write(bytes((plain / name).stat().st_size))
+    torch.testing.assert_close(state, before, atol=0, rtol=0)
+
+
+def test_a_device_map_never_reads_a_file_that_has_changed(plain, tmp_path):
+    model = load_model(plain, device_map={"model": "cpu", "lm_head": "disk"}, offload_folder=tmp_path / "offload")
+    model(PROMPTS)
+    shutil.copyfile(shutil.copy(plain / "model.safetensors", tmp_path), plain / "model.safetensors")
+    with pytest.raises(mixpass.MixpassError, match=r"model\.safetensors has changed"):
+        model(PROMPTS)
+
+
+def test_kimi_k25_loads_under_the_names_of_its_release(tmp_path):
+    text = zoo.build("deepseek_v3", num_hidden_layers=1, first_k_dense_replace=0).config.to_dict()
+    vision = {"num_hidden_layers": 1, "hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16}
+    config = hf.Kimi_K25Config(
+        text_config=text, vision_config=vision, tie_word_embeddings=False, projection_hidden_size=16
+    )
+    twin = release(hf.Kimi_K25ForConditionalGeneration(config), folder := tmp_path / "packed", *RELEASES["int4"][1:])
+    fields = json.loads((folder / "config.json").read_text())
+    fields["text_config"] |= {"model_type": "kimi_k2", "quantization_config": fields.pop("quantization_config")}
+    fields["vision_config"]["_attn_implementation"] = "flash_attention_2"
+    (folder / "config.json").write_text(json.dumps(fields | {"architectures": ["KimiK25ForConditionalGeneration"]}))
+    model = load_model(folder)
+    assert model.is_quantized
+    torch.testing.assert_close(model(PROMPTS).logits, twin(PROMPTS).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("apply_scale", [False, True])
+def test_mistrals_softmax_scale_follows_its_params(tmp_path, apply_scale):
+    rope = hf.Mistral4Config().rope_parameters
+    del rope["partial_rotary_factor"]
+    theirs = zoo.build("mistral4", num_hidden_layers=1, rope_parameters=rope)
+    theirs.save_pretrained(tmp_path)
+    (tmp_path / "params.json").write_text(json.dumps({"yarn": {"apply_scale": apply_scale}}))
+    load_model(tmp_path).save_pretrained(tmp_path / "saved")
+    attention = theirs.model.layers[0].self_attn
+    assert attention.scaling > 2 * attention.qk_head_dim**-0.5
+    attention.scaling = attention.scaling if apply_scale else attention.qk_head_dim**-0.5
+    for model in load_model(tmp_path), type(theirs).from_pretrained(tmp_path / "saved"):
+        torch.testing.assert_close(model(PROMPTS).logits, theirs(PROMPTS).logits)
+
+
+def test_a_kernel_with_no_huge_pages(monkeypatch):
+    monkeypatch.setattr("mmap.MADV_HUGEPAGE", 9999, raising=False)
+    assert on_huge_pages(torch.empty(1 << 20, device="meta")).fill_(1).sum() == 1 << 20
+
+
+@pytest.mark.parametrize("controller", footprint.MEMORY_FILES)
+def test_free_memory_in_a_container_is_its_limit_less_what_cannot_be_reclaimed(tmp_path, monkeypatch, controller):
+    limit, usage, prefix = footprint.MEMORY_FILES[controller]
+    (job := tmp_path / controller / "job").joinpath("step").mkdir(parents=True)
+    stat = f"anon 600\n{prefix}active_file 100\n{prefix}inactive_file 200\n"
+    for name, text in {limit: "1000", usage: "900", "memory.stat": stat, f"step/{limit}": "max"}.items():
+        (job / name).write_text(text)
+    (tmp_path / "own").write_text(f"3:cpu:/\n0:{controller}:/job/step\n")
+    monkeypatch.setattr(footprint, "CGROUPS", tmp_path), monkeypatch.setattr(footprint, "OWN_GROUPS", tmp_path / "own")
+    assert footprint.free_bytes(torch.device("cpu")) == 400

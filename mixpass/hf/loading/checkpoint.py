@@ -1,5 +1,7 @@
 """What a checkpoint's files hold, from their headers alone: which tensors are packed, and in what format."""
 
+import functools
+import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from mixpass.errors import ConfigError
 from mixpass.kernels.weights import GROUP, PLAIN, WeightFormat
@@ -33,6 +36,7 @@ class Header(NamedTuple):
     name: str  # the key, after the model's renamings
     dtype: str  # as safetensors names it
     shape: tuple[int, ...]
+    offset: int = 0  # of its first byte in the file
 
 
 @dataclass(frozen=True)
@@ -51,16 +55,38 @@ class StoredWeight:
         return StoredWeight(rename(self.name), data, others[0] if others else None, tuple(others[1:]))
 
 
+def weight_files(folder: Path, variant: str | None = None) -> list[Path]:
+    """The safetensors files that transformers would load."""
+    infix = f".{variant}" if variant else ""
+    single, index = folder / f"model{infix}.safetensors", folder / f"model.safetensors.index{infix}.json"
+    if single.exists() or not index.exists():
+        return [single] if single.exists() else []
+    return sorted({folder / name for name in json.loads(index.read_bytes())["weight_map"].values()})
+
+
+def stored_quantization(folder: Path) -> dict[str, Any]:
+    fields = json.loads((folder / "config.json").read_bytes())
+    return fields.get("quantization_config") or (fields.get("text_config") or {}).get("quantization_config") or {}
+
+
+def mapped_reader(headers: Iterable[Header]) -> Callable[[str], Tensor]:
+    """Gives a key's tensor mapped from its file, so that only the slices in use are read."""
+    files = {header.key: header.file for header in headers}
+    opened = functools.cache(lambda file: safe_open(file, framework="pt"))
+    return lambda key: opened(files[key]).get_slice(key)[...]
+
+
 def read_headers(files: Iterable[str]) -> dict[str, Header]:
     headers = {}
     for file in files:
         if not Path(file).is_file():
             raise ConfigError(f"the checkpoint's index lists {Path(file).name}, which is missing: download it again")
         try:
-            with safe_open(file, framework="pt") as opened:
-                for key in opened.keys():  # noqa: SIM118
-                    stored = opened.get_slice(key)
-                    headers[key] = Header(file, key, key, stored.get_dtype(), tuple(stored.get_shape()))
+            with safe_open(file, framework="pt") as checked, open(file, "rb") as raw:  # safetensors gives no offsets.
+                entries, start = json.loads(raw.read(int.from_bytes(raw.read(8), "little"))), raw.tell()
+                for key in checked.keys():  # noqa: SIM118
+                    dtype, shape, offsets = (entries[key][field] for field in ("dtype", "shape", "data_offsets"))
+                    headers[key] = Header(file, key, key, dtype, tuple(shape), start + offsets[0])
         except SafetensorError as error:
             raise ConfigError(
                 f"{file} ({Path(file).stat().st_size:,} bytes) is cut short or damaged: download it again. {error}"

@@ -1,26 +1,24 @@
 """Converts a checkpoint's tensors to a module's codes and scales, one matrix at a time, and back for saving."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from mixpass import torch_private
 from mixpass.errors import ConfigError
 from mixpass.hf import transformers_private
-from mixpass.hf.loading.checkpoint import DTYPES, StoredWeight
+from mixpass.hf.loading.checkpoint import DTYPES, Header, StoredWeight, mapped_reader
 from mixpass.hf.packed.layout import on_huge_pages
 from mixpass.hf.packed.modules import CODES, RAW_BITS, SCALES
 from mixpass.kernels.weights import PLAIN, Packed, Weight, WeightFormat
 
 WORD = 8  # the most weights that one stored number holds
 
-Reader = Callable[[str], Tensor]  # Gives a memory-mapped tensor, so only the slices in use are read.
+Reader = Callable[[str], Tensor]
 Window = tuple[range, range]  # rows and columns of a plain matrix
 
 
@@ -37,6 +35,10 @@ class Conversion:
     @property
     def part_shape(self) -> tuple[int, int]:
         return self.shape[-2] // len(self.sources), self.shape[-1]
+
+    @property
+    def headers(self) -> list[Header]:
+        return [header for experts in self.sources for source in experts for header in source.headers]
 
 
 def _cut(tensor: Tensor, window: Window, block: tuple[int, int]) -> Tensor:
@@ -177,9 +179,7 @@ class Packer(_Converter):
             {
                 header.name: path if conversion.held == PLAIN else path + CODES
                 for path, conversion in conversions.items()
-                for experts in conversion.sources
-                for source in experts
-                for header in source.headers
+                for header in conversion.headers
             }
         )
 
@@ -189,11 +189,9 @@ class Packer(_Converter):
     def convert(self, target: str, model: Any, **_: Any) -> dict[str, Tensor]:
         path = target if target in self.conversions else target.removesuffix(CODES)
         conversion = self.conversions[path]
-        files = {header.key: header.file for part in conversion.sources for each in part for header in each.headers}
-        opened = functools.cache(lambda file: safe_open(file, framework="pt"))
         names = [path] if conversion.held == PLAIN else [path + CODES, path + SCALES]
         parameters = list(map(model.get_parameter, names))
-        loaded = _loaded(lambda key: opened(files[key]).get_slice(key)[...], conversion, parameters, self.kernels)
+        loaded = _loaded(mapped_reader(conversion.headers), conversion, parameters, self.kernels)
         return dict(zip(names, loaded, strict=True))
 
     def reverse_transform(self) -> "Unpacker":

@@ -87,6 +87,8 @@ def load_prediction_layer(model: Any, backend: str = "auto") -> Any:
         raise ConfigError("the model was not loaded from one")
     if model.config.get_text_config() is not model.config:
         raise ConfigError("those of an image-text model are not supported")
+    for file in getattr(getattr(model, "prediction_layer_files", None), "files", ()):
+        file.check()
     hub = {"revision": commit_of(model.config)} | FOUND_BY.get(model, {})
     head, placement = model.get_output_embeddings(), placement_of(model)
     device = placement.devices.get("lm_head", placement.main)

@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from mixpass.config import WEIGHTS
 from mixpass.errors import ConfigError, loading
 from mixpass.hf.loading.checkpoint import declared_blocks
+from mixpass.hf.loading.files import detach_from_files
 from mixpass.hf.loading.quantizer import PackingConfig
+from mixpass.hf.loading.releases import built_in_class, follow_yarn_apply_scale, without_attention_kernels
+from mixpass.hf.loading.unloaded import find_prediction_layer
 from mixpass.hf.transformers_private import attention_implementation
 
 HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -43,22 +45,26 @@ def _class_and_config(name: str | os.PathLike[str], keywords: dict[str, Any]) ->
     hub = {key: keywords[key] for key in HUB_KEYWORDS if key in keywords}
     _check_folder(name, hub.get("subfolder") or "")
     config: Any = keywords.pop("config", None) or name
+    source = config
     given = isinstance(config, PreTrainedConfig)
     fields = config.to_dict() if given else PreTrainedConfig.get_config_dict(config, **hub)[0]
     if not fields:
         raise ConfigError("it has no config.json")
     # The checkpoint's own class, since image-text models and a few others are unknown to the auto class.
-    built_in = getattr(transformers, (fields.get("architectures") or [""])[0], None)
+    built_in = built_in_class(fields)
     if given:
         config = type(config).from_dict(fields, attn_implementation=attention_implementation(config))
+    elif built_in and fields.get("model_type") == built_in.config_class.model_type:
+        config = built_in.config_class.from_dict(without_attention_kernels(fields))
     elif built_in and fields.get("model_type") not in CONFIG_MAPPING:  # as Kimi-K2 has DeepSeek-V3's
-        config = built_in.config_class.from_dict(
-            {key: fields[key] for key in fields.keys() - {"model_type", "auto_map"}}
-        )
+        own = {key: fields[key] for key in fields.keys() - {"model_type", "auto_map"}}
+        config = built_in.config_class.from_dict(without_attention_kernels(own))
     elif built_in:
         config = built_in.config_class.from_pretrained(config, **hub)
     else:
         config = AutoConfig.from_pretrained(config, trust_remote_code=keywords["trust_remote_code"], **hub)
+    if not given:
+        follow_yarn_apply_scale(config, source, hub)
     for key in [
         key for key in keywords if key not in ("dtype", "torch_dtype", "quantization_config") and hasattr(config, key)
     ]:
@@ -111,4 +117,7 @@ def load_model(name: str | os.PathLike[str], weights: str | None = None, backend
         more = f" and {len(missing) - SHOWN_KEYS} more" if len(missing) > SHOWN_KEYS else ""
         raise ConfigError(f"cannot load {name}: its files lack {', '.join(missing[:SHOWN_KEYS])}{more}")
     FOUND_BY[model] = {key: keywords[key] for key in keywords.keys() & {*HUB_KEYWORDS, "variant"} - {"force_download"}}
+    detach_from_files(model)
+    if model_class is None:
+        model.prediction_layer_files = find_prediction_layer(model, **FOUND_BY[model])
     return model

@@ -5,6 +5,7 @@ import fnmatch
 import functools
 import math
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,7 +20,8 @@ from mixpass.hf.loading.checkpoint import FLOATS, StoredWeight, declared_blocks,
 from mixpass.hf.loading.conversion import Conversion, Packer
 from mixpass.hf.loading.footprint import check_fits
 from mixpass.hf.loading.precision import INTEGER_CODES, Precision
-from mixpass.hf.packed.modules import CODES, SCALES, holds_experts, make_packed, row_major_state
+from mixpass.hf.loading.unloaded import activation_scales, layer_number, renamer
+from mixpass.hf.packed.modules import CODES, SCALES, PackedModule, holds_experts, make_packed, row_major_state
 from mixpass.hf.transformers_private import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 from mixpass.kernels.weights import PLAIN, WeightFormat
 from mixpass.ops.backends import load_backend
@@ -35,12 +37,13 @@ class PackingConfig(QuantizationConfigMixin):
     quant_method: str = "mixpass"
 
 
-def _sources(model: Any, weights: list[StoredWeight], transforms: list[Any]) -> dict[str, list[list[StoredWeight]]]:
+def sources_of(model: Any, weights: list[StoredWeight], transforms: list[Any]) -> dict[str, list[list[StoredWeight]]]:
     """Maps the path of each matrix or stack of experts in the model to its `Conversion.sources`."""
     transforms, state = copy.deepcopy(transforms), model.state_dict()
     renamings, converters = (
         [each for each in transforms if isinstance(each, kind)] for kind in (WeightRenaming, WeightConverter)
     )
+    rename = renamer(transforms)
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     found: dict[str, dict[int, list[StoredWeight]]] = defaultdict(lambda: defaultdict(list))
     for weight in sorted(weights, key=lambda weight: dot_natural_key(weight.name)):
@@ -54,7 +57,7 @@ def _sources(model: Any, weights: list[StoredWeight], transforms: list[Any]) -> 
         if not weight.scales and weight.data.dtype not in FLOATS and state[path].is_floating_point():
             raise ConfigError(f"{weight.name} is stored as {weight.data.dtype}, with no scale beside it")
         part = by_pattern[pattern].source_patterns.index(pattern) if pattern else 0
-        found[path][part].append(weight.renamed(lambda key: rename_source_key(key, renamings, [])[0]))
+        found[path][part].append(weight.renamed(rename))
     # In the model's order, on which the names in a PEFT adapter for experts depend.
     return {path: [found[path][part] for part in sorted(found[path])] for path in state if path in found}
 
@@ -106,7 +109,7 @@ def _compressed_tensors_config(model: Any, formats: dict[str, WeightFormat]) -> 
             "weights": scheme | {"strategy": "group", "group_size": form.block[1]},
             "format": "pack-quantized",
         }
-    matrices = (path for path, weight in model.named_parameters(remove_duplicate=False) if weight.ndim == 2)
+    matrices = (path for path, weight in model.state_dict().items() if weight.ndim == 2)
     return {
         "quant_method": "compressed-tensors",
         "format": "pack-quantized",
@@ -120,6 +123,10 @@ def _compressed_tensors_config(model: Any, formats: dict[str, WeightFormat]) -> 
 class PackingQuantizer(HfQuantizer):
     quantization_config: PackingConfig
     is_trainable = True  # through adapters
+    _activation_scales: Mapping[
+        str, torch.Tensor
+    ] = {}  # They are not used, but the config that is saved promises them.
+    _origins: Mapping[str, object] = {}  # by path: an object that only the module which was loaded there holds
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return True
@@ -128,9 +135,27 @@ class PackingQuantizer(HfQuantizer):
         """`save_pretrained` calls this first."""
         if transformers_private.saves_only_adapters(model):
             return None, {}
+        self._check_places(model)
         if self.quantization_config.weights and not getattr(model, "peft_config", None):
             self._describe_formats(model)
-        return row_major_state(model), {}
+        layers = model.config.get_text_config().num_hidden_layers
+        scales = {key: each for key, each in self._activation_scales.items() if layer_number(key) < layers}
+        return scales | row_major_state(model), {}
+
+    def _check_places(self, model: Any) -> None:
+        """A packed weight is saved as the one that was loaded at its path, and with that one's activation scales."""
+        packers = (each for each in transformers_private.weight_conversions(model) if isinstance(each, Packer))
+        loaded = {path: (each.held, each.shape) for packer in packers for path, each in packer.conversions.items()}
+        for owner, module in model.named_modules(remove_duplicate=False):
+            for name in module.weight_formats if isinstance(module, PackedModule) else ():
+                weight, moved = module.packed_weight(name), self._origins.get(owner) is not module.weight_formats
+                if loaded.get(f"{owner}.{name}") != (weight.format, weight.shape) or (
+                    moved and self._activation_scales
+                ):
+                    raise ConfigError(
+                        f"cannot save {owner}.{name}: it is packed, and has moved since it was loaded. Add or remove "
+                        "layers in the plain model, save that, and load it with `weights`"
+                    )
 
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.bfloat16 if dtype.itemsize == 1 else dtype
@@ -144,13 +169,19 @@ class PackingQuantizer(HfQuantizer):
         files = [file for file in self._files if file.endswith(".safetensors")]
         if not files and (config.weights or config.stored):
             raise ConfigError("packed weights are read from safetensors files, and this checkpoint has none")
-        conversions = self._plan(model, _sources(model, stored_weights(read_headers(files)), transforms))
+        headers = read_headers(files)
+        conversions = self._plan(model, sources_of(model, stored_weights(headers), transforms))
+        if config.stored and not config.weights:
+            self._activation_scales = activation_scales(headers, renamer(transforms))
         self._formats = {path: each.packed for path, each in conversions.items() if each.packed != PLAIN}
         if config.weights and not self._formats:
             raise ConfigError(f'weights="{config.weights}" can pack no weight of this model: no width fits a group')
         for path in self._formats:
             owner, name = path.rsplit(".", 1)
             make_packed(model.get_submodule(owner), name, conversions[path].held, config.backend)
+        self._origins = {
+            at: each.weight_formats for at, each in model.named_modules() if isinstance(each, PackedModule)
+        }
         _extend_parallel_plans(model)
         check_fits(model, self._device_map, config.weights)
         kernels = functools.partial(load_backend, "reference" if config.backend == "reference" else "cpu")

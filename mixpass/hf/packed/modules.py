@@ -193,3 +193,14 @@ def frozen_paths(modules: dict[str, nn.Module]) -> set[str]:
         for name in module.weight_formats
         for suffix in (CODES, SCALES)
     }
+
+
+def plain_shapes(model: nn.Module) -> dict[str, list[int]]:
+    """The shapes that its `state_dict` would have if nothing were packed."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    frozen = frozen_paths(modules)
+    shapes = {path: list(getattr(each, "shape", ())) for path, each in model.state_dict().items() if path not in frozen}
+    for path, module in modules.items():
+        for name in module.weight_formats if isinstance(module, PackedModule) else ():
+            shapes[f"{path}.{name}"] = list(module.packed_weight(name).shape)
+    return shapes
