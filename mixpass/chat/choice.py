@@ -4,8 +4,8 @@ import logging
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from mixpass.chat.params import Params
-from mixpass.chat.reader import MessageReader, ReplyFormat, ToolCall
+from mixpass.chat.params import RolloutParams
+from mixpass.chat.reader import MessageReader, Passage, ReplyFormat, ToolCall
 from mixpass.chat.text import Transcript
 from mixpass.hf.spellings import Spellings
 from mixpass.runtime.request import Request
@@ -20,11 +20,21 @@ class Echo(NamedTuple):
 class Delta:
     choice: "Choice"
     raw: str  # as the model wrote it, before reasoning and calls are taken out
-    text: str
+    parts: tuple[Passage | ToolCall, ...]  # in the order in which they were written; none is empty
     tokens: range  # counted among the new ones
     finish_reason: str | None
-    reasoning: str = ""
-    calls: tuple[ToolCall, ...] = ()
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Passage) and not part.is_reasoning)
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Passage) and part.is_reasoning)
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [part for part in self.parts if isinstance(part, ToolCall)]
 
 
 @dataclass(eq=False)
@@ -33,7 +43,7 @@ class Choice:
 
     index: int
     request: Request
-    params: Params
+    params: RolloutParams
     spellings: Spellings
     stops: list[str]
     echo: Echo | None = None
@@ -53,6 +63,13 @@ class Choice:
     @property
     def has_calls(self) -> bool:
         return bool(self._reader and self._reader.calls)
+
+    @property
+    def stop_string(self) -> str | None:
+        """The one that ended the answer, as the caller wrote it."""
+        stop = self._transcript.stop
+        marked = ((marker, self.spellings[token]) for token, marker in self.skipped.items() if marker)
+        return stop and stop.translate({ord(marker): spelling.decode(errors="replace") for marker, spelling in marked})
 
     def read(self) -> None:
         """Catches up with the request after a step. A stop string or the last tool call ends the request here."""
@@ -76,7 +93,9 @@ class Choice:
         for token in request.ids[request.prompt_length + len(self.offsets) :]:
             self.offsets.append(transcript.length)
             may_stop = len(self.offsets) > self.params.min_tokens
-            if token not in request.settings.end_tokens and token not in self.skipped:
+            # In a call, a special token is part of an argument.
+            is_skipped = token in self.skipped and not (self._reader and self._reader.is_calling)
+            if token not in request.settings.end_tokens and not is_skipped:
                 self._add(transcript.add(self.spellings[token], may_stop=may_stop))
             elif marker := self.skipped.get(token):
                 self._add(transcript.add_marker(marker, may_stop=may_stop))
@@ -90,8 +109,8 @@ class Choice:
     def take(self) -> Delta:
         """All that was read since the last delta."""
         raw = "".join(self._untaken)
-        text, reasoning, calls = self._reader.take() if self._reader else (raw, "", ())
-        delta = Delta(self, raw, text, range(self._taken, len(self.offsets)), self.finish_reason, reasoning, calls)
+        parts = self._reader.take_parts() if self._reader else [Passage(raw, is_reasoning=False)] * bool(raw)
+        delta = Delta(self, raw, tuple(parts), range(self._taken, len(self.offsets)), self.finish_reason)
         self._untaken, self._taken = [], len(self.offsets)
         return delta
 

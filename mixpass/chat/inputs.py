@@ -6,11 +6,21 @@ from typing import Any, NamedTuple
 
 from mixpass.chat import sampling
 from mixpass.chat.choice import Choice, Echo
-from mixpass.chat.params import ChatParams, CompletionParams, FieldError, Params, blaming, check_size, listed
+from mixpass.chat.params import (
+    ChatParams,
+    CompletionParams,
+    FieldError,
+    Params,
+    RolloutParams,
+    blaming,
+    check_size,
+    listed,
+)
 from mixpass.chat.reader import ReplyFormat
 from mixpass.chat.template import chat_ids, chat_template
 from mixpass.chat.text import Transcript, with_markers
 from mixpass.chat.tools import AnswerSpec, format_grammar
+from mixpass.chat.unsupported import log_no_effect
 from mixpass.hf.model import context_length
 from mixpass.hf.spellings import Spellings
 from mixpass.hf.tool_formats import Override, tool_format
@@ -18,9 +28,11 @@ from mixpass.runtime.engine import Engine
 from mixpass.runtime.settings import SEED_BITS, check_ids
 
 COMPLETION_TOKENS = 16  # OpenAI's default
+ENGINE_SETTINGS = {"cache_salt", "logprobs_mode", "return_routed_experts"}  # The engine has the same names.
 TOO_LONG = "context_length_exceeded"
 # Each of these is a sum over a call's sequences.
 MOST_PROMPT_TOKENS, MOST_REPORTED_LOGPROBS, MOST_NAMED_IDS, MOST_GRAMMAR = 2**23, 2**21, 2**19, 2**22
+MOST_ROUTED_TOKENS = 2**19
 LONGEST_TOKENIZED = 2**20  # characters, unless the context is so long that it needs more
 
 
@@ -37,14 +49,13 @@ class InputProcessor:
     engine: Engine
     tokenizer: Any
     settings: dict[str, Any] = field(default_factory=dict)  # for every request
-    past_context: bool = False  # With it, only the cache limits a sequence's length.
     tool_call_parser: Override = None
     splits_reasoning: bool = False
 
     def __post_init__(self) -> None:
         engine, self.spellings = self.engine, Spellings(self.tokenizer)
         context, cache = context_length(engine.model), engine.stats.total_pages * engine.options.page_size
-        self.context = cache if self.past_context else min(context, cache)
+        self.context = min(context, cache)
         # LiteLLM and others know an overflow by these words.
         self._limit = f"This model's maximum context length is {self.context} tokens"
         if self.context != context:
@@ -57,17 +68,17 @@ class InputProcessor:
         for number, prompt in enumerate(params.prompt):
             param = f"prompt[{number}]" if len(params.prompt) > 1 else "prompt"
             ids, echo = self._completion_prompt(params, prompt, param)
-            new_tokens = self._new_tokens(ids, param, params.max_tokens, "max_tokens", COMPLETION_TOKENS)
+            new_tokens = self._new_tokens(ids, param, params.max_tokens, COMPLETION_TOKENS)
             prompts.append(_Prompt(ids, new_tokens, echo))
             check_size((tokens := tokens + len(ids)) * params.n, MOST_PROMPT_TOKENS, "its tokens times n", "prompt")
         return self._choices(params, prompts, params.logprobs, format_grammar(params))
 
-    def chat(self, params: ChatParams, splits_reasoning: bool = False) -> list[Choice]:
+    def chat(self, params: ChatParams, splits_reasoning: bool = False, least_tokens: int = 1) -> list[Choice]:
         limit = "max_tokens" if params.max_completion_tokens is None else "max_completion_tokens"
         if params.max_tokens not in (None, asked := getattr(params, limit)):
             raise FieldError("it differs from max_completion_tokens: give one of them", "max_tokens")
-        if asked == 0:
-            raise FieldError("it must be at least 1", limit)
+        if asked is not None and asked < least_tokens:
+            raise FieldError(f"it must be at least {least_tokens}", limit)
         if params.top_logprobs and not params.logprobs:
             raise FieldError("it needs logprobs to be true", "top_logprobs")
         calling = tool_format(self.tokenizer, chat_template(params, self.tokenizer), self.tool_call_parser)
@@ -75,7 +86,7 @@ class InputProcessor:
         ids = chat_ids(params, self.tokenizer, calling, partial(self._check_length, param="messages"))
         logprobs = params.top_logprobs if params.logprobs else None
         most = self.context if logprobs is None else MOST_REPORTED_LOGPROBS // (params.n * (logprobs + 1))
-        prompt = _Prompt(ids, self._new_tokens(ids, "messages", asked, limit, most))
+        prompt = _Prompt(ids, self._new_tokens(ids, "messages", asked, most))
         check_size(len(ids) * params.n, MOST_PROMPT_TOKENS, "their tokens times n", "messages")
         splits = splits_reasoning or self.splits_reasoning or params.tools or spec.grammar
         reply_format = spec.reply_format(ids) if splits else None
@@ -92,6 +103,18 @@ class InputProcessor:
             return chat_ids(source, self.tokenizer, self.tool_call_parser, check)
         check(source)
         return list(self.tokenizer(source, add_special_tokens=add_special_tokens, verbose=False).input_ids)
+
+    def template_settings(self, params: ChatParams, hints: dict[str, Any]) -> dict[str, Any]:
+        """The chat's own settings of the template, and each of the hints that a trial shows the template to take."""
+        settings = params.chat_template_kwargs
+        for name, hint in hints.items():
+            trial = {"messages": [{"role": "user", "content": "a"}], "chat_template_kwargs": {name: hint} | settings}
+            try:
+                self.tokenize(ChatParams.of(trial | {"tools": [tool.as_given() for tool in params.tools[:1]]}))
+                settings = {name: hint} | settings
+            except FieldError:
+                log_no_effect("chat template setting", f"{name}={hint}")
+        return settings
 
     def detokenize(self, ids: list[int]) -> str:
         self._check_ids(ids, "tokens")
@@ -143,20 +166,18 @@ class InputProcessor:
         with blaming(param):
             check_ids(ids, self.engine.vocab_size, "it")
 
-    def _new_tokens(self, ids: list[int], param: str, asked: int | None, limit: str, default: int) -> int:
+    def _new_tokens(self, ids: list[int], param: str, asked: int | None, default: int) -> int:
+        """An answer ends at the context, whatever was asked: agents always send a large limit."""
         if not ids:
             raise FieldError("it is empty", param)
         self._check_ids(ids, param)
-        room, fault = self.context - len(ids), f"{self._limit}, and the prompt has {len(ids)}"
-        if room < (0 if asked == 0 else 1):
-            raise FieldError(fault, param, code=TOO_LONG)
-        if asked is not None and asked > room:
-            raise FieldError(f"{fault}, which leaves {room}, not {asked}", limit, code=TOO_LONG)
-        return min(default, room) if asked is None else asked
+        if (room := self.context - len(ids)) < (0 if asked == 0 else 1):
+            raise FieldError(f"{self._limit}, and the prompt has {len(ids)}", param, code=TOO_LONG)
+        return min(default if asked is None else asked, room)
 
     def _choices(
         self,
-        params: Params,
+        params: RolloutParams,
         prompts: list[_Prompt],
         logprobs: int | None,
         grammar: str | None,
@@ -173,6 +194,7 @@ class InputProcessor:
         for ids, new_tokens, echo in prompts:
             settings = self.settings | sampling.settings(params, config, self.tokenizer, len(ids))
             settings |= {"logprobs": logprobs, "prompt_logprobs": logprobs if echo else None}
+            settings |= params.model_dump(include=ENGINE_SETTINGS, exclude_defaults=True)
             settings |= {"max_new_tokens": max(1, new_tokens), "max_length": None, "stop_strings": None}
             settings |= {"grammar": grammar, "tokenizer": self.tokenizer} if grammar else {}
             for seed in seeds:
@@ -192,13 +214,16 @@ class InputProcessor:
                 choices.append(choice)
         return choices
 
-    def _check_call(self, params: Params, prompts: list[_Prompt], logprobs: int | None) -> None:
+    def _check_call(self, params: RolloutParams, prompts: list[_Prompt], logprobs: int | None) -> None:
         if params.min_tokens > (least := min(prompt.new_tokens for prompt in prompts)):
             raise FieldError(f"it is more than the {least} tokens that the answer may have", "min_tokens")
         check_size((abs(params.seed or 0) + params.n).bit_length(), SEED_BITS, "the number of its bits", "seed")
         for param in ("logit_bias", "stop_token_ids"):
             self._check_ids(ids := list(getattr(params, param)), param)
             check_size(len(ids) * len(prompts) * params.n, MOST_NAMED_IDS, "its length times the sequences", param)
+        if params.return_routed_experts:
+            tokens = params.n * sum(len(prompt.ids) + prompt.new_tokens for prompt in prompts)
+            check_size(tokens, MOST_ROUTED_TOKENS, "the number of tokens that it covers", "return_routed_experts")
         if logprobs is not None:
             tokens = params.n * sum(new_tokens + (len(ids) if echo else 0) for ids, new_tokens, echo in prompts)
             what = f"the product of {tokens:,} tokens and {logprobs + 1} log-probabilities for each"

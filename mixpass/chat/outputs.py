@@ -3,9 +3,13 @@
 Log-probabilities are iterators, so that a writer need not hold all of them at once.
 """
 
+import base64
+import io
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from mixpass.chat.choice import Choice, Delta
 from mixpass.chat.params import ChatParams
@@ -22,7 +26,7 @@ def choice_json(delta: Delta, stream: bool = False) -> dict[str, Any]:
     wanted = choice.request.num_logprobs is not None
     logprobs = (_chat_logprobs if is_chat else _completion_logprobs)(delta) if wanted else None
     reason = "tool_calls" if delta.finish_reason == "stop" and choice.has_calls else delta.finish_reason
-    return {"index": choice.index, **content, "logprobs": logprobs, "finish_reason": reason}
+    return {"index": choice.index, **content, "logprobs": logprobs, "finish_reason": reason} | _rollout(delta)
 
 
 def usage_json(choices: list[Choice], new_tokens: int) -> dict[str, Any]:
@@ -33,8 +37,23 @@ def usage_json(choices: list[Choice], new_tokens: int) -> dict[str, Any]:
     return counts | {"prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens or 0 for each in firsts)}}
 
 
+def _rollout(delta: Delta) -> dict[str, Any]:
+    """The prompt's ids come with a choice's first delta, and the routed experts with its last."""
+    params, request = delta.choice.params, delta.choice.request
+    fields: dict[str, Any] = {}
+    if params.return_token_ids:
+        fields |= {} if delta.tokens.start else {"prompt_token_ids": request.prompt}
+        fields["token_ids"] = [request.ids[request.prompt_length + at] for at in delta.tokens]
+    if params.return_routed_experts and delta.finish_reason:
+        # The engine may have run drafts past a stop string. An answer's last token is never run.
+        experts = request.routed_experts[: request.prompt_length + max(0, delta.tokens.stop - 1)].cpu().numpy()
+        np.save(file := io.BytesIO(), experts.astype(np.int32))
+        fields["routed_experts"] = base64.b64encode(file.getbuffer()).decode()  # vLLM's form
+    return fields
+
+
 def _message(delta: Delta, stream: bool) -> dict[str, Any]:
-    message: dict[str, Any] = {} if delta.tokens.start else {"role": "assistant"}
+    message: dict[str, Any] = {} if delta.tokens.start else {"role": "assistant", "refusal": None}
     message["content"] = delta.text or (None if delta.calls and not stream else "")
     if delta.reasoning:  # DeepSeek's API has the first name, and vLLM's the second.
         message |= {"reasoning_content": delta.reasoning, "reasoning": delta.reasoning}
@@ -75,7 +94,9 @@ def _completion_logprobs(delta: Delta) -> dict[str, Any]:
             return None
         named: dict[str, float] = {}
         for token, logprob in (entry.top | {entry.token: entry.logprob}).items():
-            named.setdefault(name(token), _finite(logprob))  # of two tokens spelled alike, the likelier
+            # Of tokens that are spelled alike, the chosen one keeps the name, or else the likeliest.
+            is_taken = name(token) in named or (token != entry.token and name(token) == name(entry.token))
+            named[f"token_id:{token}" if is_taken else name(token)] = _finite(logprob)
         return named
 
     return {
@@ -96,5 +117,6 @@ def _chat_logprobs(delta: Delta) -> dict[str, Any]:
         "content": (
             shown(token, logprob) | {"top_logprobs": [shown(*each) for each in (top or {}).items()]}
             for token, logprob, top, _ in _scored(delta)
-        )
+        ),
+        "refusal": None,
     }

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -18,34 +19,13 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
+from mixpass.chat.unsupported import SHAPING_FIELDS, log_no_effect
 from mixpass.errors import RequestError
 
 # docs/limits.md has the table of these.
 MOST_CHOICES, MOST_LOGPROBS, MOST_STOPS, LONGEST_STOP = 128, 100, 64, 1024
 MOST_ITEMS, MOST_KEYS, MOST_TOOLS = 2**15, 256, 1024
 TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
-# A field that is not supported is accepted with one of these values, which turn its feature off.
-NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
-    "tools": ([],),
-    "functions": ([],),
-    "tool_calls": ([],),
-    "annotations": ([],),
-    "tool_choice": ("none", "auto"),
-    "function_call": ("none", "auto"),
-    "parallel_tool_calls": (False, True),
-    "response_format": ({"type": "text"},),
-    "modalities": (["text"],),
-    "background": (False,),
-    "truncation": ("disabled",),
-    "best_of": (1,),
-    "suffix": ("",),
-    "echo": (False,),
-    "logprobs": (False,),
-    "top_logprobs": (0,),
-    "use_beam_search": (False,),
-    "length_penalty": (1,),
-    "include_stop_str_in_output": (False,),
-}
 
 
 class FieldError(RequestError):
@@ -114,9 +94,17 @@ def items(most: int = MOST_ITEMS, least: int = 0) -> Any:
     return Field(min_length=least, max_length=most, fail_fast=True)
 
 
+@cache
+def _keys(kind: type[BaseModel]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in kind.model_fields.items())
+
+
 class Fields(BaseModel):
+    """A null counts as absent. A key that is no field, no label and not `unsupported` is logged and dropped."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
     labels: ClassVar[tuple[str, ...]] = ()  # keys with no bearing on an answer
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}  # keys that are refused, but for these values
 
     @model_validator(mode="before")
     @classmethod
@@ -125,12 +113,20 @@ class Fields(BaseModel):
             raise ValueError("a JSON object is expected")
         if len(given) > MOST_KEYS:
             raise ValueError(f"the number of its keys is over the limit of {MOST_KEYS}")
-        return {
-            name: value
-            for name, value in given.items()
-            if value is not None and name not in cls.labels
-            if value not in NEUTRAL_VALUES.get(name, ()) or name in cls.model_fields
-        }
+        return {name: value for name, value in given.items() if value is not None and cls._keeps(name, value)}
+
+    @classmethod
+    def _keeps(cls, name: str, value: Any) -> bool:
+        if name in _keys(cls):
+            return True
+        if name in cls.labels:
+            return False
+        if name in cls.unsupported:
+            return value not in cls.unsupported[name]
+        if cls.model_config["extra"] == "allow":
+            return True
+        log_no_effect("field", name)
+        return False
 
     @classmethod
     def of(cls, given: Any) -> Self:
@@ -147,10 +143,12 @@ def check_size(count: int, limit: int, what: str, param: str | None = None) -> N
 
 class JsonSchema(Fields):
     labels = ("name", "description", "strict")  # The schema is always enforced.
+    unsupported = dict.fromkeys(("type", "properties"), ())  # They belong inside the schema.
     definition: dict[str, Any] = Field({}, alias="schema")
 
 
 class ResponseFormat(Fields):
+    unsupported = dict.fromkeys(("schema",), ())
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -168,6 +166,7 @@ class ResponseFormat(Fields):
 
 
 class Params(Fields):
+    unsupported = SHAPING_FIELDS
     max_tokens: Count | None = None
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
     stop: Annotated[list[Stop], items(MOST_STOPS), BeforeValidator(_stops)] = []
@@ -187,6 +186,18 @@ class Params(Fields):
     ignore_eos: bool = False
     stop_token_ids: Annotated[list[int], items()] = []
     skip_special_tokens: bool = True
+    cache_salt: Annotated[Text, Field(min_length=1)] | None = None
+
+
+class RolloutParams(Params):
+    """What a trainer asks of a chat or a completion, by vLLM's and SGLang's names."""
+
+    logprobs_mode: Annotated[
+        Literal["raw", "processed"],
+        BeforeValidator(lambda given: given.removesuffix("_logprobs") if isinstance(given, str) else given),
+    ] = "raw"
+    return_token_ids: bool = False
+    return_routed_experts: bool = False
 
 
 def _refusal(fault: ErrorDetails) -> FieldError:
@@ -197,7 +208,7 @@ def _refusal(fault: ErrorDetails) -> FieldError:
     return FieldError(fault["msg"].removeprefix("Value error, "), param)
 
 
-class CompletionParams(Params):
+class CompletionParams(RolloutParams):
     prompt: Annotated[list[Any], BeforeValidator(_prompts)]
     echo: bool = False
     logprobs: Annotated[TopCount | None, BeforeValidator(lambda given: None if given is False else given)] = None
@@ -205,6 +216,7 @@ class CompletionParams(Params):
 
 
 class Function(Fields):
+    unsupported = dict.fromkeys(("input_schema",), ())
     name: ToolName
     description: Text | None = None
     parameters: dict[str, Any] = {}
@@ -212,6 +224,7 @@ class Function(Fields):
 
 
 class Tool(Fields):
+    labels = ("cache_control",)
     type: Literal["function"] = "function"
     function: Function
     _given: dict[str, Any]
@@ -224,8 +237,11 @@ class Tool(Fields):
         return tool
 
     def as_given(self) -> dict[str, Any]:
-        """The original object. A template prints it, so the order of its keys is part of the prompt."""
-        return self._given
+        """The known keys in their original order. A template prints them, so that order is part of the prompt."""
+        function = {key: value for key, value in self._given["function"].items() if key in _keys(Function)}
+        return {
+            key: function if key == "function" else value for key, value in self._given.items() if key in _keys(Tool)
+        }
 
 
 class AllowedTools(Fields):
@@ -262,7 +278,8 @@ class PastCall(Fields):
 
 
 class Message(Fields):
-    labels = ("parsed", "provider_specific_fields")  # Clients add these to a reply, and send it back.
+    labels = ("parsed", "provider_specific_fields", "annotations", "cache_control")  # Clients add these.
+    unsupported = dict.fromkeys(("audio", "function_call", "images", "tools"), ([],))
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content = Field(None, validate_default=True)
     name: Text | None = None
@@ -279,7 +296,7 @@ class Message(Fields):
         return content or ""
 
 
-class ChatParams(Params):
+class ChatParams(RolloutParams):
     messages: Annotated[list[Message], items(least=1)]
     max_completion_tokens: Count | None = None
     logprobs: bool = False

@@ -154,13 +154,6 @@ class MessageReader:
         taken, self._parts = self._parts, []
         return taken
 
-    def take(self) -> tuple[str, str, tuple[ToolCall, ...]]:
-        """The same as content, reasoning and calls."""
-        parts = self.take_parts()
-        passages = [part for part in parts if isinstance(part, Passage)]
-        content, reasoning = ("".join(each.text for each in passages if each.is_reasoning == kind) for kind in (0, 1))
-        return content, reasoning, tuple(part for part in parts if isinstance(part, ToolCall))
-
     @property
     def _in_reasoning(self) -> bool:
         return bool((region := self._region or self._layout.outside) and region.is_reasoning)

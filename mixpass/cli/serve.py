@@ -3,13 +3,17 @@
 import argparse
 import gc
 import ipaddress
+import logging
 import os
 import resource
 import signal
 import socket
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
+from typing import Any
 
 from mixpass.cli.arguments import compile_options
 from mixpass.cli.serve_flags import KEY_VARIABLE, parsers
@@ -19,6 +23,7 @@ from mixpass.errors import ConfigError
 EXTRA = ("fastapi", "uvicorn", "prometheus_client")
 SPARE_FILES = 4096  # for idle connections, those being refused, and the process itself
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+log = logging.getLogger(__name__)
 
 
 def _check_environment() -> None:
@@ -65,35 +70,79 @@ def _on_first_signal(action: Callable[[], None]) -> None:
         signal.signal(number, handle)
 
 
+@contextmanager
+def _logging(level: str) -> Iterator[None]:
+    """The log goes to standard error, so that standard output holds only the address."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    own, uvicorn = logging.getLogger("mixpass"), logging.getLogger("uvicorn")
+    own.setLevel(level.upper())
+    uvicorn.setLevel(max(own.level, logging.WARNING))
+    for logger in own, uvicorn:
+        logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        for logger in own, uvicorn:
+            logger.removeHandler(handler)
+            logger.setLevel(logging.NOTSET)
+
+
+def _load(arguments: argparse.Namespace, options: dict[str, Any], template: str | None) -> Any:
+    """The chat layer, on its engine."""
+    from mixpass.cli.loading import start_engine  # slow
+
+    parsing = parsers(arguments)
+    log.info("Loading the tokenizer")
+    checked_variables(tokenizer := load_tokenizer(arguments, template))
+    log.info("Loading and compiling %s", arguments.model)
+    inputs = start_engine(arguments, options, tokenizer, **parsing)
+    stats = inputs.engine.stats
+    tokens = stats.total_pages * inputs.engine.options.page_size
+    size = f"{(tokens * stats.cache_bytes_per_token + stats.state_bytes) / 2**20:,.1f} MiB"
+    log.info(
+        "The cache holds %d tokens in %d pages (%s); the context is %d", tokens, stats.total_pages, size, inputs.context
+    )
+    return inputs
+
+
 def run(arguments: argparse.Namespace) -> int:
     _check_environment()
     options, api_key = compile_options(arguments), _api_key(arguments)
     template = read_template(arguments)
     _allow_connections(arguments.max_queued_requests)
-    name = arguments.served_model_name or arguments.model
-    with listen(arguments.host, arguments.port) as listener:
-        from mixpass.cli.loading import start_engine  # slow, so after the checks above
-        from mixpass.serving.server import Server
+    name, start = arguments.served_model_name or arguments.model, time.perf_counter()
+    from mixpass.serving.http_server import HttpServer  # It needs the extra, and no torch.
 
+    with _logging(arguments.log_level), listen(arguments.host, arguments.port) as listener:
         host, port = listener.getsockname()[:2]
+        address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
         if api_key is None and not ipaddress.ip_address(host).is_loopback:
             print(f"mixpass: with no --api-key, anyone who reaches port {port} can use the model", file=sys.stderr)
-        parsing = parsers(arguments)
-        checked_variables(tokenizer := load_tokenizer(arguments, template))
-        server = Server(
-            start_engine(arguments, options, tokenizer, **parsing),
-            name=name,
-            api_key=api_key,
-            max_body_bytes=arguments.max_body_bytes,
-            max_queued_requests=arguments.max_queued_requests,
-            log_level=arguments.log_level,
-            allowed_origins=arguments.allowed_origins,
-        )
-        if "watchdog" in arguments:
-            arguments.watchdog.on_failure = server.fail
-        gc.collect()
-        gc.freeze()  # or each full collection would stall every stream while it goes through all of torch
-        _on_first_signal(server.drain)
-        print(f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1", flush=True)
-        server.run(listener)
+        with HttpServer(listener) as http:
+            log.info("Listening at %s; calls wait until the model has loaded", address)
+            if "watchdog" in arguments:
+                arguments.watchdog.on_failure = lambda cause: http.close()
+            inputs = _load(arguments, options, template)
+            from mixpass.serving.server import Server
+
+            log.info("Running a trial request")
+            server = Server(
+                inputs,
+                http,
+                name=name,
+                api_key=api_key,
+                max_body_bytes=arguments.max_body_bytes,
+                max_queued_requests=arguments.max_queued_requests,
+                allowed_origins=arguments.allowed_origins,
+            )
+            if "watchdog" in arguments:
+                arguments.watchdog.on_failure = server.fail
+            gc.collect()
+            gc.freeze()  # or each full collection would stall every stream while it goes through all of torch
+            _on_first_signal(http.drain)
+            http.open(server.app)
+            print(f"Serving {name} at {address}/v1", flush=True)
+            log.info("Ready after %.1f s", time.perf_counter() - start)
+            server.run()
     return 0

@@ -7,7 +7,7 @@ from typing import Any
 from mixpass.cli.flags import add_model, add_options, count
 
 KEY_VARIABLE = "MIXPASS_API_KEY"
-REASONING_PARSERS = ("auto", "deepseek_r1", "deepseek_v3", "deepseek_v4", "glm45", "kimi_k2", "qwen3")
+REASONING_PARSERS = ("auto", "deepseek_r1", "deepseek_v3", "deepseek_v4", "glm45", "kimi_k2", "mistral", "qwen3")
 
 
 def _port(text: str) -> int:
@@ -18,7 +18,7 @@ def _port(text: str) -> int:
 
 def _origins(text: str) -> list[str]:
     """Origins that are separated by commas, or in a JSON list as vLLM takes them."""
-    origins = [each.strip(' "').rstrip("/") for each in re.sub(r'^\[(.*")\]$', r"\1", text).split(",")]
+    origins = [each.strip(' "').rstrip("/").lower() for each in re.sub(r'^\[(.*")\]$', r"\1", text).split(",")]
     for origin in origins:
         if not re.fullmatch(r"\*|[\w+.-]+://[^/\s]+", origin):
             raise argparse.ArgumentTypeError(f"{origin!r} is not an origin, such as http://localhost:3000")

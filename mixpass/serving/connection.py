@@ -29,10 +29,14 @@ class WatchedConnection(H11Protocol):
         self._next_check.cancel()
         super().connection_lost(exc)
 
+    def _owes_body(self) -> bool:
+        """While the model loads, it is the server that does not read the body, or has not asked for it."""
+        return self.cycle.more_body and not (self.flow.read_paused or self.cycle.waiting_for_100_continue)
+
     def _check(self, before: tuple[int, int] | None, idle_checks: int) -> None:
         now = self._received, self.transport.get_write_buffer_size()
         between_calls = self.cycle is None or self.cycle.response_complete
-        owes = self.timeout_keep_alive_task is None if between_calls else self.cycle.more_body
+        owes = self.timeout_keep_alive_task is None if between_calls else self._owes_body()
         idle_checks = idle_checks + 1 if now == before and (owes or now[1]) else 0
         self._next_check = self.loop.call_later(STALL_SECONDS / CHECKS, self._check, now, idle_checks)
         if idle_checks >= CHECKS:

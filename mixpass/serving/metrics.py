@@ -42,13 +42,16 @@ class ServerMetrics:
         self._finished = counter("finished_requests", "Sequences that ended", ["reason"])
         self._prompt_tokens = counter("prompt_tokens", "In the prompts that were read to their end")
         self._new_tokens = counter("completion_tokens", "Tokens generated")
+        self._queue_time = histogram("request_queue_time", "From a sequence's submission to the step that first ran it")
         self._first_token = histogram("time_to_first_token", "From a call's arrival to a sequence's first token")
         self._between_tokens = histogram("inter_token_latency", "From one token of a sequence to its next")
         self._duration = histogram("request_duration", "From a call's arrival to a sequence's natural end")
 
     def observe(self, choice: Choice, seen: int, arrival: float) -> None:
         """Counts what a choice has gained since it had `seen` tokens."""
-        times = choice.request.token_times
+        times, scheduled = choice.request.token_times, choice.request.scheduled_time
+        if not seen and scheduled is not None:
+            self._queue_time.observe(scheduled - choice.request.submit_time)
         if not seen and (choice.offsets or choice.finish_reason == "length"):  # one that only scores has no token
             self._prompt_tokens.inc(choice.request.prompt_length)
         for at in range(seen, len(choice.offsets)):

@@ -1,8 +1,16 @@
-"""What HTTP adds to the chat layer's parameters: a body's size, the model's name, streaming and error statuses."""
+"""What HTTP adds to the chat layer's parameters: a body's size, the model's name, streaming and who is asking."""
 
+import hashlib
 import json
-from typing import Annotated, Any, Self
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any, ClassVar, Literal, Self
 
+from pydantic import Field, model_validator
+
+from mixpass.chat.choice import Choice
+from mixpass.chat.inputs import InputProcessor
 from mixpass.chat.params import (
     ChatParams,
     CompletionParams,
@@ -17,17 +25,7 @@ from mixpass.chat.params import (
 
 MOST_VALUES, MOST_STRINGS, MOST_CONTAINERS = 2**21, 2**19, 2**18  # in a body; docs/limits.md has their table
 SLICE = 2**14  # bytes of a body that are counted at once, between which other threads run
-
-
-class ApiError(FieldError):
-    def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None) -> None:
-        super().__init__(message, param, code=code)
-        self.status = status
-
-    def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        kind = "rate_limit_error" if self.status == 429 else kind
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+FORMAT = r"^response_format(\.json_schema)?"
 
 
 def _check_size(raw: bytes) -> None:
@@ -69,23 +67,94 @@ class Body(Fields):
 
 
 class GenerationBody(Body, Params):
-    labels = ("store", "verbosity", "service_tier", "prompt_cache_retention")
+    labels = (
+        "store",
+        "verbosity",
+        "service_tier",
+        "prompt_cache_key",
+        "prompt_cache_retention",
+        "prompt_cache_options",
+    )
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-
-    # These have no bearing on an answer.
     user: str | None = None
     safety_identifier: str | None = None
-    prompt_cache_key: str | None = None
     metadata: dict[str, Any] | None = None
+
+    def identifiers(self) -> dict[str, Any]:
+        """Two calls share a cached prefix only if all of these are equal."""
+        return {"cache_salt": self.cache_salt, "user": self.user, "safety_identifier": self.safety_identifier}
+
+    @model_validator(mode="after")
+    def _salt_with_identifiers(self) -> Self:
+        # JSON keeps the names and the boundaries, so no value of one identifier can pose as another's.
+        if given := {name: value for name, value in self.identifiers().items() if value is not None}:
+            self.cache_salt = hashlib.sha256(json.dumps(given).encode()).hexdigest()
+        return self
+
+    def choices(self, inputs: InputProcessor) -> list[Choice]:
+        raise NotImplementedError
 
 
 class CompletionBody(GenerationBody, CompletionParams):
-    pass
+    def choices(self, inputs: InputProcessor) -> list[Choice]:
+        return inputs.completion(self)
 
 
 class ChatBody(GenerationBody, ChatParams):
-    pass
+    def choices(self, inputs: InputProcessor) -> list[Choice]:
+        return inputs.chat(self)
+
+
+def thinking_hints(thinks: bool | None, effort: str | None) -> dict[str, Any]:
+    """Templates name the switch in two ways. It comes first, since some take an effort only while they think."""
+    hints = {"thinking": thinks, "enable_thinking": thinks, "reasoning_effort": effort}
+    return {name: hint for name, hint in hints.items() if hint is not None}
+
+
+class TranslatedBody(GenerationBody):
+    """A chat in another API's shape. It has one answer, whose reasoning is always set apart."""
+
+    # An error names a chat's field. These patterns rewrite that as the field which the client sent.
+    origins: ClassVar[dict[str, str]] = {}
+    least_tokens: ClassVar[int] = 1
+    n: Literal[1] = 1
+    chat_template_kwargs: dict[str, Any] = Field({})
+
+    def chat_fields(self) -> dict[str, Any]:
+        """The fields of the chat that this API spells in its own way."""
+        raise NotImplementedError
+
+    def template_hints(self) -> dict[str, Any]:
+        """Settings for the chat template. Those that it does not take are left out."""
+        raise NotImplementedError
+
+    def choices(self, inputs: InputProcessor) -> list[Choice]:
+        with self._naming_origins():
+            return inputs.chat(self._as_chat(inputs), splits_reasoning=True, least_tokens=self.least_tokens)
+
+    def prompt_ids(self, inputs: InputProcessor) -> list[int]:
+        with self._naming_origins():
+            return inputs.tokenize(self._as_chat(inputs))
+
+    def _as_chat(self, inputs: InputProcessor) -> ChatParams:
+        shared = self.model_dump(include={*Params.model_fields, "chat_template_kwargs"}, exclude_unset=True)
+        chat = ChatParams.of(shared | self.chat_fields())
+        chat.chat_template_kwargs = inputs.template_settings(chat, self.template_hints())
+        return chat
+
+    @contextmanager
+    def _naming_origins(self) -> Iterator[None]:
+        if self.response_format.type != "text":
+            own = self.origins[FORMAT]
+            raise FieldError(f"this route takes it as {own}", "response_format", code="unsupported_parameter")
+        try:
+            yield
+        except FieldError as error:
+            param = error.param
+            for pattern, origin in self.origins.items():
+                param = param and re.sub(pattern, origin, param)
+            raise FieldError(error.cause, param, code=error.code) from error
 
 
 class TokenizeBody(ChatBody):

@@ -9,8 +9,9 @@ from typing import Any
 from mixpass.chat.choice import Choice, Delta
 from mixpass.chat.params import blaming
 from mixpass.chat.reader import ToolCall
-from mixpass.serving.protocol import ApiError
-from mixpass.serving.replies import dumps
+from mixpass.serving.errors import ApiError
+from mixpass.serving.replies import dumps, named_event
+from mixpass.serving.response_tools import free_text
 from mixpass.serving.responses import ResponsesBody
 
 ECHOED = {"instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p"}
@@ -29,14 +30,17 @@ def _new_id(prefix: str) -> str:
 class ResponseReply:
     """Builds the response event by event. A call that does not stream gets its final state."""
 
-    has_logprobs = False
+    is_large = False
 
     def __init__(self, model: str, choices: list[Choice], body: ResponsesBody) -> None:
-        (self._choice,) = choices
+        (self._choice,), self._tools = choices, body.tool_set
         self._output: list[dict[str, Any]] = []
         self._response = {"id": _new_id("resp"), "object": "response", "created_at": int(time.time()), "model": model}
         self._response |= {"status": "in_progress", "error": None, "incomplete_details": None, "store": False}
+        self._response |= {"previous_response_id": None, "background": False, "truncation": "disabled"}
         echoed = body.model_dump(include=ECHOED)
+        required = {"function": {"parameters": None, "strict": None}}  # in a reply, though a call may leave them out
+        echoed["tools"] = [required.get(str(tool.get("type")), {}) | tool for tool in echoed["tools"]]
         for name, value in echoed.items():
             with blaming(name, ValueError):  # Python reads NaN, which a reply cannot hold.
                 dumps(value)
@@ -53,10 +57,14 @@ class ResponseReply:
         return "".join(self._event(kind, response=self._response) for kind in ("created", "in_progress"))
 
     def events(self, delta: Delta) -> str:
-        events = self._write("reasoning", delta.reasoning) if delta.reasoning else ""
-        is_silent = delta.finish_reason and not (self._output or delta.calls)
-        events += self._write("message", delta.text) if delta.text or is_silent else ""
-        events += "".join(map(self._call, delta.calls))
+        events = ""
+        for part in delta.parts:
+            if isinstance(part, ToolCall):
+                events += self._call(part)
+            else:
+                events += self._write("reasoning" if part.is_reasoning else "message", part.text)
+        if delta.finish_reason and not self._output:
+            events += self._write("message", "")
         if delta.finish_reason:
             status = "completed" if delta.finish_reason == "stop" else "incomplete"
             details = None if status == "completed" else {"reason": "max_output_tokens"}
@@ -64,13 +72,17 @@ class ResponseReply:
             events += self._close(status)
         return events
 
+    def keep_alive(self) -> str:
+        """An event, since Codex times the gaps between events and does not see a comment."""
+        return self._event("in_progress", response=self._response)
+
     def closing(self) -> str:
         return self._event(str(self._response["status"]), response=self._response)
 
     def failure(self, error: ApiError) -> str:
         """The openai SDK raises on an event with the key `error`, and other clients look for this type."""
         self._response |= {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
-        return self._event("failed", response=self._response, **error.body())
+        return self._event("failed", response=self._response, **error.for_openai())
 
     def _write(self, kind: str, text: str) -> str:
         (prefix, keys, part), events = TEXT_ITEMS[kind], ""
@@ -81,9 +93,17 @@ class ResponseReply:
         return events + self._text_event("delta", delta=text)
 
     def _call(self, call: ToolCall) -> str:
-        item = {"id": _new_id("fc"), "type": "function_call", "call_id": call.id, "name": call.name, "arguments": ""}
-        events = self._open(item) + self._item_event("function_call_arguments.delta", delta=call.arguments)
-        events += self._item_event("function_call_arguments.done", name=call.name, arguments=call.arguments)
+        tool = self._tools.named(call.name)
+        item = {"call_id": call.id, "name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
+        if tool.is_custom:
+            text = free_text(call.arguments)
+            events = self._open({"id": _new_id("ctc"), "type": "custom_tool_call", **item, "input": ""})
+            events += self._item_event("custom_tool_call_input.delta", delta=text)
+            events += self._item_event("custom_tool_call_input.done", input=text)
+            return events + self._done("completed", input=text)
+        events = self._open({"id": _new_id("fc"), "type": "function_call", **item, "arguments": ""})
+        events += self._item_event("function_call_arguments.delta", delta=call.arguments)
+        events += self._item_event("function_call_arguments.done", name=tool.name, arguments=call.arguments)
         return events + self._done("completed", arguments=call.arguments)
 
     def _open(self, item: dict[str, Any]) -> str:
@@ -113,8 +133,7 @@ class ResponseReply:
         return self._event(kind, item_id=self._output[-1]["id"], output_index=len(self._output) - 1, **keys)
 
     def _event(self, kind: str, **keys: Any) -> str:
-        event = {"type": f"response.{kind}", "sequence_number": next(self._numbers), **keys}
-        return f"event: response.{kind}\ndata: {dumps(event)}\n\n"
+        return named_event(f"response.{kind}", sequence_number=next(self._numbers), **keys)
 
     def _usage(self) -> dict[str, Any]:
         choice, request = self._choice, self._choice.request

@@ -1,36 +1,40 @@
 """A call of `/v1/responses` as a chat. Nothing is stored, so each call brings its whole history."""
 
-import re
-from typing import Annotated, Any, Literal
+import json
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from mixpass.chat.choice import Choice
 from mixpass.chat.inputs import InputProcessor
-from mixpass.chat.params import MOST_TOOLS, ChatParams, Content, Count, FieldError, Fields, Params, Text, items
-from mixpass.serving.protocol import GenerationBody
+from mixpass.chat.params import MOST_TOOLS, ChatParams, Content, Count, FieldError, Fields, Text, items
+from mixpass.serving.protocol import FORMAT, TranslatedBody, thinking_hints
+from mixpass.serving.response_tools import INPUT, ToolSet
 
-# An error names a chat's field. These patterns rewrite that as the field which the client sent.
-ORIGINS = {
-    r"^messages.*": "input",
-    r"^max_completion_tokens": "max_output_tokens",
-    r"^response_format(\.json_schema)?": "text.format",
-    r"^reasoning_effort": "reasoning.effort",
-    r"\.(function|allowed_tools)\b": "",
-}
-SHARED = Params.model_fields.keys() - {"response_format"} | {"parallel_tool_calls", "chat_template_kwargs"}
+Tools = Annotated[list[dict[str, Any]], items(MOST_TOOLS)]
 
 
 class Item(Fields):
     labels = ("id", "status", "phase", "encrypted_content", "parsed_arguments")
-    type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
+    type: Literal[
+        "message",
+        "reasoning",
+        "function_call",
+        "function_call_output",
+        "custom_tool_call",
+        "custom_tool_call_output",
+        "additional_tools",
+    ] = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Content = None
     summary: Content = None
     call_id: Text | None = None
     name: Text | None = None
+    namespace: Text | None = None
     arguments: Text | None = None
+    input: Text = ""
     output: Content = None
+    tools: Tools = Field([])
 
 
 class TextOptions(Fields):
@@ -43,79 +47,83 @@ class Reasoning(Fields):
     effort: Text | None = None
 
 
-class ResponsesBody(GenerationBody):
+class ResponsesBody(TranslatedBody):
+    origins: ClassVar[dict[str, str]] = {
+        r"^messages.*": "input",
+        r"^max_completion_tokens": "max_output_tokens",
+        FORMAT: "text.format",
+        r"^reasoning_effort": "reasoning.effort",
+        r"\.(function|allowed_tools)\b": "",
+    }
     input: Annotated[
         list[Item],
         items(least=1),
         BeforeValidator(lambda given: [{"role": "user", "content": given}] if isinstance(given, str) else given),
     ]
     instructions: Text | None = None
-    n: Literal[1] = 1
     max_output_tokens: Count | None = None
-    tools: Annotated[list[dict[str, Any]], items(MOST_TOOLS)] = Field([])
+    tools: Tools = Field([])
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: Reasoning = Reasoning()
-    include: Annotated[list[Literal["reasoning.encrypted_content"]], items()] = Field([])  # It comes as text.
-    chat_template_kwargs: dict[str, Any] = Field({})
+    include: Annotated[list[Text], items()] = Field([])  # Reasoning comes as text, and no hosted tool runs.
     previous_response_id: Any = None
     conversation: Any = None
 
+    @cached_property
+    def tool_set(self) -> ToolSet:
+        places = {"tools": self.tools} | {f"input[{at}].tools": each.tools for at, each in enumerate(self.input)}
+        return ToolSet(places)
 
-def choices_of(inputs: InputProcessor, body: ResponsesBody) -> list[Choice]:
-    for name in {"previous_response_id", "conversation"} & body.model_fields_set:
-        raise FieldError(
-            "this server stores nothing: send the earlier items in input", name, code="unsupported_parameter"
-        )
-    if "response_format" in body.model_fields_set:
-        raise FieldError("this route takes it as text.format", "response_format", code="unsupported_parameter")
-    try:
-        return inputs.chat(ChatParams.of(_as_chat(body)), splits_reasoning=True)
-    except FieldError as error:
-        param = error.param
-        for pattern, origin in ORIGINS.items():
-            param = param and re.sub(pattern, origin, param)
-        raise FieldError(error.cause, param, code=error.code) from error
+    def chat_fields(self) -> dict[str, Any]:
+        for name in {"previous_response_id", "conversation"} & self.model_fields_set:
+            cause = "this server stores nothing: send the earlier items in input"
+            raise FieldError(cause, name, code="unsupported_parameter")
+        if "message.output_text.logprobs" in self.include:
+            raise FieldError("this route has no log-probabilities", "include", code="unsupported_parameter")
+        answer = dict(self.text.format)
+        kind = answer.pop("type", None)
+        return {
+            "messages": self._messages(),
+            "max_completion_tokens": self.max_output_tokens,
+            "tools": self.tool_set.functions,
+            "tool_choice": self.tool_set.chat_choice(self.tool_choice),
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "response_format": {"type": kind, kind: answer} if kind == "json_schema" else self.text.format,
+        }
 
+    def template_hints(self) -> dict[str, Any]:
+        effort = self.reasoning.effort
+        return thinking_hints(effort != "none", effort) if effort else {}
 
-def _as_chat(body: ResponsesBody) -> dict[str, Any]:
-    choice = _nested(body.tool_choice, "function")
-    if isinstance(choice, dict) and isinstance(tools := choice.get("tools"), list):
-        choice = _nested(choice | {"tools": [_nested(tool, "function") for tool in tools]}, "allowed_tools")
-    return body.model_dump(include=SHARED, exclude_unset=True) | {
-        "messages": _messages(body),
-        "max_completion_tokens": body.max_output_tokens,
-        "tools": [_nested(tool, "function") for tool in body.tools],
-        "tool_choice": choice,
-        "response_format": _nested(body.text.format, "json_schema"),
-        "reasoning_effort": body.reasoning.effort,
-    }
+    def _as_chat(self, inputs: InputProcessor) -> ChatParams:
+        chat = super()._as_chat(inputs)
+        if chat.chat_template_kwargs == self.chat_template_kwargs:  # It took no hint, and so will refuse an effort.
+            chat.reasoning_effort = self.reasoning.effort
+        return chat
 
+    def _messages(self) -> list[dict[str, Any]]:
+        """The reasoning, the texts and the calls of one turn are items of their own, and make one message."""
+        messages: list[dict[str, Any]] = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        for item in self.input:
+            if item.type.endswith("_output"):
+                messages.append({"role": "tool", "content": item.output, "tool_call_id": item.call_id})
+            elif item.type == "message" and item.role != "assistant":
+                messages.append({"role": item.role, "content": item.content})
+            elif item.type != "additional_tools":
+                self._add_to_turn(messages, item)
+        return messages
 
-def _nested(flat: Any, kind: str) -> Any:
-    """A chat keeps the keys of a tool, a choice or a format in an object that is named after its type."""
-    if not (isinstance(flat, dict) and flat.get("type") == kind):
-        return flat
-    return {"type": kind, kind: {key: value for key, value in flat.items() if key != "type" and value is not None}}
-
-
-def _messages(body: ResponsesBody) -> list[dict[str, Any]]:
-    """The reasoning, the text and the calls of one turn are items of their own, and make one message."""
-    messages: list[dict[str, Any]] = [{"role": "system", "content": body.instructions}] if body.instructions else []
-    for item in body.input:
-        if item.type == "function_call_output":
-            messages.append({"role": "tool", "content": item.output, "tool_call_id": item.call_id})
-            continue
-        if item.type == "message" and item.role != "assistant":
-            messages.append({"role": item.role, "content": item.content})
-            continue
+    def _add_to_turn(self, messages: list[dict[str, Any]], item: Item) -> None:
         key = {"reasoning": "reasoning_content", "message": "content"}.get(item.type)
-        if not messages or messages[-1]["role"] != "assistant" or messages[-1].get(key or ""):
-            messages.append({"role": "assistant", "tool_calls": []})
+        turn = messages[-1] if messages else {}
+        if turn.get("role") != "assistant" or (turn.get(key or "") and not turn["tool_calls"]):
+            messages.append(turn := {"role": "assistant", "tool_calls": []})
         if key:
-            messages[-1][key] = item.content or item.summary
-        else:
-            function = {"name": item.name, "arguments": item.arguments}
-            messages[-1]["tool_calls"].append({"id": item.call_id, "function": function})
-    return messages
+            turn[key] = "\n".join(filter(None, [turn.get(key), item.content or item.summary])) or None
+            return
+        is_custom = item.type == "custom_tool_call"
+        arguments = json.dumps({INPUT: item.input}, ensure_ascii=False) if is_custom else item.arguments
+        function = {"name": self.tool_set.shown_name(item.name, item.namespace), "arguments": arguments}
+        turn["tool_calls"].append({"id": item.call_id, "function": function})

@@ -1,45 +1,36 @@
 """The routes, and the guards in front of them."""
 
 import asyncio
-import hmac
-import socket
 import sys
-import threading
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
 import prometheus_client
-import uvicorn
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from mixpass.chat.choice import Choice
+from mixpass.chat.choice import Choice, Delta
 from mixpass.chat.inputs import InputProcessor
 from mixpass.chat.params import FieldError
-from mixpass.serving.connection import WatchedConnection
+from mixpass.serving.access import check_key, check_origin
+from mixpass.serving.call_log import CallLog
+from mixpass.serving.errors import ApiError, speaks_anthropic
+from mixpass.serving.http_server import HttpServer
+from mixpass.serving.message_events import MessageReply
+from mixpass.serving.messages import CountBody, MessagesBody
 from mixpass.serving.metrics import ServerMetrics
-from mixpass.serving.protocol import (
-    ApiError,
-    Body,
-    ChatBody,
-    CompletionBody,
-    DetokenizeBody,
-    GenerationBody,
-    TokenizeBody,
-)
+from mixpass.serving.protocol import Body, ChatBody, CompletionBody, DetokenizeBody, GenerationBody, TokenizeBody
 from mixpass.serving.replies import CompletionReply, Reply, dumps
 from mixpass.serving.response_events import ResponseReply
-from mixpass.serving.responses import ResponsesBody, choices_of
+from mixpass.serving.responses import ResponsesBody
 from mixpass.serving.worker import ApiCall, Worker
 
-KEEP_ALIVE_SECONDS = 120  # longer than clients and proxies keep a connection, so that none is closed as it is reused
-ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+QUIET_SECONDS = 2.0  # the longest that a stream sends nothing
 # The engine's thread gives up the GIL at every torch call. Python's default would let a thread that reads a large call
 # keep it for 5 ms each time.
 SWITCH_SECONDS = 1e-4
@@ -52,70 +43,62 @@ class Server:
     def __init__(
         self,
         inputs: InputProcessor,
+        http: HttpServer,
         *,
         name: str,
         api_key: str | None,
         max_body_bytes: int,
         max_queued_requests: int,
-        log_level: str,
         allowed_origins: Sequence[str] = (),
     ) -> None:
-        self._name, self._key = name, None if api_key is None else api_key.encode()
+        self._name, self._http = name, http
         self._max_body_bytes, self._max_queued = max_body_bytes, max_queued_requests
         self._created = int(time.time())
         self._inputs, self._metrics = inputs, ServerMetrics(inputs.engine)
         self._worker = Worker(inputs.engine, self._metrics)
         self._watchers: set[asyncio.Task[None]] = set()
-        self._closed = threading.Event()
         self._worker.smoke_test()
-        app: Any = self._app()
+        app: Any = self._routes(api_key, allowed_origins)
         if allowed_origins:  # It goes around the whole app, so that errors have its headers too.
             app = CORSMiddleware(app, allowed_origins, allow_methods=["GET", "POST"], allow_headers=["*"])
-        config = uvicorn.Config(
-            app, log_level=log_level, timeout_keep_alive=KEEP_ALIVE_SECONDS, http=WatchedConnection, ws="none"
-        )
-        self._http = uvicorn.Server(config)
+        self.app = CallLog(app)
 
-    def run(self, listener: socket.socket) -> None:
-        """Serves until `drain` has taken effect. The engine stays in this thread, with its device and thread pool."""
-        with ThreadPoolExecutor(1, "mixpass-http") as pool:
-            http = pool.submit(self._http.run, [listener])
-            http.add_done_callback(lambda _: self._closed.set())
-            usual = sys.getswitchinterval()
-            try:
-                sys.setswitchinterval(SWITCH_SECONDS)
-                self._worker.run(lambda: not http.done())
-            finally:
-                sys.setswitchinterval(usual)
-                self._http.should_exit = self._http.force_exit = True
-            http.result()
+    def run(self) -> None:
+        """Serves until HTTP has drained. The engine stays in this thread, with its device and thread pool."""
+        usual = sys.getswitchinterval()
+        try:
+            sys.setswitchinterval(SWITCH_SECONDS)
+            self._worker.run(self._http.is_running)
+        finally:
+            sys.setswitchinterval(usual)
 
-    def drain(self) -> None:
-        """Takes no more connections, and lets every accepted call finish."""
-        self._http.should_exit = True
-
-    def fail(self, cause: str, seconds: float = 5) -> None:
-        """Stops after a fatal fault. Every open call gets an error, and `seconds` to read it."""
+    def fail(self, cause: str) -> None:
+        """Stops after a fatal fault. Every open call gets an error."""
         self._worker.fail(cause)
-        self.drain()
-        self._closed.wait(seconds)
+        self._http.close()
 
-    def _app(self) -> FastAPI:
-        api = APIRouter(dependencies=[Depends(self._authorize)])
-        api.post("/v1/completions")(partial(self._answer, CompletionBody, InputProcessor.completion, CompletionReply))
-        api.post("/v1/chat/completions")(partial(self._answer, ChatBody, InputProcessor.chat, CompletionReply))
-        api.post("/v1/responses")(partial(self._answer, ResponsesBody, choices_of, ResponseReply))
+    def _routes(self, api_key: str | None, allowed_origins: Sequence[str]) -> FastAPI:
+        api = APIRouter(dependencies=[Depends(partial(check_key, api_key))])
+        api.post("/v1/completions")(partial(self._answer, CompletionBody, CompletionReply))
+        api.post("/v1/chat/completions")(partial(self._answer, ChatBody, CompletionReply))
+        api.post("/v1/responses")(partial(self._answer, ResponsesBody, ResponseReply))
+        api.post("/v1/messages")(partial(self._answer, MessagesBody, MessageReply))
+        api.post("/v1/messages/count_tokens")(self._count_tokens)
         api.get("/v1/models")(self._models)
         api.get("/v1/models/{name:path}")(self._model)
         api.post("/tokenize")(self._tokenize)
         api.post("/detokenize")(self._detokenize)
-        app = FastAPI(openapi_url=None)
+        app = FastAPI(openapi_url=None, dependencies=[Depends(partial(check_origin, allowed_origins))])
         app.include_router(api)
         app.api_route("/health", methods=["GET", "HEAD"])(self._health)
         app.get("/metrics")(self._report)
         for kind in (FieldError, HTTPException, ClientDisconnect, Exception):
             app.add_exception_handler(kind, self._refuse)
         return app
+
+    async def _count_tokens(self, request: Request) -> dict[str, int]:
+        body = await self._read(request, CountBody)
+        return {"input_tokens": len(await asyncio.to_thread(body.prompt_ids, self._inputs))}
 
     async def _tokenize(self, request: Request) -> Response:
         def answer() -> str:
@@ -137,13 +120,25 @@ class Server:
         text = await asyncio.to_thread(self._inputs.detokenize, body.tokens)
         return Response(dumps({"prompt": text}), media_type=JSON)
 
-    async def _models(self) -> dict[str, Any]:
-        return {"object": "list", "data": [await self._model(self._name)]}
+    async def _models(self, request: Request) -> dict[str, Any]:
+        page = {"has_more": False, "first_id": self._name, "last_id": self._name}
+        head = page if speaks_anthropic(request) else {"object": "list"}
+        return {**head, "data": [await self._model(request, self._name)]}
 
-    async def _model(self, name: str) -> dict[str, Any]:
+    async def _model(self, request: Request, name: str) -> dict[str, Any]:
         self._check_name(name)
-        card = {"id": name, "object": "model", "created": self._created, "owned_by": "mixpass"}
-        return card | {"max_model_len": self._inputs.context}
+        context = self._inputs.context
+        if not speaks_anthropic(request):
+            return {
+                "id": name,
+                "object": "model",
+                "created": self._created,
+                "owned_by": "mixpass",
+                "max_model_len": context,
+            }
+        created = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._created))
+        card = {"id": name, "type": "model", "display_name": name, "created_at": created, "lifecycle": "active"}
+        return card | {"max_input_tokens": context, "max_tokens": context}
 
     async def _health(self) -> dict[str, str]:
         if fault := self._worker.fault:
@@ -155,26 +150,23 @@ class Server:
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
     async def _answer(
-        self,
-        kind: type[G],
-        make_choices: Callable[[InputProcessor, G], list[Choice]],
-        make_reply: Callable[[str, list[Choice], G], Reply],
-        request: Request,
+        self, kind: type[G], make_reply: Callable[[str, list[Choice], G], Reply], request: Request
     ) -> Response:
-        """An API is its body's class, a function from that to choices, and its reply's class."""
+        """An API is its body's class, which makes the chat layer's choices, and its reply's class."""
         arrival, body = time.perf_counter(), await self._read(request, kind)
         self._check_room(body)  # so that a full server spends nothing on tokenizing
-        call = ApiCall(await asyncio.to_thread(make_choices, self._inputs, body), arrival, body.stream)
+        call = ApiCall(await asyncio.to_thread(body.choices, self._inputs), arrival, body.stream)
         reply = await asyncio.to_thread(make_reply, self._name, call.choices, body)
         self._check_room(body)
         self._worker.start(call)
+        request.state.call = call
         self._watchers.add(watcher := asyncio.create_task(self._cancel_when_over(request, call)))
         watcher.add_done_callback(self._watchers.discard)
         if body.stream:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return StreamingResponse(_events(call, reply), headers=headers, media_type="text/event-stream")
-        parts = reply.parts([delta async for delta in call.deltas()])
-        if reply.has_logprobs:  # These may come to a hundred megabytes.
+            return StreamingResponse(_events(request, call, reply), headers=headers, media_type="text/event-stream")
+        parts = reply.parts([await call.next_delta() for _ in call.choices])
+        if reply.is_large:
             return StreamingResponse(parts, media_type=JSON)
         return Response(await asyncio.to_thread("".join, parts), media_type=JSON)
 
@@ -199,12 +191,6 @@ class Server:
             else:
                 return bytes(raw)
         raise ApiError(f"the body is over the limit of {limit} bytes (--max-body-bytes)", status=413)
-
-    async def _authorize(self, request: Request) -> None:
-        if self._key is not None:
-            scheme, _, key = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
-            if not (hmac.compare_digest(key.strip(), self._key) and scheme.lower() == b"bearer"):
-                raise ApiError("send the API key as 'Authorization: Bearer KEY'", status=401, code="invalid_api_key")
 
     def _check_name(self, name: str | None) -> None:
         if name not in (None, self._name):
@@ -231,18 +217,31 @@ class Server:
             headers = {"Connection": "close"}  # uvicorn closes it, and would reset a next call that the client sent.
             error = ApiError("the server failed, and its log has the cause", status=500)
         self._metrics.refusals.labels(error.status).inc()
-        headers = headers or ERROR_HEADERS.get(error.status)
-        return Response(dumps(error.body()), error.status, headers, media_type=JSON)
+        request.state.error = error
+        return error.response(request, headers)
 
 
-async def _events(call: ApiCall, reply: Reply) -> AsyncIterator[str]:
+async def _events(request: Request, call: ApiCall, reply: Reply) -> AsyncIterator[str]:
+    clock, events, due = asyncio.get_running_loop().time, reply.opening(), None
     try:
-        if opening := reply.opening():
-            yield opening
-        async for delta in call.deltas():
-            holds_prompt = delta.choice.echo and not delta.tokens.start
-            if events := await asyncio.to_thread(reply.events, delta) if holds_prompt else reply.events(delta):
+        while call.unfinished:
+            if events:
                 yield events
-        yield reply.closing()
+            if events or due is None:
+                due = clock() + QUIET_SECONDS
+            try:
+                async with asyncio.timeout_at(due):
+                    delta = await call.next_delta()
+            except TimeoutError:
+                events = reply.keep_alive()
+            else:
+                events = await asyncio.to_thread(reply.events, delta) if _is_slow(delta, reply) else reply.events(delta)
+        yield events + reply.closing()
     except ApiError as error:
+        request.state.error = error
         yield reply.failure(error)
+
+
+def _is_slow(delta: Delta, reply: Reply) -> bool:
+    """A choice's first delta may hold all of its prompt, and its last all of its routed experts."""
+    return bool(reply.is_large or delta.choice.echo) and bool(delta.finish_reason or not delta.tokens.start)

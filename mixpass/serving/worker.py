@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,11 +13,11 @@ from mixpass.chat.choice import Choice, Delta
 from mixpass.errors import RequestError
 from mixpass.runtime.engine import Engine
 from mixpass.runtime.request import Request
+from mixpass.serving.errors import ApiError
 from mixpass.serving.metrics import ServerMetrics
-from mixpass.serving.protocol import ApiError
 
 IDLE_SECONDS = 0.5  # between two trials of an engine that has failed
-log = logging.getLogger("uvicorn.error")
+log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -27,24 +27,25 @@ class ApiCall:
     stream: bool
     inbox: asyncio.Queue[Delta | ApiError] = field(default_factory=asyncio.Queue)
 
-    async def deltas(self) -> AsyncIterator[Delta]:
-        """Yields until every choice has ended. A call that does not stream gets one delta for each."""
-        unfinished = len(self.choices)
-        while unfinished:
-            if not self.inbox.empty():
-                await asyncio.sleep(0)  # `get` would not yield, and a backlog would be written to a closed socket
-            delta = await self.inbox.get()
-            if isinstance(delta, ApiError):
-                raise delta
-            if delta.finish_reason == "error":
-                error = delta.choice.error
-                if isinstance(error, RequestError):
-                    raise ApiError(str(error))
-                raise ApiError(f"generation failed: {error!r}", status=500)
-            if delta.finish_reason == "cancelled":
-                raise ApiError("the client hung up", status=499)
-            unfinished -= delta.finish_reason is not None
-            yield delta
+    def __post_init__(self) -> None:
+        self.unfinished = len(self.choices)
+
+    async def next_delta(self) -> Delta:
+        """A call that does not stream gets one for each choice. Cancelling the wait loses none."""
+        if not self.inbox.empty():
+            await asyncio.sleep(0)  # `get` would not yield, and a backlog would be written to a closed socket
+        delta = await self.inbox.get()
+        if isinstance(delta, ApiError):
+            raise delta
+        if delta.finish_reason == "error":
+            error = delta.choice.error
+            if isinstance(error, RequestError):
+                raise ApiError(str(error))
+            raise ApiError(f"generation failed: {error!r}", status=500)
+        if delta.finish_reason == "cancelled":
+            raise ApiError("the client hung up", status=499)
+        self.unfinished -= delta.finish_reason is not None
+        return delta
 
 
 class Worker:

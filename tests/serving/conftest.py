@@ -12,5 +12,10 @@ def served():
 
 
 @pytest.fixture(autouse=True)
+def a_slow_machine_adds_no_event(monkeypatch):
+    monkeypatch.setattr("mixpass.serving.server.QUIET_SECONDS", 600)
+
+
+@pytest.fixture(autouse=True)
 def completions_are_deprecated_only_at_openai():
     warnings.filterwarnings("ignore", "deprecated$", DeprecationWarning)

@@ -6,6 +6,7 @@ import time
 from contextlib import contextmanager
 from types import SimpleNamespace
 
+import anthropic
 import httpx
 import openai
 import torch
@@ -16,6 +17,7 @@ from mixpass.chat.inputs import InputProcessor
 from mixpass.cli.serve import listen
 from mixpass.runtime.engine import Engine
 from mixpass.runtime.intake import make_request
+from mixpass.serving.http_server import HttpServer
 from mixpass.serving.server import Server
 from tests import oracle
 from tests.cli.support import byte_tokenizer
@@ -96,23 +98,26 @@ def serving(api_key=None, splits_reasoning=False, **options):
     ).engine
     limits = {"max_body_bytes": 100_000, "max_queued_requests": 8, "allowed_origins": [ORIGIN]}
     inputs = InputProcessor(engine, tokenizer(), splits_reasoning=splits_reasoning)
-    server = Server(inputs, name="org/tiny", api_key=api_key, log_level="error", **limits)
-    with listen("127.0.0.1", 0) as listener:
+    with listen("127.0.0.1", 0) as listener, HttpServer(listener) as front:
+        server = Server(inputs, front, name="org/tiny", api_key=api_key, **limits)
         address = listener.getsockname()
         url = "http://{}:{}".format(*address)
-        thread = threading.Thread(target=server.run, args=[listener], daemon=True)
+        front.open(server.app)
+        thread = threading.Thread(target=server.run, daemon=True)
         thread.start()
+        claude = anthropic.Anthropic(base_url=url, api_key=api_key or "none", max_retries=0, timeout=60)
         client = openai.OpenAI(base_url=f"{url}/v1", api_key=api_key or "none", max_retries=0, timeout=60)
-        with client, httpx.Client(base_url=url, timeout=60) as http:
+        with client, claude, httpx.Client(base_url=url, timeout=60) as http:
             yield SimpleNamespace(
                 client=client,
                 complete=functools.partial(client.completions.create, model="org/tiny", temperature=0),
                 chat=functools.partial(client.chat.completions.create, model="org/tiny", temperature=0),
+                anthropic=claude,
                 http=http,
                 address=address,
                 engine=engine,
                 count=lambda name: metrics(url).get(f"mixpass_{name}", 0),
             )
-        server.drain()
+        front.drain()
         thread.join(60)
         assert not thread.is_alive() and not engine.busy

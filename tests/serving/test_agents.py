@@ -178,9 +178,10 @@ def test_special_tokens_reach_the_parser(monkeypatch):
     marked.add_tokens(["<tool_call>", "</tool_call>", "<hidden>"], special_tokens=True)
     monkeypatch.setattr("tests.serving.support.tokenizer", lambda: marked)
     with serving() as served:
-        script(monkeypatch, "A<hidden>" + CALLS)
+        script(monkeypatch, "A<hidden>" + CALLS.replace("coats", 'x": "<hidden>", "coats'))
         choice = chat(served, tools=TOOLS)
     assert ids_of("<tool_call>") == [257] and (choice.message.content, json.loads(calls_of(choice)[1][1])) == (
         "A",
         {"fast": True},
     )
+    assert json.loads(calls_of(choice)[0][1])["x"] == "<hidden>"

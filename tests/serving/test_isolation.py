@@ -12,6 +12,7 @@ from mixpass.chat import inputs
 from mixpass.chat.choice import Choice
 from mixpass.chat.params import FieldError
 from mixpass.serving import connection, protocol
+from mixpass.serving.messages import MessagesBody
 from mixpass.serving.protocol import ChatBody, CompletionBody
 from mixpass.serving.responses import ResponsesBody
 from tests.serving.support import TOOLS_TEMPLATE, expected, serving, text_of, tokenizer, wait_until
@@ -48,7 +49,13 @@ BODIES = [
     (
         "/v1/responses",
         ResponsesBody,
-        {"max_output_tokens": 2, "tools": [{"type": "function"} | FUNCTION], "text": {"format": {"type": "text"}}}
+        {"max_output_tokens": 2, "text": {"format": {"type": "text"}}}
+        | {
+            "tools": [
+                {"type": "function"} | FUNCTION,
+                {"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "f"}]},
+            ]
+        }
         | {
             "input": [
                 {"type": "function_call"} | CALL,
@@ -56,6 +63,22 @@ BODIES = [
             ]
         }
         | {"tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "f"}]}},
+    ),
+    (
+        "/v1/messages",
+        MessagesBody,
+        {"max_tokens": 2, "system": [{"type": "text", "text": "a"}], "metadata": {"user_id": "a"}}
+        | {
+            "tools": [{"name": "f", "input_schema": SCHEMA}],
+            "tool_choice": {"type": "auto"},
+            "thinking": {"type": "adaptive"},
+        }
+        | {
+            "messages": [
+                {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "f", "input": {}}]},
+                {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": "b"}]},
+            ]
+        },
     ),
     ("/tokenize", protocol.TokenizeBody, {"prompt": "a", "return_token_strs": True}),
     ("/detokenize", protocol.DetokenizeBody, {"tokens": [1, 2]}),

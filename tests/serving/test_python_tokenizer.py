@@ -62,5 +62,5 @@ def test_a_chat_streams_up_to_a_stop_string(served):
 def test_a_schema_holds_with_this_tokenizer_too(served):
     schema = {"properties": {"a": {"enum": ["12 a日", 34]}}, "required": ["a"], "type": "object"}
     typed = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
-    reply = served.chat(messages=[{"role": "user", "content": "1"}], response_format=typed, temperature=1, seed=0, n=4)
+    reply = served.chat(messages=[{"role": "user", "content": "1"}], response_format=typed, temperature=1, seed=0, n=8)
     assert {json.loads(choice.message.content)["a"] for choice in reply.choices} == {"12 a日", 34}

@@ -4,6 +4,7 @@ import json
 import resource
 import sys
 
+import anthropic
 import openai
 import pytest
 
@@ -39,7 +40,6 @@ COMPLETIONS = [
     ({"prompt": "a\ud800"}, "prompt", "surrogate"),
     ({"prompt": "a" * CONTEXT}, "prompt", "maximum context length is 512"),
     ({"prompt": "a" * 90_000}, "prompt", "over twice that"),
-    ({"max_tokens": CONTEXT}, "max_tokens", "leaves 511"),
     ({"max_tokens": 0}, "max_tokens", "at least 1"),
     ({"min_tokens": 17}, "min_tokens", "16"),
     ({"temperature": float("nan")}, "temperature", "finite"),
@@ -51,7 +51,10 @@ COMPLETIONS = [
     ({"stop_token_ids": [-1]}, "stop_token_ids", "vocabulary"),
     ({"best_of": 2}, "best_of", "support"),
     ({"suffix": "b"}, "suffix", "support"),
-    ({"temprature": 0}, "temprature", "support"),
+    ({"guided_regex": "a+"}, "guided_regex", "support"),
+    ({"prompt_logprobs": 0}, "prompt_logprobs", "support"),
+    ({"cache_salt": ""}, "cache_salt", "at least 1"),
+    ({"logprobs_mode": "raw_logits"}, "logprobs_mode", "'processed'"),
     ({"n": 2, "seed": int("9" * 4300)}, "seed", "over the limit of 1,024"),
     ({"stream_options": 3}, "stream_options", "object"),
 ]
@@ -63,7 +66,10 @@ CHATS = [
     (user([{"type": "image_url", "image_url": {"url": "data:,"}}]), "messages[0].content", "images"),
     (user("bad"), "messages", "not that"),
     (user("a" * CONTEXT), "messages", "maximum context length is 512"),
-    ({"max_completion_tokens": CONTEXT}, "max_completion_tokens", "leaves"),
+    ({"max_output_tokens": 5}, "max_output_tokens", "support"),
+    ({"audio": {"voice": "alloy"}}, "audio", "support"),
+    ({"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "messages[0].function_call", "support"),
+    ({"response_format": {"type": "json_object", "schema": {}}}, "response_format.schema", "support"),
     ({"max_completion_tokens": 2, "max_tokens": 3}, "max_tokens", "differs"),
     ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
     ({"tools": [TOOL]}, "tools", "support"),
@@ -91,7 +97,14 @@ RESPONSES = [
     ({"background": True}, "background", "support"),
     ({"input": "a" * CONTEXT}, "input", "This model's maximum context length is 512"),
     ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content", "images"),
-    ({"max_output_tokens": CONTEXT}, "max_output_tokens", "leaves"),
+    ({"max_output_tokens": 0}, "max_output_tokens", "at least 1"),
+    ({"return_token_ids": True}, "return_token_ids", "support"),
+    ({"include": ["message.output_text.logprobs"]}, "include", "log-probabilities"),
+    ({"response_format": {"type": "json_object"}}, "response_format", "text.format"),
+    ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice", "hosted"),
+    ({"tools": [{"type": "web_search"}, {"type": "custom"}]}, "tools[1].name", "required"),
+    ({"tools": [{"type": "namespace", "name": "n", "tools": [{"type": "mcp"}]}]}, "tools[0].tools[0].type", "function"),
+    ({"tools": [{"type": "custom", "name": "f"}, {"type": "function", "name": "f"}]}, "tools", "two tools"),
     ({"tools": [{"type": "function"}]}, "tools[0].name", "required"),
     ({"text": {"format": {"type": "json_schema", "schema": {"type": "colour"}}}}, "text.format", "Invalid type"),
     ({"reasoning": {"effort": "low"}}, "reasoning.effort", "no such setting"),
@@ -157,6 +170,10 @@ def test_a_key_and_a_cache_smaller_than_the_context():
         refusal(served.http.get("/v1/models"), 401)
         refusal(served.http.post("/tokenize", json={"prompt": "a"}), 401)
         assert served.http.get("/health").is_success and served.count("error_responses_total 401") == 20
+        asked = {"model": "org/tiny"} | user("a")
+        assert served.anthropic.messages.count_tokens(**asked).input_tokens == 18
+        with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
+            served.anthropic.with_options(api_key="sesam").messages.count_tokens(**asked)
 
         assert served.chat(**user("a"), extra_body={"ignore_eos": True}).usage.total_tokens == 32
         with pytest.raises(openai.BadRequestError, match="--max-cache-tokens") as caught:
@@ -208,4 +225,9 @@ def test_flags():
     assert (
         given.allowed_origins == ["http://a.test", "http://[::1]:80", "https://b.test", "*"] and given.reasoning_parser
     )
-    assert compile_options(arguments) == {"enable_prefill_decode_mixed": True, "batch_max_tokens": 99}
+    assert compile_options(arguments) == {
+        "enable_prefill_decode_mixed": True,
+        "batch_max_tokens": 99,
+        "max_step_seconds": 1,
+    }
+    assert compile_options(parse(["serve", "M", "--max-step-seconds", "none"])) == {"max_step_seconds": None}
