@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import regex
+import regex  # type: ignore[import-untyped]
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
 from mixpass.chat.arguments import Schema
@@ -176,7 +176,8 @@ class MessageReader:
 
     def _read_to_mark(self, ending: Ending) -> bool:
         """Reads up to the next mark, and acts on it. False if that takes more text."""
-        goes_on, found = ending is Ending.NOT_YET, []
+        goes_on = ending is Ending.NOT_YET
+        found: list[tuple[Any, ...]] = []  # The earliest mark wins; at a tie, one still in doubt, or a region's.
         for mark, region in self._watched():
             opens_call = bool(self._parser and mark is self._parser.opening)
             if mark and (match := mark.pattern.search(self._text, self._at, partial=goes_on or opens_call)):

@@ -108,6 +108,8 @@ def _any_of(texts: frozenset[str]) -> re.Pattern[str]:
     """Matches the longest. It is a trie, since a tokenizer may have a thousand markers that begin alike."""
 
     def branches(rests: list[str]) -> str:
+        if len(rests) == 1:
+            return re.escape(rests[0])
         groups = groupby(rests, key=lambda rest: rest[:1])
         options = [re.escape(first) + branches([each[1:] for each in same]) if first else "" for first, same in groups]
         return options[0] if len(options) == 1 else f"(?:{'|'.join(options)})"

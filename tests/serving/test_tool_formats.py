@@ -48,6 +48,7 @@ def dsml(name):
 
 
 DEEPSEEK = {"before": "<｜tool▁calls▁begin｜>", "after": "<｜tool▁calls▁end｜>"}
+V4 = "deepseek_v4, as text"  # A bare family name would be skipped where transformers cannot run the model.
 TEMPLATES = {
     "deepseek_v3": each_call(
         "<｜tool▁call▁begin｜>function<｜tool▁sep｜>{{ f.name }}\n"
@@ -59,7 +60,7 @@ TEMPLATES = {
         "<｜tool▁call▁begin｜>{{ f.name }}<｜tool▁sep｜>{{ f.arguments | tojson }}<｜tool▁call▁end｜>", **DEEPSEEK
     ),
     "deepseek_v32": dsml("deepseek_v32"),
-    "deepseek_v4": dsml("deepseek_v4"),
+    V4: dsml("deepseek_v4"),
     "glm45": glm("\n"),
     "glm45, as 4.7 writes it": glm(""),
     "hermes": each_call("<tool_call>\n{{ f | tojson(ensure_ascii=true) }}\n</tool_call>", between="\n"),
@@ -71,6 +72,7 @@ TEMPLATES = {
     ),
     "mistral": each_call("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}"),
 }
+each_format = pytest.mark.parametrize("calling", FORMATS.values(), ids=FORMATS)
 each_template = pytest.mark.parametrize("name", TEMPLATES)
 
 
@@ -224,9 +226,9 @@ KIMI_IDS = ["get.weather:7", " functions.get.weather:0 ", "functions_get_weather
     [
         ("deepseek_v3", '<｜tool▁call▁begin｜>function<｜tool▁sep｜>get.weather\n```json\n{"days": 3}\n```\n'),
         ("deepseek_v3", '<｜tool▁call▁begin｜>get.weather<｜tool▁sep｜>{"days":3}<｜tool▁calls▁end｜>'),
-        ("deepseek_v4", f"{INVOKE}{DAYS}>3</｜DSML｜parameter></｜DSML｜invoke></｜DSML｜tool_calls>"),
-        ("deepseek_v4", f'<｜DSML｜function_calls>{INVOKE}{DAYS} string="false"> 3\n</｜DSML｜parameter>'),
-        ("deepseek_v4", f"{INVOKE}{DAYS}>3" + "</｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>" * 2),
+        (V4, f"{INVOKE}{DAYS}>3</｜DSML｜parameter></｜DSML｜invoke></｜DSML｜tool_calls>"),
+        (V4, f'<｜DSML｜function_calls>{INVOKE}{DAYS} string="false"> 3\n</｜DSML｜parameter>'),
+        (V4, f"{INVOKE}{DAYS}>3" + "</｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>" * 2),
         ("glm45", "<tool_call>get.weather<arg_key> days </arg_key> <arg_value>3</arg_value>"),
         ("hermes", '<tool_call>{"arguments": "{\\"days\\": 3}", "name": "get.weather"}</tool_call>'),
         ("hermes", '<tool_call>\n```json\n{"name": "get.weather", "parameters": {"days": 3}}\n```\n</tool_call>'),
@@ -244,9 +246,9 @@ def test_the_slips_of_real_models(name, text):
 @pytest.mark.parametrize(
     ("name", "text", "arguments"),
     [
-        ("deepseek_v4", '<｜DSML｜tool_calls>\n<｜DSML｜invoke name="get"/>\n</｜DSML｜tool_calls>', "{}"),
-        ("deepseek_v4", f'<｜DSML｜invoke name="get">{DAYS} string="true">3</｜DSML｜parameter>', '{"days": "3"}'),
-        ("deepseek_v4", f'<｜DSML｜invoke name="get">{DAYS} string="false">a</｜DSML｜parameter>', '{"days": "a"}'),
+        (V4, '<｜DSML｜tool_calls>\n<｜DSML｜invoke name="get"/>\n</｜DSML｜tool_calls>', "{}"),
+        (V4, f'<｜DSML｜invoke name="get">{DAYS} string="true">3</｜DSML｜parameter>', '{"days": "3"}'),
+        (V4, f'<｜DSML｜invoke name="get">{DAYS} string="false">a</｜DSML｜parameter>', '{"days": "a"}'),
         ("glm45", "<tool_call>get", "{}"),
         ("kimi_k2", "<|tool_call_begin|>functions.get:0<|tool_call_argument_begin|><|tool_call_end|>", "{}"),
         ("hermes", '<tool_call>{"name": "get", "arguments": {"a": "\n\\ud83d"}}</tool_call>', '{"a": "\\n\\ud83d"}'),
@@ -311,25 +313,24 @@ def accepted(spec, tokenizer=TOKENIZER):
 
 
 @pytest.mark.parametrize("added", [False, True])
-@pytest.mark.parametrize("name", FORMATS)
-def test_forced_calls_pass_their_grammar_and_are_read_back(name, added):
-    calling, tokenizer = FORMATS[name], byte_tokenizer()
-    text = calling.spell(CALLS)
+@each_format
+def test_forced_calls_pass_their_grammar_and_are_read_back(calling, added):
+    tokenizer, text = byte_tokenizer(), calling.spell(CALLS)
     marks = sorted(set(re.findall(r"｜DSML｜|<[|｜]tool.*?>|</?tool_call>|\[[A-Z_]+]", text)))
     tokenizer.add_tokens(marks * added, special_tokens=True)
     spec = AnswerSpec(body(tool_choice="required"), tokenizer, calling)
     accepts, shape = accepted(spec, tokenizer), spec.reply_format([])
-    assert accepts(text) and read(shape, text) == read(shape_of(name), text) == ("", "", CALLS)
+    assert accepts(text) and read(shape, text) == read(shape_of(calling), text) == ("", "", CALLS)
     assert not any(map(accepts, [text[:-1], text.replace(": 3", ': "3"'), calling.spell([("get", '{"a": 1}')]), "a"]))
     assert all(mark in shape.markup for mark in marks)
 
 
-@pytest.mark.parametrize("name", FORMATS)
-def test_json_under_a_grammar_may_spell_a_call_in_a_string(name):
-    quoted = json.dumps({"city": FORMATS[name].spell([("get", "{}")]).replace("\n", "")}, ensure_ascii=False)
+@each_format
+def test_json_under_a_grammar_may_spell_a_call_in_a_string(calling):
+    quoted = json.dumps({"city": calling.spell([("get", "{}")]).replace("\n", "")}, ensure_ascii=False)
     calls = [("get.weather", quoted)]
-    assert read(shape_of(name, tool_choice="required"), FORMATS[name].spell(calls)) == ("", "", calls)
-    assert read(shape_of(name, response_format={"type": "json_object"}), quoted) == (quoted, "", [])
+    assert read(shape_of(calling, tool_choice="required"), calling.spell(calls)) == ("", "", calls)
+    assert read(shape_of(calling, response_format={"type": "json_object"}), quoted) == (quoted, "", [])
 
 
 @pytest.mark.parametrize(
