@@ -26,6 +26,7 @@ from mixpass.kernels.gpu import backend, linear, settings
 from mixpass.kernels.gpu.launch import gpu_of
 from mixpass.kernels.interface import PagedKeys, Rows, WorkspaceKeys
 from mixpass.kernels.layout import FP8, CacheLayout, CompactLayout, Layout
+from mixpass.kernels.router import Router
 from mixpass.kernels.weights import Packed, Weight, WeightFormat
 
 SIZES = {  # heads, rank, rope, nope, value
@@ -45,6 +46,9 @@ SIZES = {  # heads, rank, rope, nope, value
     "indexer-32": (32, 128, 0, 0, 0),
     "indexer-tiny": (16, 16, 0, 0, 0),
 }
+# Ordinary attention: KV heads, and the cap on its scores. Its value is the latent, and its key the rope key.
+ORDINARY = {"granite": (8, 0.0), "llama": (8, 0.0), "gemma": (8, 50.0)}
+SIZES |= {"granite": (16, 64, 64, 0, 64), "llama": (32, 128, 128, 0, 128), "gemma": (16, 256, 256, 0, 256)}
 TAILS = {"v4-flash": 64, "v4-pro": 64, "tiny-v4": 8}  # of the sizes whose fp8 cache is compact
 ATTENTION = ["decode", "decode-top-k", "prefill", "prefill-top-k", "prefill-expanded"]
 WEIGHTS = {"v2-lite": (64, 2048, 1408), "v3": (256, 4096, 7168), "tiny": (3, 280, 200)}  # experts, outputs, inputs
@@ -59,8 +63,10 @@ FORMATS = {
     "int8": WeightFormat("uint8b128", (1, 32), torch.bfloat16),
     "int8-row": WeightFormat("int8", (1, 2**20), torch.float32),
 }
-ON_WEIGHTS = [f"{kernel}-{name}" for kernel, name in product(("dense", "experts", "moe", "dequantize"), FORMATS)]
-ON_WEIGHTS += ["experts", "moe", "checksum"]
+ON_WEIGHTS = [
+    f"{kernel}-{name}" for kernel, name in product(("dense", "joined", "experts", "moe", "dequantize"), FORMATS)
+]
+ON_WEIGHTS += ["joined", "experts", "moe", "router", "checksum"]
 OPERATIONS = ["write", "read", *ATTENTION, "index", *ON_WEIGHTS]
 TYPES = {  # of the activations and of the cache
     "bf16/fp8": (torch.bfloat16, FP8),
@@ -114,12 +120,13 @@ def applies(operation: str, size: str) -> bool:
         return size in WEIGHTS
     if size.startswith("indexer"):
         return operation in ("write", "index")
-    return operation != "index" and not (size in TAILS and operation == "prefill-expanded")
+    return operation != "index" and not (size in TAILS | ORDINARY and operation == "prefill-expanded")
 
 
 def call(operation: str, size: str, types: str, requests: int, queries: int, length: int, skipped: int) -> None:
     (heads, rank, rope, nope, value), (dtype, cache_dtype) = SIZES[size], TYPES[types]
-    layout: Layout = CacheLayout(rank, rope, cache_dtype)
+    latents, softcap = ORDINARY.get(size, (1, 0.0))
+    layout: Layout = CacheLayout(rank, rope, cache_dtype, latents)
     if layout.quantized and size in TAILS:
         layout = CompactLayout(rank, TAILS[size], 64)
     cache, tokens = layout.allocate(requests * length, "meta"), requests * queries
@@ -129,22 +136,24 @@ def call(operation: str, size: str, types: str, requests: int, queries: int, len
 
     indices = tail(tokens, min(length, 2048)) if operation.endswith("top-k") else None
     rows = Rows(tail(requests + 1), tail(requests), queries, length, skipped, indices)
-    query = tail(heads, tokens, rank, dtype=dtype).transpose(0, 1)
+    query = tail(heads, tokens, 0 if size in ORDINARY else rank, dtype=dtype).transpose(0, 1)
     query_nope, query_rope = tail(tokens, heads, nope + rope, dtype=dtype).split([nope, rope], dim=2)
-    latent, rope_key = tail(length, rank + rope, dtype=layout.workspace_dtype).split([rank, rope], dim=1)
+    latent, rope_key = tail(length, latents, rank + rope, dtype=layout.workspace_dtype).split([rank, rope], dim=2)
+    rope_key = rope_key.squeeze(1)
     paged = PagedKeys(cache, layout, tail(requests, length // 64 + 1), 64)
     match operation:
         case "write":
-            backend.write_cache(cache, layout, query[:, 0], query_rope[:, 0], tail(tokens))
+            written = (tail(tokens * latents, width, dtype=dtype) for width in (rank, rope))
+            backend.write_cache(cache, layout, *written, tail(tokens))
         case "read":
             backend.read_cache(cache, layout, tail(tokens))
         case "decode" | "decode-top-k":
-            backend.decode(query, query_rope, paged, rows, 1)
+            backend.decode(query, query_rope, paged, rows, 1, softcap)
         case "index":
             weights = tail(tokens, heads, dtype=torch.float32)
             backend.index_scores(query, weights, paged, tail(tokens), tail(tokens), length)
         case "prefill" | "prefill-top-k":
-            backend.prefill(query, query_rope, WorkspaceKeys(latent[:, None], rope_key, None, tail(requests)), rows, 1)
+            backend.prefill(query, query_rope, WorkspaceKeys(latent, rope_key, None, tail(requests)), rows, 1, softcap)
         case "prefill-expanded":
             some = max(1, heads - skipped)  # a long context is expanded a few heads at a time
             keys, values = tail(length, some, nope + value, dtype=dtype).split([nope, value], dim=2)
@@ -172,6 +181,12 @@ def call_on_weights(
     weight = stack(outputs, inputs)
     if kernel == "checksum":
         backend.checksum(empty(outputs * inputs, dtype=torch.int32))
+    elif kernel == "router":
+        router = Router(min(TOP_K, count), "sigmoid", *(8, 4, 2) * (count > 8), epsilon=1e-20)
+        backend.choose_experts(empty(rows, count, dtype=torch.float32), empty(count), router, torch.float32)
+    elif kernel == "joined":
+        weights = [stack(each, inputs).expert(0) if name else empty(each, inputs) for each in (outputs, outputs // 2)]
+        backend.linears(x[: settings.FEW_ROWS], weights, [None, empty(outputs // 2)])
     elif kernel == "moe":
         ids, routing = (empty(skipped + rows, TOP_K, dtype=each)[skipped:] for each in (torch.long, torch.float32))
         backend.fused_experts(x, ids, routing, weight, stack(inputs, outputs // 2), "silu", 10.0)

@@ -19,7 +19,7 @@ def stored(weight: Weight) -> tuple[Tensor, Tensor | None, WeightShape]:
     """The plain weights or the codes, and the scales, as a kernel takes them. Triton has no e8m0, so that is bytes."""
     *stack, outputs, inputs = weight.shape
     if not isinstance(weight, Packed):
-        return weight, None, WeightShape(math.prod(stack), outputs, inputs, weight.stride(), PLAIN)
+        return weight, None, WeightShape(math.prod(stack), outputs, inputs, (0, *weight.stride())[-3:], PLAIN)
     weight.check()
     weight = weight.row_major()
     form, codes = weight.format, weight.codes.view(torch.uint8).contiguous()

@@ -10,7 +10,7 @@ from torch import Tensor
 from mixpass.kernels.gpu.gating import Gating
 from mixpass.kernels.gpu.group_rows import group_rows
 from mixpass.kernels.gpu.launch import launch
-from mixpass.kernels.gpu.linear import matmul
+from mixpass.kernels.gpu.linear import matmuls
 from mixpass.kernels.gpu.numerics import cast, upcast
 from mixpass.kernels.gpu.settings import SUM_EXPERTS
 from mixpass.kernels.gpu.tiles import within
@@ -40,7 +40,14 @@ def sum_experts_kernel(
 
 
 def fused_experts(
-    x: Tensor, ids: Tensor, routing: Tensor, gate_up: Weight, down: Weight, activation: str, limit: float
+    x: Tensor,
+    ids: Tensor,
+    routing: Tensor,
+    gate_up: Weight,
+    down: Weight,
+    activation: str,
+    limit: float,
+    invariant: bool = False,
 ) -> Tensor:
     (tokens, top_k), (experts, width, intermediate) = ids.shape, down.shape
     if (x.shape, routing.shape, gate_up.shape) != ((tokens, width), ids.shape, (experts, 2 * intermediate, width)):
@@ -49,8 +56,10 @@ def fused_experts(
             f"x, routing and gate_up are {shapes}, which do not fit ids {list(ids.shape)} and down {list(down.shape)}"
         )
     routes, out = group_rows(ids, experts), x.new_empty(x.shape)
-    gated = matmul(x, gate_up, None, routes, fused=True, gating=Gating(activation, limit, top_k))
-    rows = matmul(gated, down, None, routes, fused=True)
+    (gated,) = matmuls(
+        x, [gate_up], [None], routes, fused=True, gating=Gating(activation, limit, top_k), invariant=invariant
+    )
+    (rows,) = matmuls(gated, [down], [None], routes, fused=True, invariant=invariant)
     grid = tokens, triton.cdiv(width, SUM_EXPERTS.columns)
     launch(sum_experts_kernel, grid, SUM_EXPERTS, out, rows, ids, routing, experts, top_k, width)
     return out

@@ -18,26 +18,32 @@ class Routes(NamedTuple):
     bounds: Any
 
 
-@triton.jit(do_not_specialize=["ids", "count"])
+@triton.jit
+def _experts_of(ids: tl.tensor, rows: tl.tensor, count: tl.tensor, experts: tl.tensor) -> tl.tensor:
+    """`experts` for a row that has none, and one more past the last row."""
+    chosen = tl.load(ids + rows, rows < count, other=-1)
+    return tl.where(rows < count, tl.where((chosen >= 0) & (chosen < experts), chosen, experts), experts + 1)
+
+
+@triton.jit(do_not_specialize=["ids", "count", "experts"])
 def group_rows_kernel(
-    order: tl.tensor, bounds: tl.tensor, ids: tl.tensor, count: tl.tensor, tile: tl.constexpr
+    order: tl.tensor, bounds: tl.tensor, ids: tl.tensor, count: tl.tensor, experts: tl.tensor, tile: tl.constexpr
 ) -> None:
     expert, lanes = tl.program_id(0), tl.arange(0, tile.step)
     earlier = tl.full((tile.step,), 0, tl.int32)
     for first in range(0, count, tile.step):
-        chosen = tl.load(ids + first + lanes, first + lanes < count, other=-1)
-        earlier += ((chosen >= 0) & (chosen < expert)).to(tl.int32)
+        earlier += (_experts_of(ids, first + lanes, count, experts) < expert).to(tl.int32)
     end = tl.sum(earlier)
     tl.store(bounds + expert, end)
     for first in range(0, count, tile.step):
-        own = tl.load(ids + first + lanes, first + lanes < count, other=-1) == expert
+        own = _experts_of(ids, first + lanes, count, experts) == expert
         tl.store(order + end + tl.cumsum(own.to(tl.int32), axis=0) - 1, first + lanes, own)
         end += tl.sum(own.to(tl.int32))
     tl.store(bounds + expert + 1, end, expert == tl.num_programs(0) - 1)
 
 
-def group_rows(ids: Tensor, experts: int) -> Routes:
-    """Row `r` belongs to the expert `ids.flatten()[r]`, or to none if that is outside [0, experts)."""
-    order, bounds = (ids.new_empty(size, dtype=torch.int32) for size in (ids.numel(), experts + 1))
-    launch(group_rows_kernel, (experts,), GROUP_ROWS, order, bounds, ids.contiguous(), ids.numel())
+def group_rows(ids: Tensor, experts: int, strays: bool = False) -> Routes:
+    """Row `r` belongs to the expert `ids.flatten()[r]`. With `strays`, one more list has the rows of no expert."""
+    order, bounds = (ids.new_empty(size, dtype=torch.int32) for size in (ids.numel(), experts + strays + 1))
+    launch(group_rows_kernel, (experts + strays,), GROUP_ROWS, order, bounds, ids.contiguous(), ids.numel(), experts)
     return Routes(order, bounds)

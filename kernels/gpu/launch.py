@@ -47,10 +47,10 @@ def strided(tensor: Tensor, *shape: int) -> Strided:
 
 
 def launch(
-    kernel: triton.JITFunction, grid: tuple[int, ...], settings: LaunchSettings, out: Tensor, *arguments: Any
+    kernel: triton.JITFunction, grid: tuple[int, ...], settings: LaunchSettings, out: Any, *arguments: Any
 ) -> None:
-    """Every kernel takes the tensor that it writes first, and its settings last."""
+    """Every kernel takes the tensor or the tensors that it writes first, and its settings last."""
     # Without a stated limit, ptxas may settle on fewer registers and spill.
     options = {"num_warps": settings.warps, "num_stages": settings.stages, "maxnreg": 255}
-    with torch.cuda.device_of(out):
+    with torch.cuda.device_of(out if isinstance(out, Tensor) else out[0]):
         kernel[grid](out, *arguments, settings, enable_fp_fusion=settings.fused, **options)

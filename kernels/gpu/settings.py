@@ -241,6 +241,9 @@ def input_splits(gpu: GPU, tile: LaunchSettings, programs: int, inputs: int) -> 
     return max(1, min(room, inputs // (2 * tile.step), MAX_INPUT_SPLITS))
 
 
+# Plain weights that share a launch are small. Narrow tiles spread them over the SMs without a second launch for a sum.
+JOINED_PLAIN = LaunchSettings(rows=16, columns=16, step=256, warps=2, stages=4)
+ROUTER = LaunchSettings(rows=1, columns=1, warps=1)
 SUM_PARTS = LaunchSettings(rows=1, columns=256, step=MAX_INPUT_SPLITS)
 GROUP_ROWS = LaunchSettings(rows=1, columns=1, step=1024)
 SUM_EXPERTS = LaunchSettings(rows=1, columns=1024)

@@ -7,6 +7,7 @@ The inputs are small, but have the model's own sizes, so these are the very kern
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from mixpass.kernels import reference, tolerances
 from mixpass.kernels.gpu.settings import FEW_ROWS
 from mixpass.kernels.interface import Backend, PagedKeys, Rows, WorkspaceKeys
 from mixpass.kernels.layout import Layout
+from mixpass.kernels.router import Router, choose_experts
 from mixpass.kernels.weights import Packed, Weight
 
 LENGTH = 300  # Decode shares so many keys among programs, and merges their parts.
@@ -180,21 +182,51 @@ def _slack(x: Tensor) -> float:
     return 4e-7 * math.sqrt(x.shape[1])
 
 
-def matmul(kernels: Backend, x: Tensor, weight: Weight, bias: Tensor | None = None) -> None:
-    """Checks the tiles for few rows and for many on the first weight of each kind. Of experts, it takes the last."""
-    routed, kind = len(weight.shape) == 3, (x.device, x.dtype, _kind(weight), bias is None)
-    if kernels is reference or not (routed or isinstance(weight, Packed)) or kind in checked_weights:
+def _check_matmul(kernel: str, out: Tensor, sample: Tensor, weight: Weight, bias: Tensor | None = None) -> None:
+    """The last rows of `out` are those of `sample`."""
+    plain = _on_host(weight, CHECKED_OUTPUTS)
+    if plain.isfinite().all():  # A weight that holds NaN is no fault of the kernel.
+        last, added = out[-len(sample) :, : len(plain)].cpu(), None if bias is None else bias[: len(plain)].cpu()
+        error = tolerances.matmul_error(last, sample[: len(last)], plain, added, _slack(sample))
+        _require(kernel, error, f"{len(out)} rows and {_describe(weight)}")
+
+
+def linears(kernels: Backend, x: Tensor, weights: Sequence[Weight], biases: Sequence[Tensor | None]) -> None:
+    """Checks the tiles for few rows and for many, on the first weights of each kind."""
+    kind = x.device, x.dtype, *map(_kind, weights), *(bias is None for bias in biases)
+    if kernels is reference or kind in checked_weights:
         return
-    experts, plain, sample = weight.shape[0] if routed else 1, _on_host(weight, CHECKED_OUTPUTS), _activations(x)
-    added = None if bias is None else bias[: len(plain)].cpu()
+    sample = _activations(x)
+    for rows in sample[:1], sample:
+        for out, weight, bias in zip(kernels.linears(rows.to(x.device), weights, biases), weights, biases, strict=True):
+            joined = len(rows) == 1 and x.itemsize == 2 and sum(isinstance(each, Tensor) for each in weights) > 1
+            if joined or isinstance(weight, Packed):  # cuBLAS has the others, and may sum in half precision.
+                _check_matmul("linear", out, sample, weight, bias)
+    checked_weights.add(kind)
+
+
+def matmul(kernels: Backend, x: Tensor, weight: Weight, bias: Tensor | None = None) -> None:
+    """The same for `routed_linear`, on the last expert."""
+    if len(weight.shape) == 2:
+        return linears(kernels, x, [weight], [bias]) if isinstance(weight, Packed) else None
+    if kernels is reference or (kind := (x.device, x.dtype, _kind(weight))) in checked_weights:
+        return
+    experts, sample = weight.shape[0], _activations(x)
     for rows in sample[:1].to(x.device), sample.to(x.device).repeat(experts, 1):
         chosen = torch.full([len(rows)], experts - 1, device=x.device)
-        out = kernels.routed_linear(rows, weight, chosen) if routed else kernels.linears(rows, [weight], [bias])[0]
-        out = out[-len(sample) :, : len(plain)].cpu()
-        if plain.isfinite().all():  # A weight that holds NaN is no fault of the kernel.
-            error = tolerances.matmul_error(out, sample[: len(out)], plain, added, _slack(x))
-            _require("routed_linear" if routed else "linear", error, f"{len(rows)} rows and {_describe(weight)}")
+        _check_matmul("routed_linear", kernels.routed_linear(rows, weight, chosen), sample, weight)
     checked_weights.add(kind)
+
+
+@_once
+def router(kernels: Any, settings: Router, experts: int, dtypes: tuple[Any, ...], device: torch.device) -> None:
+    """`dtypes` are those of the logits, of the bias or None, and of the weights."""
+    drawn = torch.rand(4, experts, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+    logits, bias = drawn[1:].to(dtypes[0]), dtypes[1] and (drawn[0] / experts).to(dtypes[1])
+    weights, ids = kernels.choose_experts(logits.to(device), _on(device, bias), settings, dtypes[2])
+    exact, exact_ids = choose_experts(logits, bias, settings, torch.float32)
+    error = (weights.cpu() - exact).abs().max() / (exact.abs().max() * max(1e-5, torch.finfo(dtypes[2]).eps) + 1e-30)
+    _require("router", float(error) if torch.equal(ids.cpu(), exact_ids) else math.inf, str(settings))
 
 
 def experts(kernels: Backend, x: Tensor, top_k: int, gate_up: Weight, down: Weight, gating: tuple[str, float]) -> None:

@@ -16,7 +16,7 @@ from tests.simulator import device, ptx
 from tests.simulator.tensors import on_host
 
 compiled = {}  # the IR of each kernel's specializations
-_loaded = set()
+loaded = set()  # the specializations that have been launched
 
 
 def _inline_asm(known, interpreter, op, args):
@@ -55,9 +55,9 @@ def _launch(execute, kernel, *args, grid, warmup, **kwargs):
     if name.startswith("triton_"):  # Inductor compiles its kernels once for all sizes.
         for parameter in kernel.params:
             parameter.do_not_specialize = True
-    if (key := _specialization(kernel, args, kwargs)) not in _loaded:
+    if (key := _specialization(kernel, args, kwargs)) not in loaded:
         device.refuse_in_capture(f"{name} is compiled and loaded")
-        _loaded.add(key)
+        loaded.add(key)
     if callable(grid) or math.prod(grid):
         work = functools.partial(execute, kernel, *args, grid=grid, warmup=warmup, **kwargs)
         device.enqueue("kernel", name, (lambda: None) if device.dry else work, tensors)

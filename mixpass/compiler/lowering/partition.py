@@ -81,6 +81,7 @@ class Partition:
 
     `derive(weights, dequantize)` calls its second argument in place of `ops.dequantize`.
     `main` calls each offloaded entry of `weights` to read it, and holds at most `most_loaded` bytes of them at once.
+    A subgraph's call has its `subgraph` and the symbol of its `length` in `meta`, and each result has its `operand`.
     """
 
     main: GraphModule
@@ -224,7 +225,7 @@ class _Assembler:
         for node in graph.nodes:
             relocate(node, self.first_device, self.device)
         operands = tuple(_operand(source, self.first_device, self.device) for source in sources)
-        in_layer = bool(members[0].meta.get("layer"))
+        in_layer = any(member.meta.get("layer") for member in members)
         # Generating code is the slowest part, so equal subgraphs are recognised by their nodes.
         key = tuple((node.target, repr(node.args), repr(node.kwargs)) for node in graph.nodes), operands, in_layer
         if self.numbers.setdefault(key, len(self.subgraphs)) == len(self.subgraphs):
@@ -232,13 +233,16 @@ class _Assembler:
             self.subgraphs.append(Subgraph(module.code, operands, in_layer, module))
         function = self._entry("subgraphs", self.numbers[key])
         call = self.main.call_function(operator.call, (function, *map(self.lookup, sources)))
+        lengths = (shape(source)[dim].as_coeff_Mul()[1] for source in sources for dim in dynamic_dims(source))
+        call.meta.update(subgraph=self.subgraphs[self.numbers[key]], length=next(lengths))
         for index, result in enumerate(results):
-            self.define(result, self.main.call_function(operator.getitem, (call, index)))
+            self.define(result, part := self.main.call_function(operator.getitem, (call, index)))
+            part.meta["operand"] = _operand(result, self.first_device, self.device)
 
 
-def _segment(node: Node) -> tuple[Any, ...]:
-    """Equal for neighbours that share a subgraph: of one layer and device, with rows for the same tokens or groups."""
-    place = node.meta.get("layer"), node.meta.get("device")
+def _segment(node: Node, by_layer: bool) -> tuple[Any, ...]:
+    """Equal for neighbours that share a subgraph: on one device, and with rows for the same tokens or groups."""
+    place = by_layer and node.meta.get("layer"), node.meta.get("device")
     if _outside(node):
         return True, place
     fake = value(node) if isinstance(value(node), Tensor) else value(node)[0]
@@ -250,7 +254,10 @@ def partition(graph: Graph, positions: Node) -> Partition:
     _mark_lookups(positions)
     assembler = _Assembler(graph, positions)
     work = [node for node in graph.nodes if node.op == "call_function" and (varies(node) or _outside(node))]
-    for (outside, *_), run in itertools.groupby(work, key=_segment):
+    # Cutting at layers leaves fewer subgraphs to compile, and bounds the offloaded weights that are loaded at once. On
+    # a GPU it would cost a launch for each layer, whose last residual add cannot then join the next norm.
+    by_layer = assembler.device.type != "cuda" or any(node.meta.get("offloaded") for node in graph.nodes)
+    for (outside, *_), run in itertools.groupby(work, key=lambda node: _segment(node, by_layer)):
         members = list(run)
         assembler.enter(members[0])
         if outside:

@@ -2,35 +2,60 @@
 
 import operator
 from collections import defaultdict
+from typing import NamedTuple
 
 from torch.fx import Graph, Node
 
 from mixpass import ops
 from mixpass.compiler.builder import Builder, prune, replace
+from mixpass.compiler.context import Context
+from mixpass.kernels.weights import PLAIN
 from mixpass.patterns.graph import arguments, aten, op, operand, shape, value
+from mixpass.patterns.linear import match_linear
+
+# On a GPU, a larger plain weight stays with cuBLAS: beside reading it, a launch costs next to nothing.
+MOST_PLAIN_BYTES = 64 << 20
 
 
-def _input(linear: Node) -> tuple[object, ...]:
-    """A key that is equal for layers with one input, though each flattens it with a reshape of its own."""
-    x = operand(linear)
-    return operand(x) if op(x) is aten.reshape else x, shape(x), linear.meta.get("layer")
+class _Linear(NamedTuple):
+    x: Node
+    weight: Node
+    scales: Node | None
+    form: str
+    bias: Node | None
+    result: Node
 
 
-def fuse_linears(graph: Graph, context: object = None) -> int:
+def _linear(node: Node, backend: str) -> _Linear | None:
+    if node.target is ops.dense_matmul:
+        call = arguments(node)
+        (weight,), (scales,), (bias,) = call["weights"], call["scales"], call["biases"]
+        return _Linear(call["x"], weight, scales, call["formats"], bias, next(iter(node.users)))
+    if backend == "triton" and (plain := match_linear(node)):
+        weight = value(plain.weight)
+        if weight.itemsize == 2 and weight.nbytes <= MOST_PLAIN_BYTES:  # No tensor core computes in fp32.
+            return _Linear(plain.x, plain.weight, None, str(PLAIN), plain.bias, node)
+    return None
+
+
+def fuse_linears(graph: Graph, context: Context) -> int:
     groups: dict[tuple[object, ...], list[Node]] = defaultdict(list)
-    for node in graph.find_nodes(op="call_function", target=ops.dense_matmul):
+    for node in graph.nodes:
+        linear = _linear(node, context.backend)
         # A computed weight should not be alive sooner than it is now.
-        if all(source.op == "placeholder" for source in node.all_input_nodes[1:]):
-            groups[_input(node)].append(node)
-    build = Builder(graph)
-    for members in (sorted(group) for group in groups.values() if len(group) > 1):
-        calls, examples = list(map(arguments, members)), [value(node)[0] for node in members]
-        weights, scales, biases = ([call[name][0] for call in calls] for name in ("weights", "scales", "biases"))
-        operands = calls[0]["x"], weights, scales, ",".join(call["formats"] for call in calls), biases
+        if linear and all(each.op == "placeholder" for each in (linear.weight, linear.scales, linear.bias) if each):
+            source = operand(linear.x) if op(linear.x) is aten.reshape else linear.x  # Each flattens it anew.
+            groups[source, shape(linear.x), node.meta.get("layer")].append(node)
+    build, joined = Builder(graph), [group for group in groups.values() if len(group) > 1]
+    for members in joined:
+        # They are read again, since one group's result may be the next one's input.
+        linears = filter(None, (_linear(node, context.backend) for node in members))
+        xs, weights, scales, forms, biases, olds = map(list, zip(*linears, strict=True))
+        operands, examples = (xs[0], weights, scales, ",".join(forms), biases), list(map(value, olds))
         with build.before(members[0]):
-            joined = build(ops.dense_matmul, *operands, calls[0]["backend"], example=examples)
-            results = [build(operator.getitem, joined, at, example=example) for at, example in enumerate(examples)]
-        for node, result in zip(members, results, strict=True):
-            replace(next(iter(node.users)), result)
+            call = build(ops.dense_matmul, *operands, context.backend, example=examples)
+            results = [build(operator.getitem, call, at, example=example) for at, example in enumerate(examples)]
+        for old, result in zip(olds, results, strict=True):
+            replace(old, result)
     prune(graph)
-    return sum(len(group) > 1 for group in groups.values())
+    return len(joined)

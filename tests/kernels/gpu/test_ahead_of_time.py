@@ -27,6 +27,8 @@ KERNELS = {
     "moe-fp8": ["group_rows", "linear", "linear", "linear", "linear", "sum_experts"],
     "moe-fp4": ["group_rows", "linear", "linear", "linear", "linear", "sum_experts"],
     "dense-int4": ["linear", "sum_parts", "linear"],
+    "joined": ["linear"],
+    "router": ["router"],
     "dequantize-fp4": ["dequantize"],
     "checksum": ["checksum"],
 }
@@ -49,10 +51,23 @@ KERNELS = {
         (settings.B200, "v3", "bf16", ["moe-fp4"], "tcgen05.mma"),
         (settings.A100, "v4-flash", "bf16/fp8", ["write", "decode-top-k"], "mma.sync"),
         (settings.A100, "v2-lite", "bf16", ["dense-int4"], "mma.sync"),
-        (settings.RTX_4090, "glm-lite", "fp16/fp8", ["decode", "prefill-expanded"], "mma.sync"),
+        (settings.RTX_4090, "glm-lite", "fp16/fp8", ["prefill-expanded"], "mma.sync"),
+        (settings.RTX_5090, "v3", "bf16/fp8", ["decode", "router", "joined"], "mma.sync"),
         (settings.H100, "no-rope", "fp32", ["decode", "prefill"], "none"),  # so no tf32
     ],
-    ids=["sm_90", "few-heads", "rank-1024", "indexer", "sm_100", "sm_100-fp4", "sm_80", "sm_80-int4", "sm_89", "fp32"],
+    ids=[
+        "sm_90",
+        "few-heads",
+        "rank-1024",
+        "indexer",
+        "sm_100",
+        "sm_100-fp4",
+        "sm_80",
+        "sm_80-int4",
+        "sm_89",
+        "sm_120",
+        "fp32",
+    ],
 )
 def test_kernels_compile_once_and_fit_the_card(card, size, types, operations, dots):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

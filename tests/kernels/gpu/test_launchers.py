@@ -114,6 +114,29 @@ def test_packed_tiles_and_splits(backend, device, form, dtype, rows, outputs, in
     assert_product(out, x, weight, bias=bias)
 
 
+@pytest.mark.parametrize(("rows", "launches"), [(3, 3), (33, 4)])
+def test_weights_with_one_input_share_launches(backend, device, monkeypatch, rows, launches):
+    """With few rows the packed ones take a matmul and a sum of its splits, and the plain ones a matmul."""
+    from mixpass.kernels.gpu import linear as gpu_linear
+    from mixpass.kernels.gpu.launch import launch
+
+    x, bias, forms = (
+        torch.randn(rows, 512).to(BF16),
+        torch.randn(70).to(BF16),
+        [WeightFormat("int8", (1, 64)), *[INT4] * 3],
+    )
+    weights = [packed(form, outputs, 512) for form, outputs in zip(forms, (20, 5, 70, 70), strict=True)]
+    held = [on(device, each) for each in weights]
+    held[1::2] = (reference.dequantize(each, BF16).to(device) for each in weights[1::2])
+    biases, grids = [None, None, bias, bias], []
+    monkeypatch.setattr(gpu_linear, "launch", lambda *given: grids.append(given[1]) or launch(*given))
+    outs = backend.linears(x.to(device), held, [None if each is None else each.to(device) for each in biases])
+    assert sum(grid[0] > 0 for grid in grids) == launches
+    for out, weight, added in zip(outs, weights, biases, strict=True):
+        assert out.is_contiguous()
+        assert_product(out, x, weight, bias=0 if added is None else added)
+
+
 @pytest.mark.parametrize(("rows", "inputs"), [(7, 64), (7, 512), (200, 64)], ids=["few", "split", "many"])
 def test_an_expert_that_does_not_exist_gives_nan(backend, device, rows, inputs):
     x, weight = torch.randn(rows, inputs).to(BF16), packed(INT4, 3, 20, inputs)
