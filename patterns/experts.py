@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from mixpass.patterns.graph import Refusal, arguments, aten, is_float_cast, op, op_name, operand, shape, value
+from mixpass.patterns.graph import Refusal, arguments, aten, called, is_float_cast, numel, op, operand, shape, value
 from mixpass.patterns.linear import ExpertsMatch, match_experts
 
 # By op and its `approximate` argument. The values are keys of `kernels.interface.ACTIVATIONS`.
@@ -44,7 +44,8 @@ def _unreshaped(node: Node) -> Node:
 def _next_form(node: Node) -> Node | None:
     """The reshape or change of precision that alone reads `node`."""
     user, *others = node.users
-    return user if not others and (op(user) is aten.reshape or is_float_cast(user)) else None
+    is_reshape = op(user) is aten.reshape or (op(user) is aten.select and numel(user) == numel(node))
+    return user if not others and (is_reshape or is_float_cast(user)) else None
 
 
 def _last_form(node: Node) -> Node:
@@ -53,14 +54,14 @@ def _last_form(node: Node) -> Node:
 
 def _reader(node: Node, what: str) -> Node:
     if len(node.users) != 1:
-        raise Refusal(node, f"{what} is read by {' and '.join(map(op_name, node.users))}")
+        raise Refusal(node, f"{what} is read by {' and '.join(map(called, node.users))}")
     return next(iter(node.users))
 
 
 def _unexpected(reader: Node, what: str, expected: str) -> Refusal:
     if op(reader) is aten.add:
         return Refusal(reader, f"something is added to {what}, such as a bias or an unmerged LoRA")
-    return Refusal(reader, f"{op_name(reader)} reads {what}, where {expected} should")
+    return Refusal(reader, f"{called(reader)} reads {what}, where {expected} should")
 
 
 def _halves(projection: Node, width: int) -> tuple[Node, Node]:

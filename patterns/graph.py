@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from traceback import FrameSummary
 from typing import Any
 
 import sympy
@@ -24,23 +25,40 @@ all_reduce, all_gather, wait = (
     for name in ("all_reduce", "all_gather_into_tensor", "wait_tensor")
 )
 COLLECTIVES = {all_reduce, all_gather, wait}
+ROOT = "the model's forward"  # in place of an empty path
+
+
+class Scope(str):
+    """A module's path that also holds the line of source that was running in it. A refusal shows that line."""
+
+    line: FrameSummary | None
+
+    def __new__(cls, path: str, line: FrameSummary | None = None) -> "Scope":
+        self = super().__new__(cls, path)
+        self.line = line
+        return self
+
+
+def line_of(path: str) -> FrameSummary | None:
+    return getattr(path, "line", None)
 
 
 class Refusal(Exception):
-    """Why the graph around `node` cannot be rewritten."""
+    """Why the graph around `node` cannot be rewritten, and what the user can do, if not what the pass usually says."""
 
-    def __init__(self, node: Node, reason: str) -> None:
+    def __init__(self, node: Node, reason: str, advice: str = "") -> None:
         super().__init__(reason)
-        self.node, self.reason = node, reason
+        self.node, self.reason, self.advice = node, reason, advice
 
     @property
     def scope(self) -> str:
         return scope(self.node)
 
 
-def scope(node: Node) -> str:
-    """The path of the module that was running when `node` was recorded."""
-    return node.meta.get("scope") or "the model's forward"
+def scope(node: Node) -> Scope:
+    """The module that was running when `node` was recorded."""
+    path = node.meta.get("scope", "")
+    return Scope(path or ROOT, line_of(path))
 
 
 def op(node: Any) -> Any:
@@ -52,6 +70,11 @@ def op(node: Any) -> Any:
 
 def op_name(node: Node) -> str:
     return getattr(op(node), "__name__", node.name)
+
+
+def called(node: Node) -> str:
+    """The function that the model's code called, for a message: `conv1d`, where the op is `convolution`."""
+    return node.meta.get("called") or op_name(node).strip("_")
 
 
 def arguments(node: Node) -> dict[str, Any]:

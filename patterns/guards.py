@@ -5,8 +5,8 @@ import sympy
 CHECKED_IN_A_ROW = 260  # from each threshold on: enough to meet every remainder of the usual block sizes
 
 
-def first_excluded_length(guard: sympy.Basic, length: sympy.Symbol, shortest: int, longest: int) -> int | None:
-    """A length from `shortest` to `longest` at which the guard fails, if there is one."""
+def excluded_lengths(guard: sympy.Basic, length: sympy.Symbol, shortest: int, longest: int) -> list[int]:
+    """The lengths from `shortest` to `longest` at which the guard fails, among those near its numbers."""
     numbers = [abs(int(number)) for number in guard.atoms(sympy.Number) if number.is_finite]
     thresholds = {
         shortest,
@@ -15,7 +15,4 @@ def first_excluded_length(guard: sympy.Basic, length: sympy.Symbol, shortest: in
         *(a // b for a in numbers for b in numbers if b),
     }
     near = {at for threshold in thresholds for at in range(threshold - 2, threshold + CHECKED_IN_A_ROW)}
-    failing = (
-        at for at in sorted(near) if shortest <= at <= longest and not guard.xreplace({length: sympy.Integer(at)})
-    )
-    return next(failing, None)
+    return [at for at in sorted(near) if shortest <= at <= longest and not guard.xreplace({length: sympy.Integer(at)})]

@@ -19,11 +19,11 @@ from mixpass.patterns.graph import (
     all_gather,
     arguments,
     aten,
+    called,
     dynamic_dims,
     inputs,
     is_size,
     op,
-    op_name,
     shape,
     value,
 )
@@ -37,8 +37,10 @@ ALONG_A_DIM = {
     *(aten.sum, aten.mean, aten.prod, aten.max, aten.min, aten.amax, aten.amin, aten.argmax, aten.argmin),
     *(aten.any, aten.all),
 }
+BY_AN_INDEX = {aten.sort, aten.index, aten.index_select, aten.gather, aten.scatter, aten.scatter_add}
 # For each matmul, where the left and right operands may hold their tokens.
 TOKEN_AXES = {2: {(0, None), (None, 1)}, 3: {(0, 0), (1, None), (None, 2)}}
+NO_NOISE = "Draw them only `if self.training`."
 
 
 def token_dim(node: Any) -> int | None:
@@ -102,8 +104,13 @@ def _per_token(node: Node) -> int | None:
     return int(count)
 
 
+class Unproved(Refusal):
+    """The op has no rule, or moves rows by an index, which a later op may undo. Its module may still pass a trial."""
+
+
 def _mixes(node: Node) -> Refusal:
-    return Refusal(node, f"{op_name(node)} mixes tokens outside attention, so requests cannot share a step")
+    kind = Unproved if op(node) in BY_AN_INDEX else Refusal
+    return kind(node, f"{called(node)} mixes tokens outside attention, so requests cannot share a step")
 
 
 def _after_reshape(node: Node, source: Node, inner: int) -> int:
@@ -135,10 +142,10 @@ def prove_tokenwise(graph: Graph, has_contract: Callable[[Node], bool]) -> None:
             continue
         if _reads_length(node):
             if carriers:
-                raise Refusal(node, f"{op_name(node)} mixes tokens outside attention, or depends on their number")
-            raise Refusal(node, f"{op_name(node)} depends on the number of tokens, which packing requests changes")
+                raise Refusal(node, f"{called(node)} mixes tokens outside attention, or depends on their number")
+            raise Refusal(node, f"{called(node)} depends on the number of tokens, which packing requests changes")
         if op(node) is not operator.getitem and torch.Tag.nondeterministic_seeded in node.target.tags:
-            raise Refusal(node, f"{op_name(node)} draws random numbers even in eval mode")
+            raise Refusal(node, f"{called(node)} draws random numbers even in eval mode", NO_NOISE)
         count = _per_token(node) if single else 1
         if not carriers:
             if single and count:
@@ -152,5 +159,5 @@ def prove_tokenwise(graph: Graph, has_contract: Callable[[Node], bool]) -> None:
         if op(node) is aten.reshape:
             inner[node] = _after_reshape(node, carriers[0], inner[node])
         elif op(node) is not operator.getitem and not (apart := _keeps_tokens_apart(node, carriers)):
-            unknown = Refusal(node, f"{op_name(node)} may mix tokens outside attention: mixpass has no rule for it")
+            unknown = Unproved(node, f"{called(node)} may mix tokens outside attention: mixpass has no rule for it")
             raise unknown if apart is None else _mixes(node)

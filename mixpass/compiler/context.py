@@ -26,6 +26,8 @@ class Context:
     report: Report
     # The model's branches for a single token, after the passes so far. None if those refuse it.
     fused_for_one_token: Callable[[], Capture | None] = field(default=lambda: None, kw_only=True)
+    # Given a module's path, short lengths and a long one: the modules like it, if they only rebuild a table for that.
+    growing_tables: Callable[[str, list[int], int], list[str]] = field(default=lambda *_: [], kw_only=True)
     # The passes fill these in for the program.
     collectives: tuple[str, ...] = ()
     takes_embeddings: bool = False

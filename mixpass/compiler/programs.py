@@ -2,12 +2,14 @@
 
 import gc
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 from mixpass.compiler.context import Pass
 from mixpass.compiler.pipeline import Program, rewrite
 from mixpass.compiler.report import Finding, Report
+from mixpass.compiler.trace.conventions import broken_convention
+from mixpass.compiler.trace.source import function_line
 from mixpass.errors import warn_caller
 from mixpass.hf.fingerprint import Fingerprint, forward_hooks, global_hooks
 from mixpass.hf.wrappers import package_of
@@ -18,9 +20,12 @@ HOOKING_LIBRARIES = ("transformers", "peft")  # their hooks serve training and o
 _tracing = threading.Lock()  # torch's tracer patches nn.Module for the whole process
 
 
-def _warn_of_hooks(model: Any) -> None:
+def _warn_of_hooks(model: Any, untraced: Iterable[str]) -> None:
+    called = tuple(f"{path}." for path in untraced)
     for path, module in model.named_modules():
-        if any(package_of(hook) not in HOOKING_LIBRARIES for hook in forward_hooks(module)):
+        if not f"{path}.".startswith(called) and any(
+            package_of(hook) not in HOOKING_LIBRARIES for hook in forward_hooks(module)
+        ):
             return warn_caller(
                 f"{path or 'The model'} has a forward hook. mixpass keeps what the hook does to tensors, but does not "
                 "call it in each step: it cannot record anything, and Python values that it reads are fixed now."
@@ -29,8 +34,11 @@ def _warn_of_hooks(model: Any) -> None:
 
 def _rewrite(model: Any, *options: Any) -> tuple[Report, Program | None]:
     if hooks := global_hooks():  # The trace runs on copies of the modules, which such a hook may not recognise.
-        reason = f"{hooks[0]!r} is a global forward hook. Remove it, or register it on the modules that it is meant for"
-        return Report([Finding("every module", reason=reason)]), None
+        reason, advice = f"{hooks[0]!r} is a global forward hook", "Register it on the modules that it is meant for."
+        return Report([Finding("every module", reason=reason, advice=advice, line=function_line(hooks[0]))]), None
+    if broken := broken_convention(model):
+        (report := Report()).refuse(*broken)
+        return report, None
     result = rewrite(model, *options)
     gc.collect()  # The tracer leaves cycles that hold the weights, which `del model` would then not free.
     return result
@@ -52,9 +60,13 @@ def program_for(
             report, program = _rewrite(model, backend, custom_passes)
             report.raise_if_refused()
             assert program is not None
-            _warn_of_hooks(model)
+            _warn_of_hooks(model, report.untraced)
             for path, why in list(report.slow.items())[:1]:
                 warn_caller(f"{path} will be slow: {why}. mixpass.explain(model) lists all such layers.")
+            for path, why in list(report.untraced.items())[:1]:
+                warn_caller(
+                    f"{path} runs untraced, which is slower: {why}\nmixpass.explain(model) lists all such modules."
+                )
         kept[key] = program
         if len(kept) > KEPT_PER_MODEL:
             del kept[next(iter(kept))]

@@ -1,10 +1,14 @@
 """What mixpass reads from a transformers model, and the copies on which it sets what no other caller may see."""
 
+import copy
 import itertools
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
@@ -12,10 +16,12 @@ from transformers import PreTrainedConfig
 from mixpass.hf import transformers_private
 from mixpass.hf.packed.other_quantizers import use_packed_ops
 from mixpass.hf.placement import execution_devices
-from mixpass.hf.wrappers import Rebinding, beneath_wrappers
+from mixpass.hf.wrappers import LIBRARIES, PLAIN_TYPES, Rebinding, beneath_wrappers, package_of
 from mixpass.torch_private import COMPILED_CALL
 
 DEFAULT_CONTEXT = 32768
+SMALL = 1 << 16  # elements. A counter or a running mean has fewer.
+NOTES_DEPTH = 3  # as in `self.stats.by_layer[0].append(...)`
 # Where every module keeps its children, its tensors and its hooks.
 REGISTRIES = frozenset(name for name, item in vars(nn.Module()).items() if isinstance(item, dict | set))
 
@@ -50,12 +56,53 @@ def _configs(modules: Iterable[nn.Module]) -> list[Any]:
     return [config for config in held.values() if isinstance(config, PreTrainedConfig)]
 
 
-def copy_in_eval_mode(model: nn.Module) -> Any:
-    """New modules and configs on the same tensors. Wrappers and hooks that call a module call its copy."""
+def _members(item: Any) -> Iterable[Any] | None:
+    """What is in a container or an object that a forward may write notes to. None for anything else."""
+    if isinstance(item, dict | list | set | deque):
+        return item.values() if isinstance(item, dict) else item
+    if isinstance(item, np.ndarray):
+        return () if item.size <= SMALL else None
+    is_plain_object = package_of(type(item)) not in LIBRARIES and type(item).__new__ is object.__new__
+    if (is_plain_object or isinstance(item, SimpleNamespace)) and not isinstance(item, nn.Module | PreTrainedConfig):
+        return getattr(item, "__dict__", {}).values()
+    return None
+
+
+def _notes(modules: Iterable[nn.Module]) -> list[Any]:
+    found: dict[int, Any] = {}
+    level = [item for module in modules for name, item in vars(module).items() if name not in REGISTRIES]
+    for _ in range(NOTES_DEPTH):
+        new = {id(item): item for item in level if type(item) not in PLAIN_TYPES and _members(item) is not None}
+        level = [member for key, item in new.items() if key not in found for member in _members(item) or ()]
+        found |= new
+    return list(found.values())
+
+
+def _rebind_members(item: Any, rebound: Rebinding) -> None:
+    if isinstance(item, list | set | deque):
+        members = list(map(rebound, item))
+        item.clear()
+        (item.update if isinstance(item, set) else item.extend)(members)
+    elif not isinstance(item, np.ndarray):
+        held = item if isinstance(item, dict) else getattr(item, "__dict__", {})
+        for key, member in list(held.items()):
+            del held[key]
+            held[rebound(key)] = rebound(member)
+
+
+def copy_in_eval_mode(model: nn.Module, own_notes: bool = False, tensors: Callable[[Tensor], Any] | None = None) -> Any:
+    """New modules and configs on the same tensors. Wrappers and hooks that call a module call its copy.
+
+    With `own_notes`, the modules' lists, dicts and plain objects are new too. `tensors` gives each tensor's stand-in.
+    """
     modules = list(model.modules())
     originals = [*modules, *_configs(modules)]
     copies = {id(original): object.__new__(type(original)) for original in originals}
-    rebound = Rebinding(lambda item: copies.get(id(item)))
+    notes = {id(item): copy.copy(item) for item in _notes(modules)} if own_notes else {}
+    copies |= notes
+    rebound = Rebinding(lambda item: tensors(item) if tensors and isinstance(item, Tensor) else copies.get(id(item)))
+    for item in notes.values():
+        _rebind_members(item, rebound)
     for original in originals:
         state = vars(copies[id(original)])
         for name, item in list(vars(original).items()):
@@ -73,16 +120,37 @@ def in_eval_mode(model: nn.Module) -> Any:
     return copy_in_eval_mode(model) if any(module.training for module in model.modules()) else model
 
 
-@contextmanager
-def borrowed(model: nn.Module, traced: bool = False) -> Iterator[Any]:
-    """Gives a copy in eval mode, whose modules and configs may be assigned to. It is of no use after the block."""
-    copied = copy_in_eval_mode(model)
+def _ready_to_run(copied: Any, traced: bool) -> Any:
     for module in copied.modules():
         if "rope_deltas" in vars(module):
             module.rope_deltas = None  # It belongs to the caller's last call.
+    with beneath_wrappers(copied):
+        use_packed_ops(copied, traced)
+    return copied
+
+
+def isolated(module: nn.Module, clone_buffers: bool = False) -> Any:
+    """A copy in eval mode on the same memory. Only a write in place to a tensor reaches the original from it.
+
+    With `clone_buffers`, that must be a parameter or a large tensor.
+    """
+
+    def alias(tensor: Tensor) -> Tensor:
+        if type(tensor) is nn.Parameter:
+            return nn.Parameter(tensor.detach(), requires_grad=False)
+        if type(tensor) is not Tensor:
+            return tensor
+        return tensor.detach().clone() if clone_buffers and tensor.numel() <= SMALL else tensor.detach()
+
+    return _ready_to_run(copy_in_eval_mode(module, own_notes=True, tensors=alias), traced=False)
+
+
+@contextmanager
+def borrowed(model: nn.Module, traced: bool = False) -> Iterator[Any]:
+    """Gives a copy in eval mode, whose modules and configs may be assigned to. It is of no use after the block."""
+    copied = copy_in_eval_mode(model, own_notes=True)
     try:
-        with beneath_wrappers(copied):
-            use_packed_ops(copied, traced)
+        _ready_to_run(copied, traced)
         with torch.autocast(model_device(copied).type, enabled=False):
             yield copied
     finally:

@@ -8,17 +8,23 @@ from mixpass.compiler import markers
 from mixpass.compiler.builder import Builder, add_input, prune, replace
 from mixpass.compiler.context import Context
 from mixpass.compiler.report import Finding
+from mixpass.compiler.trace.host_calls import OF_THE_BATCH
+from mixpass.compiler.trace.untraced import UntracedCall
 from mixpass.hf.recurrent import RecurrentCall, RecurrentSite
 from mixpass.patterns.graph import Refusal, operand, shape, value
+from mixpass.patterns.tokenwise import Unproved
 
 
 def bind_host_calls(graph: Graph, context: Context) -> int:
     build, nodes = Builder(graph), graph.find_nodes(op="call_function", target=markers.opaque)
     for node in nodes:
-        if shape(operand(node)[0])[:2] != (1, context.captured.length):
+        path, number = str(node.meta["scope"]), operand(node, 2)
+        if number == OF_THE_BATCH:
+            raise Unproved(node, "it returns a value for all of its tokens together, which the logits depend on")
+        call = context.captured.calls[number]
+        if not isinstance(call, UntracedCall) and shape(operand(node)[0])[:2] != (1, context.captured.length):
             raise Refusal(node, "it runs outside the graph, so it must be given one row for each token")
-        path, number = node.meta["scope"], operand(node, 2)
-        if isinstance(call := context.captured.calls[number], RecurrentCall):
+        if isinstance(call, RecurrentCall):
             hidden_states = value(operand(node)[0])
             context.recurrent.append(RecurrentSite(path, call, int(hidden_states.shape[-1]), hidden_states.dtype))
             context.report.findings.append(Finding(path))

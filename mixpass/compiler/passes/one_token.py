@@ -66,5 +66,5 @@ def check_one_token(graph: Graph, context: Context) -> int:
         test, path = next(near, usual.one_token_tests[0])
         condition = test.xreplace({usual.length: sympy.Symbol("length")})
         reason = f"it computes something else for one token than for more (it tests {condition})"
-        context.report.refuse(path or "the model's forward", reason)
+        context.report.refuse(path, reason)
     return len(usual.one_token_tests)

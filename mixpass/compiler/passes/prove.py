@@ -1,5 +1,7 @@
 """The proofs that many requests may share one row of tokens. These passes change nothing, and raise `Refusal`."""
 
+from typing import Any
+
 import sympy
 import torch.distributed as dist
 from torch.fx import Graph
@@ -9,7 +11,7 @@ from mixpass.compiler import markers
 from mixpass.compiler.context import Context
 from mixpass.compiler.step_ops import sees_whole_step
 from mixpass.patterns.graph import COLLECTIVES, Refusal, arguments, op, op_name, shape, value, varies
-from mixpass.patterns.guards import first_excluded_length
+from mixpass.patterns.guards import excluded_lengths
 from mixpass.patterns.tokenwise import prove_tokenwise
 
 
@@ -34,13 +36,27 @@ def check_collectives(graph: Graph, context: Context) -> int:
 
 
 def check_guards(graph: Graph, context: Context) -> int:
-    """The traced Python takes the same branches at every length."""
+    """The traced Python takes the same branches at every length, unless it only rebuilds a table that is too short."""
     captured = context.captured
+    failing: dict[str, list[tuple[sympy.Basic, str, list[int]]]] = {}
     for guard, path in captured.guards:
-        length = first_excluded_length(guard, captured.length, context.paging.shortest(path), captured.longest)
-        if length is not None:
+        if lengths := excluded_lengths(guard, captured.length, context.paging.shortest(path), captured.longest):
+            failing.setdefault(path, []).append((guard, path, lengths))
+    tables: set[tuple[Any, ...]] = set()
+    for (guard, path, (length, *_)), *_ in failing.values():
+        short = sorted({lengths[end] for _, _, lengths in failing[path] for end in (0, -1)})
+        beyond = {captured.length: sympy.Integer(short[-1] + 1)}
+        if (path, *short) not in tables and all(_is_threshold(each, beyond) for each, *_ in failing[path]):
+            tables |= {(twin, *short) for twin in context.growing_tables(path, short, short[-1] + 1)}
+        if (path, *short) not in tables:
             condition = guard.xreplace({captured.length: sympy.Symbol("length")})
             reason = f"it takes another branch at {length} tokens than at {captured.longest} (it tests {condition})"
-            context.report.refuse(path or "the model's forward", reason)
+            context.report.refuse(path, reason)
             break
     return len(captured.guards)
+
+
+def _is_threshold(guard: sympy.Basic, beyond: dict[sympy.Symbol, sympy.Integer]) -> bool:
+    """Whether the guard holds from this length on."""
+    is_inequality = guard.is_Relational and guard.rel_op not in ("==", "!=")
+    return bool(is_inequality and (guard.lhs - guard.rhs).is_polynomial() and guard.xreplace(beyond))

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from mixpass import ops
 from mixpass.compiler.builder import Builder, prune, replace
 from mixpass.compiler.context import Context
-from mixpass.kernels.interface import KERNEL_DTYPES
+from mixpass.kernels.interface import INVARIANT, KERNEL_DTYPES
 from mixpass.kernels.weights import INTERLEAVED, PLAIN, TILE_ROWS, WeightFormat
 from mixpass.patterns.graph import aten, is_float_cast, operand, scope, shape, value
 from mixpass.patterns.linear import (
@@ -37,12 +37,13 @@ def _routed(build: Builder, match: ExpertsMatch, backend: str) -> Node:
 
 
 def _has_kernel(match: LinearMatch | GroupedMatch, backend: str) -> bool:
-    return value(match.x).dtype in KERNEL_DTYPES and (backend == "cpu" or match.weight.target is ops.dequantize)
+    takes_plain = backend == "cpu" or backend.endswith(INVARIANT)
+    return value(match.x).dtype in KERNEL_DTYPES and (takes_plain or match.weight.target is ops.dequantize)
 
 
 def _dense(build: Builder, match: LinearMatch, backend: str, result: Any) -> Node:
     weight, scales, form = stored_weight(match.weight)
-    if backend == "cpu" and is_float_cast(weight) and value(weight).dtype == torch.float32:
+    if backend.startswith("cpu") and is_float_cast(weight) and value(weight).dtype == torch.float32:
         source = operand(weight)  # The kernels upcast it as they read it, so a router needs no copy in fp32.
         weight = source if value(source).dtype in KERNEL_DTYPES and value(source).stride(1) == 1 else weight
     results = build(ops.dense_matmul, match.x, [weight], [scales], form, [match.bias], backend, example=[result])

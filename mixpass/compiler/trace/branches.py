@@ -3,48 +3,55 @@
 torch assumes that a symbolic size is at least 2, so it evaluates `length == 1` to False and adds no guard.
 """
 
-import sys
-from collections.abc import Callable
 from typing import Any
 
 import sympy
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-# `bool(SymBool)` reaches the ShapeEnv through these modules.
-PLUMBING = ("torch", "torch.fx.experimental.sym_node")
-# Branches in these are not the model's own. transformers' only skip the mask for one token, where it hides nothing.
-TRUSTED = ("torch.", "mixpass.", "transformers.masking_utils", "transformers.integrations.sdpa_attention")
+from mixpass.compiler.trace.scopes import Scopes
+from mixpass.compiler.trace.source import is_running_in
+from mixpass.patterns.graph import Scope
+
+# transformers only skips the mask for one token, where it hides nothing. To check that would double all tracing.
+TRUSTED = (
+    "torch.distributed",
+    "transformers.masking_utils",
+    "transformers.modeling_attn_mask_utils",
+    "transformers.integrations.sdpa_attention",
+)
 
 
-def _asked_by_the_model() -> bool:
-    frame: Any = sys._getframe(2)
-    entry = None
-    while (module := frame.f_globals.get("__name__", "")) in PLUMBING:
-        entry, frame = frame.f_code.co_name, frame.f_back
-    return entry == "__bool__" and not module.startswith(TRUSTED)
+class Untraceable(RuntimeError):
+    """Raised into a traced forward. The message says what the model does, as in "it loops over its tokens"."""
 
 
 class BranchRecorder(ShapeEnv):
-    """A ShapeEnv that lists the model's conditions that differ between lengths 1 and 2, each with its module.
+    """A ShapeEnv that lists the model's conditions that differ between lengths 1 and 2, each with its place.
 
     With `as_one_token`, it evaluates those conditions as for length 1.
     """
 
     def __init__(self, as_one_token: bool = False) -> None:
         super().__init__()
-        self.one_token_tests: list[tuple[sympy.Basic, str]] = []
-        self.running_module: Callable[[], str] = str
+        self.one_token_tests: list[tuple[sympy.Basic, Scope]] = []
+        self.scopes = Scopes(self)
         self._as_one_token = as_one_token
 
     def _refine_ranges(self, expr: Any) -> None:
         """Disabled: after a top-k's guard, ShapeEnv would take the length to be large and drop later guards."""
 
     def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
-        if _asked_by_the_model():
-            test = sym_node.expr
+        if not self.scopes.in_model_code:
+            return super().evaluate_sym_node(sym_node, *args, **kwargs)
+        test = sym_node.expr
+        if sym_node.pytype is bool:
             one, two = (bool(test.xreplace(dict.fromkeys(test.free_symbols, sympy.Integer(n)))) for n in (1, 2))
-            if one != two == sym_node.hint:
-                self.one_token_tests.append((test, self.running_module()))
+            if one != two == sym_node.hint and not is_running_in(TRUSTED):
+                self.one_token_tests.append((test, self.scopes.here()))
                 if self._as_one_token:
                     return one
-        return super().evaluate_sym_node(sym_node, *args, **kwargs)
+        elif test.free_symbols and test.is_polynomial():
+            raise Untraceable("it takes the number of tokens as a Python number, as len() and range() do")
+        result = super().evaluate_sym_node(sym_node, *args, **kwargs)
+        self.scopes.label()
+        return result

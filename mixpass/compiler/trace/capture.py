@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,26 +20,43 @@ from torch.overrides import TorchFunctionMode
 from mixpass import torch_private
 from mixpass.compiler import markers
 from mixpass.compiler.builder import add_input, replace
-from mixpass.compiler.trace.branches import BranchRecorder
+from mixpass.compiler.trace.branches import BranchRecorder, Untraceable
 from mixpass.compiler.trace.collectives import FunctionalCollectives, sharding_unguarded
 from mixpass.compiler.trace.copy_layers import TracedLayer, copy_layer
 from mixpass.compiler.trace.host_calls import HostCall, install_host_calls
 from mixpass.compiler.trace.identical_layers import ShapeOnlyTrace, find_layers, tensors_in
 from mixpass.compiler.trace.out_of_place import out_of_place
+from mixpass.compiler.trace.scopes import Scopes
+from mixpass.compiler.trace.source import raising_line
 from mixpass.compiler.trace.stand_ins import is_stored, use_stand_ins
+from mixpass.compiler.trace.untraced import Untraced
 from mixpass.hf.adapters import use_traceable_adapters
 from mixpass.hf.model import borrowed, context_length, named_tensors, use_traceable_code
 from mixpass.hf.placement import Placement, drop_moving_hooks
-from mixpass.patterns.graph import aten, op
+from mixpass.patterns.graph import Scope, aten, op
 from mixpass.torch_private import local_part, pytree
 
 LONG = 1 << 17
+READS_VALUES = "reads a tensor's values in Python"
+NEEDS_VALUES = {
+    "DataDependentOutputException": READS_VALUES,
+    "GuardOnDataDependentSymNode": READS_VALUES,
+    "DynamicOutputShapeException": "gives a result whose size depends on a tensor's values",
+    "UnsupportedOperatorException": "runs only on real tensors",
+}
+TOO_LONG = "If it cannot take a sequence as long as config.max_position_embeddings, set that to what it can."
 
 LayerRunner = Callable[..., Any]
 
 
 class CaptureError(Exception):
-    """Its arguments are a module's path and the reason."""
+    def __init__(self, scope: Scope, reason: str, advice: str = "") -> None:
+        super().__init__(scope, reason, advice)
+        self.scope, self.reason, self.advice = scope, reason, advice
+
+
+class ModelRaised(CaptureError):
+    """An error of the model's own, which the example's length may have caused."""
 
 
 @dataclass
@@ -48,12 +65,12 @@ class Capture:
 
     graph: Graph
     length: sympy.Symbol
-    guards: list[tuple[sympy.Basic, str]]  # each with the module that caused it
+    guards: list[tuple[sympy.Basic, Scope]]
     longest: int
     weights: list[str | Tensor]  # a path in the model, or a tensor that has none
     calls: list[HostCall]
     copied_layers: int = 0  # identical to an earlier one, and so not traced
-    one_token_tests: list[tuple[sympy.Basic, str]] = field(default_factory=list)  # which `guards` do not cover
+    one_token_tests: list[tuple[sympy.Basic, Scope]] = field(default_factory=list)  # which `guards` do not cover
 
 
 def _polar(magnitude: Tensor, angle: Tensor) -> Tensor:
@@ -66,34 +83,8 @@ class _NoWeightReads(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in (Tensor.tolist, Tensor.numpy) and is_stored(args[0]):
-            raise RuntimeError(f"it reads a weight's values in Python, with {function.__name__}()")
+            raise Untraceable(f"it reads a weight's values in Python, with {function.__name__}()")
         return function(*args, **(kwargs or {}))
-
-
-class _Scopes:
-    """Tracks which module is running, and labels each new node and guard with its path."""
-
-    def __init__(self, shape_env: ShapeEnv) -> None:
-        self.shape_env = shape_env
-        self.stack: list[tuple[str, str | None]] = [("", None)]
-        self.guards: list[tuple[sympy.Basic, str]] = []
-
-    def label(self) -> None:
-        path, layer = self.stack[-1]
-        self.guards += [(guard.expr, path) for guard in self.shape_env.guards[len(self.guards) :]]
-        if (mode := get_proxy_mode()) is not None:
-            for node in reversed(mode.tracer.graph.nodes):
-                if "scope" in node.meta:
-                    break
-                node.meta.update(scope=path, layer=layer)
-
-    def run(self, path: str, is_layer: bool, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.label()
-        self.stack.append((path, path if is_layer else self.stack[-1][1]))
-        result = call(*args, **kwargs)  # after an error the stack still names the module that raised it
-        self.label()
-        self.stack.pop()
-        return result
 
 
 class _Weights:
@@ -165,7 +156,12 @@ class _LayerReuse:
 
 @contextmanager
 def _instrumented(
-    original: Any, placement: Placement, mode: torch_private.FakeTensorMode, scopes: _Scopes, run_layer: LayerRunner
+    original: Any,
+    placement: Placement,
+    untraced: Mapping[str, Untraced],
+    mode: torch_private.FakeTensorMode,
+    scopes: Scopes,
+    run_layer: LayerRunner,
 ) -> Iterator[tuple[Any, list[HostCall]]]:
     """Yields a copy of the model that is ready to trace, and the host calls that stay outside the graph."""
     with (
@@ -181,13 +177,13 @@ def _instrumented(
             use_stand_ins(model, placement.main, mode)
         use_traceable_code(model)
         use_traceable_adapters(model)
-        calls = install_host_calls(model)
-        layers = find_layers(model)
+        calls = install_host_calls(model, untraced, scopes)
+        layers, embedding, head = find_layers(model), model.get_input_embeddings(), model.get_output_embeddings()
         for path, module in model.named_modules():
             call = getattr(module, torch_private.CALL)
-            if module is model.get_input_embeddings():
+            if module is embedding:
                 call = functools.partial(lambda run, *a, **k: markers.mark(run(*a, **k), "embeddings"), call)
-            if module is model.get_output_embeddings():
+            if module is head:
                 call = functools.partial(lambda run, x, *a, **k: run(markers.mark(x, "hidden_states"), *a, **k), call)
             if path in layers:
                 call = functools.partial(run_layer, path, module, call)
@@ -196,16 +192,17 @@ def _instrumented(
             with mode, sharding_unguarded(scopes.shape_env):
                 yield model, calls
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
-            where = scopes.stack[-1][0] or "the model's forward"
-            advice = (
-                " This class comes from remote code; load the model without trust_remote_code=True to get the one"
-                " built into transformers."
-                if type(model).__module__.startswith("transformers_modules")
-                else ""
-            )
-            reason = f"it cannot be captured as a graph ({type(error).__name__}: {cause}).{advice}"
-            raise CaptureError(where, reason) from error
+            raise _in_plain_words(error, scopes) from error
+
+
+def _in_plain_words(error: Exception, scopes: Scopes) -> CaptureError:
+    kind, cause = type(error).__name__, str(error).strip().partition("\n")[0]
+    scope = Scope(scopes.path, raising_line(error))
+    if isinstance(error, Untraceable):
+        return CaptureError(scope, cause)
+    if kind in NEEDS_VALUES or scopes.called == "numpy":
+        return CaptureError(scope, f"{scopes.called} {NEEDS_VALUES.get(kind, READS_VALUES)}")
+    return ModelRaised(scope, f"it raises {kind}: {cause}", "" if isinstance(error, AttributeError) else TOO_LONG)
 
 
 def _attach_buffers(graph: Graph, weights: list[str | Tensor], model: nn.Module, placement: Placement) -> None:
@@ -219,44 +216,48 @@ def _attach_buffers(graph: Graph, weights: list[str | Tensor], model: nn.Module,
                 node.meta["tensor"] = placement.offloaded[weight](torch.device("cpu")) if tensor.is_meta else tensor
 
 
-def capture(model: Any, placement: Placement, as_one_token: bool = False) -> Capture:
+def capture(
+    model: Any, placement: Placement, untraced: Mapping[str, Untraced] = {}, as_one_token: bool = False
+) -> Capture:
     """Traces the model at a long example length, or at its context length if that fails.
 
     With `as_one_token`, it takes the branches that the model has for a single token.
     """
     context = context_length(model)
     try:
-        return _capture(model, placement, max(context, LONG), as_one_token)
-    except CaptureError:
-        if context >= LONG:
+        return _capture(model, placement, untraced, max(context, LONG), as_one_token)
+    except CaptureError as error:
+        if context >= LONG or not isinstance(error, ModelRaised):
             raise
-        return _capture(model, placement, context, as_one_token)
+        return _capture(model, placement, untraced, context, as_one_token)
 
 
-def _capture(model: Any, placement: Placement, longest: int, as_one_token: bool) -> Capture:
+def _capture(
+    model: Any, placement: Placement, untraced: Mapping[str, Untraced], longest: int, as_one_token: bool
+) -> Capture:
     # A prime length is a multiple of no block size, so the trace takes no shortcut for aligned lengths.
     example = torch.zeros(1, sympy.prevprime(max(longest, 8)), dtype=torch.long, device=placement.main)
 
     def logits(input_ids: Tensor) -> Tensor:
-        with FunctionalCollectives():
+        with FunctionalCollectives(), scopes:
             return clone(input_ids=input_ids, use_cache=False, return_dict=True).logits
 
-    shape_trace, fixed = ShapeOnlyTrace(), torch_private.FakeTensorMode(allow_non_fake_inputs=True)
-    with _instrumented(model, placement, fixed, _Scopes(ShapeEnv()), shape_trace.layer) as (clone, _):
+    shape_trace, fixed = ShapeOnlyTrace(example.shape[1]), torch_private.FakeTensorMode(allow_non_fake_inputs=True)
+    scopes = Scopes(ShapeEnv())
+    with _instrumented(model, placement, untraced, fixed, scopes, shape_trace.layer) as (clone, _):
         first_seen = named_tensors(clone)
         fake = fixed.from_tensor(example)
         with shape_trace, _NoWeightReads():
             logits(fake)
 
     shape_env, reuse = BranchRecorder(as_one_token), _LayerReuse(shape_trace)
-    scopes = _Scopes(shape_env)
-    shape_env.running_module = lambda: scopes.stack[-1][0]
+    scopes = shape_env.scopes
     mode = torch_private.FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True, static_shapes=True)
     dynamic: Any = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.STATIC, DimDynamic.DYNAMIC])
     input_ids = mode.from_tensor(example, static_shapes=False, symbolic_context=dynamic)
     length = input_ids.shape[1].node.expr
     with (
-        _instrumented(model, placement, mode, scopes, reuse.layer) as (clone, calls),
+        _instrumented(model, placement, untraced, mode, scopes, reuse.layer) as (clone, calls),
         torch_private.enable_python_dispatcher(),
     ):
         traced = named_tensors(clone)
@@ -266,6 +267,8 @@ def _capture(model: Any, placement: Placement, longest: int, as_one_token: bool)
         functional = torch_private.dispatch_functionalize(logits, torch_private.FunctionalTensorMode())
         module = make_fx(functional, decomposition_table={aten.polar.default: _polar})(input_ids)
 
+    if fixing := [scope for guard, scope in scopes.guards if guard == sympy.Eq(length, example.shape[1])]:
+        raise CaptureError(fixing[0], "it holds for one number of tokens only")
     graph = module.graph
     (ids,) = graph.find_nodes(op="placeholder")
     ids.name = ids.target = "input_ids"
@@ -277,9 +280,10 @@ def _capture(model: Any, placement: Placement, longest: int, as_one_token: bool)
     for node in graph.nodes:
         schema = torch_private.schema_of(node.target)
         if schema and schema.is_mutable:
-            raise CaptureError(node.meta["scope"], "its forward changes a tensor that outlives the call")
+            raise CaptureError(node.meta["scope"], "it changes a tensor that outlives the call")
     reuse.fill_in(graph, weights)
     _attach_buffers(graph, weights.sources, model, placement)
+    weights.sources += [tensor for each in untraced.values() for tensor in each.constants]  # The version watches them.
     copied = len(reuse.originals) - len(set(reuse.originals))
     tests = shape_env.one_token_tests
     return Capture(graph, length, scopes.guards, example.shape[1], weights.sources, calls, copied, tests)

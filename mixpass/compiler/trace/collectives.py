@@ -11,11 +11,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from mixpass import torch_private
+from mixpass.compiler.trace.branches import Untraceable
 
 
 def _all_reduce(tensor: Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False) -> None:
     if async_op:
-        raise RuntimeError("it starts an all_reduce that it waits for later")
+        raise Untraceable("it starts an all_reduce that it waits for later")
     name = torch_private.REDUCE_OP_TO_STR[op]
     reduced = torch.ops._c10d_functional.all_reduce(tensor, name, (group or dist.group.WORLD).group_name)  # type: ignore[union-attr]
     tensor.copy_(torch.ops._c10d_functional.wait_tensor(reduced))
@@ -28,7 +29,7 @@ class FunctionalCollectives(TorchFunctionMode):
         if function is dist.all_reduce:
             return _all_reduce(*args, **(kwargs or {}))
         if getattr(function, "__module__", None) == dist.distributed_c10d.__name__:
-            raise RuntimeError(f"it calls torch.distributed.{function.__name__}, which mixpass has no rule for")
+            raise Untraceable(f"it calls torch.distributed.{function.__name__}, which mixpass has no rule for")
         return function(*args, **(kwargs or {}))
 
 

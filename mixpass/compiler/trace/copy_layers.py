@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch.fx import Graph, Node
 
-from mixpass.patterns.graph import op, operand
+from mixpass.patterns.graph import Scope, line_of, op, operand
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,9 @@ def copy_layer(graph: Graph, stub: Node, path: str, original: TracedLayer, weigh
     with graph.inserting_before(stub):
         while node is not original.exit:
             copy = copies[node] = graph.node_copy(node, lambda source: copies.get(source, source))
-            if "scope" in node.meta:
-                copy.meta.update(scope=node.meta["scope"].replace(original.path, path, 1), layer=path)
+            if (scope := node.meta.get("scope")) is not None:
+                own = path + scope.removeprefix(original.path) if f"{scope}.".startswith(f"{original.path}.") else scope
+                copy.meta.update(scope=Scope(own, line_of(scope)), layer=path)
             node = node.next
     for result in stub.users:
         if op(result) is operator.getitem:

@@ -12,9 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from mixpass import torch_private
+from mixpass.compiler.trace.branches import Untraceable
 from mixpass.compiler.trace.stand_ins import is_stored
 from mixpass.hf import fingerprint
+from mixpass.patterns.graph import aten
 from mixpass.torch_private import pytree
+
+MOST_PIECES = 64
 
 
 @dataclass
@@ -45,8 +49,10 @@ def tensors_in(tree: Any) -> list[Tensor]:
 class ShapeOnlyTrace(torch_private.TorchDispatchMode):
     """A dispatch mode that records each layer's ops while a forward runs on fake tensors."""
 
-    def __init__(self) -> None:
+    def __init__(self, length: int) -> None:
         super().__init__()
+        self._length = length
+        self._cuts: set[int] = set()  # the tokens at which the forward has cut the sequence
         self.calls: list[LayerCall] = []
         self._current: LayerCall | None = None
         self._makers: dict[int, tuple[Tensor, LayerCall | None]] = {}  # holds the tensors, so that ids stay unique
@@ -87,11 +93,24 @@ class ShapeOnlyTrace(torch_private.TorchDispatchMode):
             call.self_contained &= is_stored(leaf)
         return call.names[id(leaf)]
 
+    def _stop_a_loop(self, kind: Any, args: Any) -> None:
+        """A Python loop over the example's tokens would take many minutes, and hold for that length only."""
+        if kind not in (aten.select, aten.slice, aten.unbind, aten.split) or not args[0].ndim:
+            return
+        named = dict(zip(["size", "dim"] if kind is aten.split else ["dim", "start"], args[1:], strict=False))
+        extent = args[0].shape[named.get("dim", 0)]
+        if extent % self._length == 0 and extent:
+            self._cuts.add((named.get("start") or 0) % extent)
+            pieces = extent // named.get("size", 1) if kind in (aten.unbind, aten.split) else len(self._cuts)
+            if pieces > MOST_PIECES:
+                raise Untraceable("it loops over its tokens in Python")
+
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(hasattr(kind, "device_mesh") for kind in types):
             return NotImplemented  # DTensor then dispatches the op again, on the local shard
         if torch_private.schema_of(function).is_mutable and any(map(is_stored, tensors_in(args[0]))):
-            raise RuntimeError("it changes a tensor that outlives the call")  # fake mode may run it for real
+            raise Untraceable("it changes a tensor that outlives the call")  # fake mode may run it for real
+        self._stop_a_loop(function.overloadpacket, args)
         result = function(*args, **(kwargs or {}))
         operands = pytree.tree_leaves((args, kwargs))
         self._note_reads(tensors_in(operands))

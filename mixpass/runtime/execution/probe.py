@@ -8,10 +8,15 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from mixpass.errors import ConfigError, UnsupportedModelError
+from mixpass.compiler.report import refusal
+from mixpass.compiler.trace.source import attribute_line
+from mixpass.compiler.trace.trial import NO_STATE
+from mixpass.errors import ConfigError
 from mixpass.hf.model import borrowed, embedding_shape
+from mixpass.hf.module_state import ModuleState
 from mixpass.hf.recurrent import cache_argument
 from mixpass.hf.rope import depends_on_length, private_copy
+from mixpass.patterns.graph import Scope
 from mixpass.runtime.execution.batch import Batch, Chunk
 from mixpass.runtime.execution.cpu_recorder import CpuRecorder
 from mixpass.runtime.execution.executor import Executor
@@ -22,6 +27,7 @@ LENGTHS = (9, 3)
 STEPS = (([(0, 0, 5)], 0), ([(0, 5, 7), (1, 0, 1)], 0), ([(0, 7, 9), (1, 1, 2)], 1), ([(1, 2, 3)], 1))
 # Relative error of a row's logits, by the size of the model's floats. In half precision its own rounding is most of it.
 TOLERANCE = {4: 2e-3, 2: 0.2}
+STATE_TOLERANCE = 1e-6  # between two runs of the same code on the same shapes
 
 
 def _packed_logits(runner: Executor, prompts: list[list[int]]) -> list[Tensor]:
@@ -42,23 +48,53 @@ def _undisturbed(original: Any) -> Iterator[Any]:
         yield model
 
 
-def _model_logits(original: Any, whole: Tensor, stepwise: Tensor) -> list[Tensor]:
-    """The second prompt goes token by token through the model's own cache, which the trace never saw."""
-    with _undisturbed(original) as model:
-        cache = {cache_argument(model) or "past_key_values": DynamicCache(config=model.config)}
-        steps = [model(input_ids=ids, use_cache=True, return_dict=True, **cache) for ids in stepwise.split(1, dim=1)]
-        (filled,) = cache.values()
-        if any(getattr(layer, "keys", True) is None for layer in filled.layers):  # a user's module may keep no cache
-            steps = [model(input_ids=stepwise, use_cache=False, return_dict=True)]
-        at_once = model(input_ids=whole, use_cache=False, return_dict=True)
-    return [at_once.logits[0], torch.cat([step.logits[0] for step in steps])]
+def _at_once(model: Any, ids: Tensor) -> Tensor:
+    logits: Tensor = model(input_ids=ids, use_cache=False, return_dict=True).logits[0]
+    return logits
 
 
-def _error(actual: Tensor, expected: Tensor) -> float:
-    """The median over rows, which forgives the odd token that rounding sends to another expert."""
+def _token_by_token(model: Any, ids: Tensor) -> Tensor | None:
+    """Through the model's own cache, which the trace never saw. None if it keeps none that works."""
+    cache = DynamicCache(config=model.config)
+    given = {cache_argument(model) or "past_key_values": cache, "use_cache": True, "return_dict": True}
+    try:
+        steps = [model(input_ids=token, **given).logits[0] for token in ids.split(1, dim=1)]
+    except (AttributeError, TypeError, AssertionError):  # It was written for an older transformers, or has no cache.
+        return None
+    is_filled = cache.layers and not any(getattr(layer, "keys", True) is None for layer in cache.layers)
+    return torch.cat(steps) if is_filled else None
+
+
+def _check_stateless(runner: Executor, model: Any, changed: list[tuple[str, str]], ids: Tensor, logits: Tensor) -> None:
+    """`model` is a copy whose forwards have changed these attributes, and then gave `logits`. A new one must agree."""
+    fresh = []
+    for _ in range(2):
+        with _undisturbed(runner.model) as other:
+            fresh.append(_at_once(other, ids))
+    if not _error(logits, fresh[0], 1) <= 4 * _error(fresh[1], fresh[0], 1) + STATE_TOLERANCE:
+        path, name = changed[0]
+        others = ", ".join(f"{at}.{each}" for at, each in changed[1:4])
+        reason = f"on a probe, its logits depend on earlier calls, which change `{name}`"
+        scope = Scope(path, attribute_line(model.get_submodule(path), name))
+        raise refusal(runner.model, scope, reason + f" (and {others})" * bool(others), NO_STATE)
+
+
+def _model_logits(runner: Executor, whole: Tensor, stepwise: Tensor) -> list[Tensor]:
+    with _undisturbed(runner.model) as model:
+        state = ModuleState(model)
+        steps = _token_by_token(model, stepwise)
+        steps = _at_once(model, stepwise) if steps is None else steps
+        at_once = _at_once(model, whole)
+        if changed := state.changed():
+            _check_stateless(runner, model, changed, whole, at_once)
+    return [at_once, steps]
+
+
+def _error(actual: Tensor, expected: Tensor, quantile: float = 0.5) -> float:
+    """By default the median over rows, which forgives the odd token that rounding sends to another expert."""
     finite = expected.isfinite()
     expected, difference = expected.float().where(finite, 0), (actual.float() - expected).where(finite, 0)
-    return (difference.norm(dim=1) / expected.norm(dim=1).clamp(min=1e-20)).quantile(0.5).item()
+    return (difference.norm(dim=1) / expected.norm(dim=1).clamp(min=1e-20)).quantile(quantile).item()
 
 
 def _prompts(runner: Executor) -> list[Tensor]:
@@ -76,15 +112,18 @@ def embeddings_stand_for_ids(runner: Executor) -> bool:
     return not runner.ranks.any("the probe of embeddings", not _error(*logits) <= TOLERANCE[4])
 
 
-def _check(error: float, tolerance: float, offloaded: bool, custom: bool) -> None:
+def _check(runner: Executor, error: float, tolerance: float) -> None:
     if not error <= tolerance:
-        others = " Or it reads an offloaded weight without calling its module: keep that module in memory." * offloaded
-        others += " Or one of custom_passes changes what the model computes." * custom
-        raise UnsupportedModelError(
-            f"mixpass cannot rewrite this model: on a probe, the rewritten graph's logits differ from the model's "
-            f"by {error:.1%}. Its forward does something that a trace does not show, such as keeping state between "
-            "calls, or treating a single token or a cache in a way of its own." + others
+        reason = (
+            f"on a probe, the rewritten graph's logits differ from the model's by {error:.1%}. Its forward does"
+            " something that a trace does not show"
         )
+        advice = "Look for state between calls, or for code that treats a single token or a cache in a way of its own."
+        if runner.program.partition.most_loaded:
+            advice += " Or it reads an offloaded weight without calling its module: keep that module in memory."
+        if runner.options.custom_passes:
+            reason += ", or one of custom_passes changes what it computes"
+        raise refusal(runner.model, "", reason, advice)
 
 
 def _check_replay(runner: Executor, ids: list[int]) -> None:
@@ -102,10 +141,10 @@ def _check_replay(runner: Executor, ids: list[int]) -> None:
 
 def probe(runner: Executor) -> None:
     prompts = _prompts(runner)
-    expected = _model_logits(runner.model, *prompts)
+    expected = _model_logits(runner, *prompts)
     actual = _packed_logits(runner.unquantized(len(LENGTHS), max(LENGTHS)), [ids[0].tolist() for ids in prompts])
     tolerance = TOLERANCE[min(4, *(cache.dtype.itemsize for cache in runner.program.caches))]
     with runner.ranks.together("the probe"):
         for error in map(_error, actual, expected):
-            _check(error, tolerance, bool(runner.program.partition.most_loaded), bool(runner.options.custom_passes))
+            _check(runner, error, tolerance)
     _check_replay(runner, prompts[1][0].tolist())
