@@ -47,7 +47,7 @@ class Options:
     page_size: int = 64
     enable_prefix_caching: bool = True
     assume_frozen_weights: bool = False
-    cuda_graphs: bool | Literal["auto"] = False
+    cuda_graphs: bool | Literal["auto"] = "auto"
     cpu_graphs: bool = True
     # Left out of the repr, which ranks compare: a function's repr holds its address.
     custom_passes: tuple[Callable[..., int], ...] = field(default=(), repr=False)

@@ -19,6 +19,7 @@ from mixpass.compiler.passes.export_routing import Router, export_routing
 from mixpass.compiler.passes.fuse_attention import fuse_latent_attention
 from mixpass.compiler.passes.fuse_experts import fuse_experts
 from mixpass.compiler.passes.fuse_linears import fuse_linears
+from mixpass.compiler.passes.fuse_router import fuse_router
 from mixpass.compiler.passes.low_rank import hoist_merged_weights, split_low_rank
 from mixpass.compiler.passes.one_token import check_one_token
 from mixpass.compiler.passes.page_attention import page_attention
@@ -51,6 +52,7 @@ REWRITES: tuple[Pass, ...] = (
     check_guards,
     split_low_rank,
     fuse_experts,
+    fuse_router,
     route_linears,
     fuse_linears,
     hoist_merged_weights,

@@ -83,9 +83,12 @@ class Engine:
         with self._stepping:
             try:
                 self._stepper = threading.get_ident()
+                idle = not self._queue.live
                 with torch.no_grad():
                     step = self._steps.step()
                 self._watcher.end_call()
+                if idle:
+                    self._capture_a_graph()
                 return step
             except BaseException:
                 torch.set_grad_enabled(grad_enabled)  # An interrupt may have come inside `no_grad` itself.
@@ -148,6 +151,18 @@ class Engine:
         with self._watcher.call_held_open():
             yield
         self._end_call()
+        while self.use_idle_time():
+            pass
+
+    def use_idle_time(self) -> bool:
+        """If no request is live, captures one CUDA graph that steps have done without. Returns whether it did."""
+        captured = []
+        if not self.in_callback:
+            self._unless_another_steps(lambda: captured.append(self._capture_a_graph()))
+        return any(captured)
+
+    def _capture_a_graph(self) -> bool:
+        return not self._queue.live and self.runner.capture_missed_graph()
 
     def logits(self, input_ids: torch.Tensor, spans: list[TokenSpan], kept: int, length: int | None) -> torch.Tensor:
         """The logits of whole sequences, on a cache of their own. `sequence_logits` explains the arguments."""

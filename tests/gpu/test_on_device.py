@@ -1,4 +1,6 @@
-"""Whole requests on a real GPU. The interpreter would take minutes; `test_equivalence.py` has its share of this."""
+"""Whole requests on a GPU, or in the simulator. Triton's interpreter would take minutes."""
+
+import warnings
 
 import pytest
 import torch
@@ -8,8 +10,43 @@ from mixpass.hf.loading.pretrained import load_model
 from tests import oracle, zoo
 from tests.hardware import DEVICE, model_on_device
 from tests.hf.support import as_on_a_gpu, experts_layer
+from tests.oracle import together
 
 pytestmark = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def graphs_must_work():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "CUDA graphs do not work")
+        yield
+
+
+@pytest.mark.parametrize(
+    ("weights", "dtype"), [(None, torch.float32), (None, torch.bfloat16), ("int4", torch.bfloat16)]
+)
+def test_load_and_generate_with_every_default(tmp_path, weights, dtype):
+    """The fp8 cache, Inductor and graphs. Logits are compared on the tokens that it chose."""
+    zoo.build("deepseek_v3").to(dtype).save_pretrained(tmp_path)
+    fast, ids = mixpass.load(tmp_path, weights, device_map=DEVICE), torch.tensor(oracle.prompts(6, 6), device=DEVICE)
+    out = fast.generate(ids, max_new_tokens=4, do_sample=False, output_logits=True, return_dict_in_generate=True)
+    with torch.no_grad():
+        expected = load_model(tmp_path, weights, "reference", device_map=DEVICE)(out.sequences[:, :-1]).logits[:, -4:]
+    similarity = torch.cosine_similarity(torch.stack(out.logits, dim=1).float(), expected.float(), dim=2)
+    assert similarity.median() > 0.99 and similarity.min() > 0.97 and fast.engine.runner.graphs
+
+
+def test_padding_writes_nothing_to_the_fp8_cache():
+    model, batch, new = oracle.one_layer().to(DEVICE), oracle.prompts(3, 5, 1), (3, 3, 3)
+    options = {"backend": "triton", "kv_cache_dtype": "fp8", "page_size": 4, "max_cache_tokens": 256}
+    engines = [oracle.exact(model, cuda_graphs=choice, **options).engine for choice in (True, False)]
+    for engine in engines:
+        for cache in engine.runner.memory.caches:
+            cache.fill_(0xFF)
+    for (tokens, logits), expected in zip(*(together(engine, batch, new) for engine in engines), strict=True):
+        assert tokens == expected[0] and torch.cosine_similarity(logits, expected[1]).min() > 0.999
+    for cache in engines[0].runner.memory.caches:
+        assert (cache != 0xFF).any(dim=1).sum() == sum(map(len, batch)) + 2 * len(batch)
 
 
 @pytest.mark.parametrize("split", [True, False])

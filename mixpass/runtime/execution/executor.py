@@ -11,15 +11,19 @@ from torch import Tensor
 from mixpass.compiler.lowering.lower import recorded
 from mixpass.compiler.pipeline import Program
 from mixpass.config import Options
+from mixpass.errors import ConfigError, warn_caller
 from mixpass.hf.model import context_length
 from mixpass.hf.ranks import ranks_of
 from mixpass.hf.recurrent import RecurrentLayer
 from mixpass.kernels.cpu.recording import Recording
 from mixpass.runtime.execution.batch import Batch, Chunk
 from mixpass.runtime.execution.cpu_recorder import CpuRecorder
+from mixpass.runtime.execution.cuda_graphs import CudaGraphs
 from mixpass.runtime.execution.cuda_recorder import CudaRecorder
+from mixpass.runtime.execution.graph_check import check_replays, trial_batches
 from mixpass.runtime.execution.inputs import step_inputs
 from mixpass.runtime.execution.memory import Memory
+from mixpass.runtime.execution.piecewise import Bound
 from mixpass.runtime.execution.replays import ReplayCache
 
 
@@ -68,11 +72,11 @@ class Executor:
         )
         self.num_pages, self.cache_bytes_per_token = self.memory.num_pages, self.memory.bytes_per_token
         self.state_bytes = self.memory.state_bytes
-        if (self.options.cuda_graphs and self._replays_on_gpu) or self._replays_on_cpu:
-            recorder = CpuRecorder if self._replays_on_cpu else CudaRecorder
-            self.graphs = ReplayCache(
-                recorder(self.program.kinds, self.options, self.memory, self.device, self._most_tokens)
-            )
+        recorded_with = self.program.kinds, self.options, self.memory, self.device, self._most_tokens
+        if self._replays_on_cpu:
+            self.graphs = ReplayCache(CpuRecorder(*recorded_with))
+        elif self._replays_on_gpu and self.options.cuda_graphs:
+            self.graphs = CudaGraphs(CudaRecorder(*recorded_with), self.program.partition.main)
 
     def unquantized(self, requests: int, length: int) -> Self:
         """A copy on the same program, with room for so many requests in a cache that is never quantised."""
@@ -93,7 +97,7 @@ class Executor:
     def release(self) -> None:
         """Frees the cache; the next step allocates it again."""
         if self.graphs:  # first, or an interrupt could leave replays that use a cache which is gone
-            self.graphs.clear()
+            self.graphs.release()
         self.memory.release()
 
     @torch.inference_mode(False)
@@ -102,22 +106,67 @@ class Executor:
         """The logits [rows that asked for them, vocabulary], and the number of tokens dequantised."""
         if self.ranks:
             self.ranks.require_same("the requests of a step", (batch.decodes, list(map(_contents, batch.chunks))))
+        bound = self._bind_caches()
         with torch.autocast(self.device.type, enabled=False):
-            # The caches are allocated on first use, which must not be part of a recording.
-            if self.graphs and self.graphs.covers(batch) and self.memory.caches:
-                (logits, hidden_states, *self.routing), dequantized = self.graphs.run(batch, self._forward), 0
+            if self.graphs and self.graphs.covers(batch):
+                results, dequantized = self.graphs.run(batch, functools.partial(self._forward, bound)), 0
             else:
                 step, dequantized = step_inputs(batch, self.program.kinds, self.options, self.memory, self.device)
-                logits, hidden_states, *self.routing = self._forward(step)
+                piecewise = self.graphs if isinstance(self.graphs, CudaGraphs) else None
+                results = piecewise.run_in_pieces(step, bound) if piecewise else self._forward(bound, step)
+        logits, hidden_states, *self.routing = results
         self.memory.end_step(batch.chunks)
         self.hidden_states = hidden_states[0]
         return logits[0, : sum(chunk.logit_rows for chunk in batch.chunks)], dequantized
 
-    def _forward(self, step: dict[str, Any], recording: Recording | None = None) -> Any:
-        subgraphs: list[Any] = self._subgraphs
-        calls: list[Any] = self.program.calls
+    def _bind_caches(self) -> Bound:
+        """Allocates them if need be, which must not be part of a recording."""
+        caches = self.memory.caches
+        return Bound(self._weights, self._derived, caches, self._subgraphs, self.program.calls, self._modules)
+
+    def _forward(self, bound: Bound, step: dict[str, Any], recording: Recording | None = None) -> Any:
         if recording:
-            subgraphs = [recorded(subgraph, recording) for subgraph in subgraphs]
-            calls = [functools.partial(recording.host_call, call) for call in calls]
-        held = self._weights, self._derived, self.memory.caches
-        return self.program.partition.main.forward(step, *held, subgraphs, calls, self._modules)
+            subgraphs = [recorded(subgraph, recording) for subgraph in bound.subgraphs]
+            calls = [functools.partial(recording.host_call, call) for call in bound.calls]
+            bound = bound._replace(subgraphs=subgraphs, calls=calls)
+        return self.program.partition.main.forward(step, *bound)
+
+    @torch.no_grad()
+    def capture_usual_graphs(self) -> None:
+        """Captures CUDA graphs and checks them on this GPU. The cache must be empty, and every kernel compiled."""
+        if not isinstance(graphs := self.graphs, CudaGraphs):
+            return
+        bound, plain, page_size = self._bind_caches(), copy.copy(self), self.options.page_size
+        plain.graphs = None
+        batches = trial_batches(self.num_pages, page_size, self.memory.state_slots, self.vocab_size)
+        itemsize = min(cache.dtype.itemsize for cache in self.program.caches)
+        try:
+            with torch.autocast(self.device.type, enabled=False):
+                graphs.capture_usual(bound, self.num_pages * page_size)
+            check_replays(batches, lambda batch: self.run(batch)[0], lambda batch: plain.run(batch)[0], itemsize)
+        except Exception as error:
+            if self.options.cuda_graphs is True:
+                raise ConfigError(f'{_failure(error)}. cuda_graphs="auto" runs without them') from error
+            self._drop_graphs(error)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def capture_missed_graph(self) -> bool:
+        """For an idle engine: captures one shape that a step has done without. Returns whether there was one."""
+        if not (isinstance(self.graphs, CudaGraphs) and self.graphs.owes_a_capture()):
+            return False
+        try:
+            with torch.autocast(self.device.type, enabled=False):
+                self.graphs.capture_missed(self._bind_caches())
+        except Exception as error:
+            self._drop_graphs(error)
+        return True
+
+    def _drop_graphs(self, error: Exception) -> None:
+        self.graphs, self._replays_on_gpu = None, False
+        warn_caller(f"{_failure(error)}. mixpass runs without them, and so is slower.")
+
+
+def _failure(error: Exception) -> str:
+    cause = str(error).strip().partition("\n")[0]
+    return f"CUDA graphs do not work for this model on this GPU ({type(error).__name__}: {cause})"

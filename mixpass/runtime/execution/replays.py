@@ -70,7 +70,7 @@ class Recorder(ABC):
 
     @abstractmethod
     def record(self, step: DecodeStep, forward: Forward) -> tuple[Replay, Sequence[Tensor]]:
-        """Runs the step too, and returns its results."""
+        """A CPU's recorder runs the step too, and returns its results."""
 
     def clear(self) -> None:  # noqa: B027
         """Frees what its recordings shared."""
@@ -107,9 +107,13 @@ class ReplayCache:
         return sum(replay.nbytes for replay in self._replays.values())
 
     def clear(self) -> None:
-        """Call it when the caches are freed, or the model has changed."""
+        """Call it when the model has changed."""
         self._replays: dict[Hashable, Replay] = {}  # the least recently used first
         self.recorder.clear()
+
+    def release(self) -> None:
+        """Call it when the caches are freed."""
+        self.clear()
 
     def rebind(self, weights: Sequence[Tensor], derived: Any) -> Any:
         """Returns what is `derived` from the weights, at the addresses where the recordings read it."""
@@ -133,12 +137,12 @@ class ReplayCache:
     def run(self, batch: Batch, forward: Forward) -> Sequence[Tensor]:
         layout = lay_out(batch, self.recorder.options, self.recorder.memory)
         step = self.recorder.prepare(batch.chunks, layout)
-        if replay := self._replays.pop(step.shape, None):
-            self._replays[step.shape] = replay
-            results = replay.run(step)
-        else:
-            results = self.record(step, forward)
+        results = self._use(step.shape).run(step) if step.shape in self._replays else self.record(step, forward)
         return [*(result[:, : len(layout.positions)].clone() for result in results[:2]), *results[2:]]
+
+    def _use(self, shape: Hashable) -> Replay:
+        replay = self._replays[shape] = self._replays.pop(shape)
+        return replay
 
     def record(self, step: DecodeStep, forward: Forward) -> Sequence[Tensor]:
         self._replays[step.shape], results = self.recorder.record(step, forward)

@@ -21,7 +21,7 @@ from mixpass.hf.version import Version
 from mixpass.kernels.interface import KERNEL_DTYPES
 from mixpass.ops.backends import choose_backend, load_backend
 from mixpass.runtime.execution.batch import Batch, Chunk
-from mixpass.runtime.execution.cuda_recorder import CudaRecorder, takes_cuda_graphs
+from mixpass.runtime.execution.cuda_graphs import takes_cuda_graphs
 from mixpass.runtime.execution.executor import Executor
 from mixpass.runtime.execution.probe import embeddings_stand_for_ids, probe
 from mixpass.torch_private import local_part
@@ -86,7 +86,7 @@ class Runner(Executor):
         native = (backend, self.options.compiler) == ("cpu", "inductor") and in_one_place
         self._replays_on_cpu = native and self.options.cpu_graphs
         self.program = program_for(self.model, structure, backend, self.options.custom_passes, self._programs)
-        self._replays_on_gpu = takes_cuda_graphs(self.program, self.options, self.device, in_one_place)
+        self._replays_on_gpu = takes_cuda_graphs(self.options, self.device, in_one_place)
         if strange := {cache.dtype for cache in self.program.caches} - KERNEL_DTYPES:
             raise UnsupportedModelError(f"mixpass computes in float32, bfloat16 or float16, not {strange.pop()}")
         self.vocab_size, self.rewindable = self.program.vocab_size, self.program.rewindable
@@ -105,10 +105,7 @@ class Runner(Executor):
             small = copy.copy(self)
             small.resize(max_cache_tokens=page_size, max_running_requests=1, cuda_graphs=False)
             small.run(Batch([Chunk([0], 0, [0], 0, 1, 1)], decodes=0))
-        if self.graphs and isinstance(self.graphs.recorder, CudaRecorder):
-            with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-                for step in self.graphs.recorder.usual_steps(self.num_pages * page_size):
-                    self.graphs.record(step, self._forward)
+        self.capture_usual_graphs()
 
     def _recurrent_layers(self, version: Version) -> list[RecurrentLayer]:
         devices, sites = placement_of(self.model).devices, self.program.recurrent
