@@ -1,14 +1,16 @@
 """The passes, in order."""
 
+import functools
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph
 
+from mixpass.compiler import advice
 from mixpass.compiler.builder import mark_varying, prune
 from mixpass.compiler.canonical import CANONICALIZE
 from mixpass.compiler.context import Context, Pass
@@ -31,13 +33,16 @@ from mixpass.compiler.passes.trim_logits import admit_embeddings, trim_logits
 from mixpass.compiler.report import PassRecord, Report, graph_text
 from mixpass.compiler.trace.capture import Capture, CaptureError, capture
 from mixpass.compiler.trace.host_calls import HostCall
+from mixpass.compiler.trace.trial import TrialFailed
+from mixpass.compiler.trace.untraced import Untraced, growing_tables, leave_untraced
 from mixpass.errors import ConfigError
 from mixpass.hf.placement import placement_of
 from mixpass.hf.ranks import ranks_of
 from mixpass.hf.recurrent import RecurrentSite
 from mixpass.ops.cache import CacheSpec
 from mixpass.ops.plan import AttentionKind, Kind
-from mixpass.patterns.graph import Refusal, operand, value
+from mixpass.patterns.graph import Refusal, Scope, line_of, operand, value
+from mixpass.patterns.tokenwise import Unproved
 
 # They follow CANONICALIZE and then the user's own passes, which the proofs and the probe therefore cover.
 REWRITES: tuple[Pass, ...] = (
@@ -78,6 +83,7 @@ class Program:
     collectives: tuple[str, ...] = ()
     recurrent: Sequence[RecurrentSite] = ()
     routers: Sequence[Router] = ()  # one for each result after the logits and the hidden states
+    untraced: Mapping[str, Untraced] = field(default_factory=dict)  # by path, the modules that run in Python
 
     @property
     def counts_places(self) -> bool:
@@ -96,10 +102,13 @@ def _name(rewrite: Pass) -> str:
 
 
 def _run(rewrite: Pass, graph: Graph, context: Context) -> int:
+    """Raises Unproved, since another trace may do without the module. It reports any other refusal."""
     try:
         matches = rewrite(graph, context)
+    except Unproved:
+        raise
     except Refusal as refusal:
-        context.report.refuse(refusal.scope, refusal.reason)
+        context.report.refuse(refusal.scope, refusal.reason, refusal.advice)
         return 0
     if rewrite not in (*CANONICALIZE, *REWRITES):
         if not isinstance(matches, int):
@@ -113,8 +122,46 @@ def _run(rewrite: Pass, graph: Graph, context: Context) -> int:
 def rewrite(
     model: Any, backend: str, custom_passes: Sequence[Pass] = (), record_passes: bool = False
 ) -> tuple[Report, Program | None]:
-    """The program is None if the report holds a refusal."""
-    report, placement, ranks, start = Report(), placement_of(model), ranks_of(model), time.perf_counter()
+    """The program is None if the report holds a refusal. Each module that is left untraced takes another trace."""
+    untraced: dict[str, Untraced] = {}
+    while True:
+        report = Report()
+        try:
+            program = _rewrite(model, backend, custom_passes, record_passes, untraced, report)
+        except CaptureError as error:
+            scope, reason, hint = error.scope, error.reason, error.advice
+            refused = f"it cannot be captured as a graph: {reason}"
+        except Unproved as error:
+            scope, reason, hint = error.node.meta.get("scope", ""), error.reason, ""
+            refused = reason
+        else:
+            for path, each in untraced.items():
+                report.leave_untraced(path, each.scope, each.reason, advice.TO_FUSE)
+            return report, program
+        try:
+            if ranks_of(model):
+                raise TrialFailed("the model is sharded", advice.TO_FUSE)
+            untraced = leave_untraced(model, untraced, Scope(scope, line_of(scope)), reason)
+        except TrialFailed as failure:
+            if not refused.endswith(failure.reason):
+                here = line_of(scope)
+                elsewhere = here and failure.line and here != failure.line
+                refused += f" (line {here.lineno})" if here and elsewhere else ""
+                refused += f". Nor can it run untraced: {failure.reason}"
+            report.refuse(Scope(scope, failure.line or line_of(scope)), refused, f"{hint} {failure.advice}".strip())
+            report.complete_refusals(model, "")
+            return report, None
+
+
+def _rewrite(
+    model: Any,
+    backend: str,
+    custom_passes: Sequence[Pass],
+    record_passes: bool,
+    untraced: Mapping[str, Untraced],
+    report: Report,
+) -> Program | None:
+    placement, ranks, start = placement_of(model), ranks_of(model), time.perf_counter()
 
     def record(name: str, matches: int, *graphs: Graph) -> None:
         nonlocal start
@@ -127,7 +174,9 @@ def rewrite(
 
     def fused_for_one_token() -> Capture | None:
         try:
-            single = Context(capture(model, placement, as_one_token=True), backend, placement, ranks, Report())
+            single = Context(
+                capture(model, placement, untraced, as_one_token=True), backend, placement, ranks, Report()
+            )
         except CaptureError:
             return None
         for each in passes[: passes.index(check_one_token)]:
@@ -136,22 +185,20 @@ def rewrite(
                 return None
         return single.captured
 
-    try:
-        captured = capture(model, placement)
-    except CaptureError as refused:
-        report.refuse(*refused.args)
-        return report, None
+    captured = capture(model, placement, untraced)
     graph = captured.graph
     context = Context(captured, backend, placement, ranks, report, fused_for_one_token=fused_for_one_token)
+    context.growing_tables = functools.partial(growing_tables, model)
     record("trace", captured.copied_layers, graph)
     for each in passes:
         record(_name(each), _run(each, graph, context), graph)
+        report.complete_refusals(model, advice.BY_PASS.get(_name(each), ""))
         # The attention that was fused is paged in any case, so that the report has a verdict for every layer.
         if not report.supported and each not in (fuse_latent_attention, check_one_token):
-            return report, None
+            return None
     parts, logits = partition(graph, context.positions), value(operand(graph.output_node())[0])
     record("partition", len(parts.subgraphs), parts.main.graph, *(each.module.graph for each in parts.subgraphs))
-    return report, Program(
+    return Program(
         parts,
         captured.weights,
         captured.calls,
@@ -163,4 +210,5 @@ def rewrite(
         context.collectives,
         context.recurrent,
         graph.output_node().meta["routers"],
+        untraced,
     )

@@ -24,6 +24,7 @@ from mixpass.runtime.execution.batch import Batch, Chunk
 from mixpass.runtime.execution.cuda_graphs import takes_cuda_graphs
 from mixpass.runtime.execution.executor import Executor
 from mixpass.runtime.execution.probe import embeddings_stand_for_ids, probe
+from mixpass.runtime.execution.untraced import UntracedModules
 from mixpass.torch_private import local_part
 
 CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 512, 8192
@@ -69,6 +70,7 @@ class Runner(Executor):
         self.ranks.require_same("their graphs", (self.program.collectives, self.rewindable))
         self._constants = [weight for weight in self.program.weights if isinstance(weight, Tensor)]
         self._recurrent = self._recurrent_layers(version)
+        self._untraced = UntracedModules(self.model, self.program)
         self._ropes = [module for module in version.modules.values() if depends_on_length(module)]
         self._dequantized: dict[Hashable, Tensor] = {}
         self._size_memory()
@@ -119,7 +121,7 @@ class Runner(Executor):
         held: dict[str, Any] = version.tensors | version.offloaded
         weights = [held[weight] if isinstance(weight, str) else weight for weight in self.program.weights]
         self._weights = [local_part(each).detach() if isinstance(each, Tensor) else each for each in weights]
-        self._modules = version.modules
+        self._modules = self._untraced.bind(version)
         paths = zip(self.program.weights, self._weights, strict=True)
         frozen = {id(weight): path for path, weight in paths if isinstance(path, str) and path in version.frozen}
 
