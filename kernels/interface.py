@@ -19,9 +19,9 @@ from mixpass.kernels.weights import Packed, Weight
 
 KERNEL_DTYPES = {torch.float32, torch.bfloat16, torch.float16}
 HASH_FACTORS = 0x1E3779B1, 0x7FEB352D, 0x2C1B3C6D  # odd, so that multiplying by them loses no bit
-# Of an expert's gate. The C++ kernels number them in this order.
 # It ends the name of a backend's batch-invariant form, in which a row's bits depend on nothing but that row.
 INVARIANT = "-invariant"
+# Of an expert's gate. The C++ kernels number them in this order.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),

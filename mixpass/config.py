@@ -16,6 +16,7 @@ CHOICES = {
     "backend": ("auto", "triton", "cpu", "reference"),
     "compiler": ("inductor", "eager"),
 }
+MOST_DETERMINISTIC_TOKENS = 2**16  # in a step
 WEIGHTS = ("int8", "int4")  # the values of `load`'s `weights`
 
 
@@ -46,6 +47,7 @@ class Options:
     max_cache_tokens: int | None = None
     page_size: int = 64
     enable_prefix_caching: bool = True
+    deterministic: bool = False
     assume_frozen_weights: bool = False
     cuda_graphs: bool | Literal["auto"] = "auto"
     cpu_graphs: bool = True
@@ -69,6 +71,8 @@ class Options:
                 continue
             if not isinstance(size, int) or isinstance(size, bool) or size < 1:
                 raise ConfigError(f"{name} must be a whole number of at least 1, not {size!r}")
+        if self.deterministic and (self.batch_max_tokens or 0) > MOST_DETERMINISTIC_TOKENS:
+            raise ConfigError(f"with deterministic=True, batch_max_tokens is at most {MOST_DETERMINISTIC_TOKENS:,}")
         seconds = self.max_step_seconds
         if seconds is not None and (
             isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0

@@ -167,7 +167,7 @@ class Worker {
 
  private:
   // Whether the panel from `first` is too empty for vectors that run along the queries.
-  bool uses_dot(Index first) const { return block_.queries() - first <= 12; }
+  bool uses_dot(Index first) const { return block_.queries() - first <= 12 && !attention_.invariant; }
 
   Index panel_width(Index first) const { return round_up(std::min(PANEL, block_.queries() - first), LANES); }
 
@@ -335,9 +335,9 @@ class Worker {
   const Attention& attention_;
   const KeySource& source_;
   const Array query_, query_rope_;
-  const Type type_;  // of both matmuls' operands
+  const Type type_;                       // of both matmuls' operands
   const Index depth_, unscored_, width_;  // A query skips the first `unscored_` columns of a key.
-  Block block_ = {-1, -1, 0, 0, 0};  // the one in `queries_`
+  Block block_ = {-1, -1, 0, 0, 0};       // the one in `queries_`
   Matrix queries_, keys_, values_, value_pairs_, scores_, out_;
   float *peaks_, *totals_;
   KeyTile upcoming_;
@@ -392,7 +392,7 @@ void attend(const Attention& attention, const KeySource& source) {
   const Index workers = workers_for(scores * (depth + attention.out.width));
 
   // A block with more than its share of the work is split over its keys.
-  const Index share = workers == 1 ? scores + 1 : scores / (workers * TASKS_PER_WORKER) + 1;
+  const Index share = workers == 1 || attention.invariant ? scores + 1 : scores / (workers * TASKS_PER_WORKER) + 1;
   std::vector<Task> tasks;
   std::vector<std::pair<Index, Index>> merges;  // a first task and a first query
   for (const Task& whole : blocks) {
@@ -426,8 +426,9 @@ void attend(const Attention& attention, const KeySource& source) {
   });
 }
 
+// The order in which `outer` adds pairs depends on the shape of its tile.
 bool has_paired_queries(const Attention& attention) {
-  return in_pairs(attention.query) && in_pairs(attention.query_rope);
+  return in_pairs(attention.query) && in_pairs(attention.query_rope) && !attention.invariant;
 }
 
 }  // namespace

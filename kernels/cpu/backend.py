@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -31,6 +32,11 @@ def _paged(keys: PagedKeys) -> tuple[object, ...]:
     return keys.cache, _sizes(keys.layout), keys.layout.dtype, keys.page_table, keys.page_size
 
 
+def _op(name: str, invariant: bool) -> Any:
+    usual = getattr(load(), name)
+    return usual.overloadpacket.invariant if invariant else usual
+
+
 def write_cache(cache: Tensor, layout: Layout, latent: Tensor, rope: Tensor, slots: Tensor) -> None:
     load().write_cache(cache, _sizes(layout), layout.dtype, latent, rope, slots)
 
@@ -40,9 +46,16 @@ def read_cache(cache: Tensor, layout: Layout, slots: Tensor) -> Tensor:
 
 
 def decode(
-    query: Tensor, query_rope: Tensor, keys: PagedKeys, rows: Rows, scale: float, softcap: float = 0.0
+    query: Tensor,
+    query_rope: Tensor,
+    keys: PagedKeys,
+    rows: Rows,
+    scale: float,
+    softcap: float = 0.0,
+    *,
+    invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    return load().decode(query, query_rope, *_paged(keys), *_listed(rows), scale, softcap)
+    return _op("decode", invariant)(query, query_rope, *_paged(keys), *_listed(rows), scale, softcap)
 
 
 def prefill(
@@ -76,27 +89,37 @@ def _parts(weight: Weight) -> tuple[Tensor, Tensor | None, tuple[int, ...]]:
     return weight, None, format_numbers(PLAIN)
 
 
-def linears(x: Tensor, weights: Sequence[Weight], biases: Sequence[Tensor | None]) -> list[Tensor]:
+def linears(
+    x: Tensor, weights: Sequence[Weight], biases: Sequence[Tensor | None], *, invariant: bool = False
+) -> list[Tensor]:
     """It lays x out and wakes its threads once for all weights of a kind."""
     stored, scales, formats = zip(*map(_parts, weights), strict=True) if weights else ((), (), ())
-    if _suits_amx(x) and all(each is None for each in scales):
+    if not invariant and _suits_amx(x) and all(each is None for each in scales):
         return [F.linear(x, weight, bias) for weight, bias in zip(stored, biases, strict=True)]
-    return load().linears(x, stored, scales, sum(formats, ()), biases)
+    return _op("linears", invariant)(x, stored, scales, sum(formats, ()), biases)
 
 
-def head_linear(x: Tensor, weight: Tensor) -> Tensor:
-    return load().head_linear(x, weight)
+def head_linear(x: Tensor, weight: Tensor, *, invariant: bool = False) -> Tensor:
+    return _op("head_linear", invariant)(x, weight)
 
 
-def routed_linear(x: Tensor, weight: Weight, experts: Tensor) -> Tensor:
-    return load().routed_linear(x, *_parts(weight), experts)
+def routed_linear(x: Tensor, weight: Weight, experts: Tensor, *, invariant: bool = False) -> Tensor:
+    return _op("routed_linear", invariant)(x, *_parts(weight), experts)
 
 
 def fused_experts(
-    x: Tensor, ids: Tensor, routing: Tensor, gate_up: Weight, down: Weight, activation: str, limit: float
+    x: Tensor,
+    ids: Tensor,
+    routing: Tensor,
+    gate_up: Weight,
+    down: Weight,
+    activation: str,
+    limit: float,
+    *,
+    invariant: bool = False,
 ) -> Tensor:
     weights = *_parts(gate_up), *_parts(down)
-    return load().fused_experts(x, ids, routing, *weights, list(ACTIVATIONS).index(activation), limit)
+    return _op("fused_experts", invariant)(x, ids, routing, *weights, list(ACTIVATIONS).index(activation), limit)
 
 
 def dequantize(weight: Packed, dtype: torch.dtype) -> Tensor:

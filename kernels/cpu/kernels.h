@@ -69,6 +69,7 @@ struct Weights {
   Index count, out, in, matrix_stride, stride;
   bool transposed;
   std::optional<Packing> packing = {};  // if so, `data` holds codes, and `type` is that of the activations
+  bool invariant = false;               // whether a row's sums must have one order, whatever the other rows
 };
 
 struct Projection {
@@ -113,6 +114,7 @@ struct Attention {
   float* lse;
   Rows rows;
   float scale, softcap;
+  bool invariant = false;  // as in `Weights`
 };
 
 struct PagedKeys {

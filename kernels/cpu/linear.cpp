@@ -133,12 +133,23 @@ class FloatWorker {
              {&by_row_.data, rows * by_row_.stride}});
   }
 
+  // The tiles for few rows sum in one order for any number of them. An invariant matmul keeps to those.
   void run(const Block& block, const Strip& strip) {
+    const Weights& weights = strip.projection->weights;
+    const bool decodes_in_registers = weights.packing && weights.packing->grouped(inputs_);
+    const Index few = transposed_ ? STREAMED_ROWS : decodes_in_registers ? PACKED_DOT_ROWS : FEW_COLUMNS;
+    for (Index i = 0, most = weights.invariant ? few : block.rows; i < block.rows; i += most) {
+      multiply({block.matrix, block.head, block.first + i, std::min(most, block.rows - i)}, strip);
+    }
+  }
+
+ private:
+  void multiply(const Block& block, const Strip& strip) {
     const Weights& weights = strip.projection->weights;
     const Stored matrix{weights.data + block.matrix * weights.matrix_stride, weights.type, weights.stride};
     matrix_stride_ = weights.matrix_stride;
     if (!block_ || !same_input(*block_, block)) load(block, weights);
-    block_ = &block;
+    block_ = block;
     if (transposed_) {
       streamed_ ? combine(x_, matrix.from(0, strip.first), by_row_, block.rows, strip.outputs, depth_)
                 : multiply_transposed(matrix.from(0, strip.first), strip.outputs);
@@ -158,7 +169,6 @@ class FloatWorker {
     save(matmul_, block, strip, by_row_);
   }
 
- private:
   Index row(Index i) const { return matmul_.source(*block_, i); }
 
   // Heads share their input when a latent is expanded.
@@ -170,8 +180,9 @@ class FloatWorker {
   Matrix panel(Index first) const { return {x_[first], round_up(std::min(PANEL, block_->rows - first), LANES)}; }
 
   void load(const Block& block, const Weights& weights) {
-    block_ = &block;
-    const bool pairs = in_pairs(matmul_.x.type, inputs_),
+    block_ = block;
+    // The order in which `outer` adds pairs depends on the shape of its tile.
+    const bool pairs = in_pairs(matmul_.x.type, inputs_) && !(transposed_ && weights.invariant),
                few = block.rows <= (pairs ? STREAMED_PAIRED_ROWS : STREAMED_ROWS);
     streamed_ = transposed_ && few && weights.out % LANES == 0 && inputs_ % COMBINE_DEPTH == 0;
     if (weights.packing) streamed_ = block.rows <= PACKED_DOT_ROWS && weights.packing->grouped(inputs_);
@@ -268,7 +279,7 @@ class FloatWorker {
   const bool transposed_;
   const Index inputs_;
   Index matrix_stride_;
-  const Block* block_ = nullptr;  // the one in `x_`, which these three describe
+  std::optional<Block> block_;  // the one in `x_`, which these three describe
   bool streamed_, paired_;
   Index depth_;
   Matrix x_, staged_, by_output_, by_row_;

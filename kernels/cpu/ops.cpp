@@ -144,6 +144,11 @@ Weights weights_of(const Tensor& weight, const MaybeTensor& scales, Shape format
   return weights_of(weight, x, Shape(shape).slice(3 - dims));
 }
 
+Weights with_invariance(bool invariant, Weights weights) {
+  weights.invariant = invariant;
+  return weights;
+}
+
 Cache slot_cache_of(const Tensor& cache, Index rank, Index rope, Index latents, at::ScalarType dtype) {
   TORCH_CHECK_VALUE(latents > 0, "the cache must have at least one latent for each slot, not ", latents);
   TORCH_CHECK_VALUE(rank >= 0 && rope >= 0, "the cache's rank and rope must not be negative: ", rank, ", ", rope);
@@ -262,6 +267,7 @@ Tensor read_cache_op(const Tensor& cache, Shape sizes, at::ScalarType dtype, con
   return out;
 }
 
+template <bool INVARIANT>
 std::tuple<Tensor, Tensor> decode_op(const Tensor& query, const Tensor& query_rope, const Tensor& cache, Shape sizes,
                                      at::ScalarType dtype, const Tensor& page_table, Index page_size,
                                      const Tensor& query_starts, const Tensor& lengths, Index window,
@@ -271,7 +277,7 @@ std::tuple<Tensor, Tensor> decode_op(const Tensor& query, const Tensor& query_ro
   const Rows rows = rows_of(query, stored.latents, query_starts, lengths, window, indices);
   const PagedKeys keys = paged_keys_of(stored, page_table, rows.requests, page_size);
   return attend(query, query_rope, rows, scale, softcap, keys.cache.rank, keys.cache.rope, keys.cache.rank,
-                [=](const Attention& work) { decode(work, keys); });
+                [=](Attention work) { work.invariant = INVARIANT, decode(work, keys); });
 }
 
 std::tuple<Tensor, Tensor> prefill_op(const Tensor& query, const Tensor& query_rope, const Tensor& keys,
@@ -311,6 +317,7 @@ Tensor index_scores_op(const Tensor& query, const Tensor& weights, const Tensor&
 }
 
 // Several layers on one input. `formats` has the numbers of each.
+template <bool INVARIANT>
 std::vector<Tensor> linears_op(const Tensor& x, at::TensorList matrices, const c10::List<MaybeTensor>& scales,
                                Shape formats, const c10::List<MaybeTensor>& biases) {
   const Array rows = array_of("x", x, {ANY, ANY});
@@ -330,31 +337,34 @@ std::vector<Tensor> linears_op(const Tensor& x, at::TensorList matrices, const c
     const MaybeTensor bias = biases[i];
     if (bias) check_dtype("bias", *bias, x.scalar_type());
     const Tensor& out = outs.emplace_back(empty({rows.rows, weights.out}, x.scalar_type()));
-    projections.push_back(
-        {weights, bias ? data_of("bias", *bias, {weights.out}) : nullptr, array_of("out", out, out.sizes())});
+    projections.push_back({with_invariance(INVARIANT, weights), bias ? data_of("bias", *bias, {weights.out}) : nullptr,
+                           array_of("out", out, out.sizes())});
   }
   launch([rows, projections = std::move(projections)] { head_linear(rows, projections); });
   return outs;
 }
 
+template <bool INVARIANT>
 Tensor head_linear_op(const Tensor& x, const Tensor& weight) {
   const Array rows = array_of("x", x, {ANY, ANY, ANY});
-  const Weights weights = weights_of(weight, x, {rows.heads, ANY, rows.width});
+  const Weights weights = with_invariance(INVARIANT, weights_of(weight, x, {rows.heads, ANY, rows.width}));
   Tensor out = empty({rows.rows, rows.heads, weights.out}, x.scalar_type());
   launch([=, to = array_of("out", out, out.sizes())] { head_linear(rows, {{weights, nullptr, to}}); });
   return out;
 }
 
+template <bool INVARIANT>
 Tensor routed_linear_op(const Tensor& x, const Tensor& weight, const MaybeTensor& scales, Shape format,
                         const Tensor& experts) {
   const Array rows = array_of("x", x, {ANY, ANY});
-  const Weights weights = weights_of(weight, scales, format, x, 3, rows.width);
+  const Weights weights = with_invariance(INVARIANT, weights_of(weight, scales, format, x, 3, rows.width));
   Tensor out = empty({rows.rows, weights.out}, x.scalar_type());
   const int64_t* listed = indices_of<int64_t>("experts", experts, {rows.rows});
   launch([=, to = array_of("out", out, out.sizes())] { routed_linear(rows, weights, listed, to); });
   return out;
 }
 
+template <bool INVARIANT>
 Tensor fused_experts_op(const Tensor& x, const Tensor& ids, const Tensor& routing, const Tensor& gate_up,
                         const MaybeTensor& gate_up_scales, Shape gate_up_format, const Tensor& down,
                         const MaybeTensor& down_scales, Shape down_format, Index activation, double limit) {
@@ -367,7 +377,8 @@ Tensor fused_experts_op(const Tensor& x, const Tensor& ids, const Tensor& routin
                     "gate_up and down must be [experts, 2 * inner, hidden] and [experts, hidden, inner], not ",
                     gate_up.sizes(), " and ", down.sizes());
   TORCH_CHECK_VALUE(0 <= activation && activation <= Index(Activation::RELU), "there is no activation ", activation);
-  const Experts experts{first, second, Activation(activation), float(limit)};
+  const Experts experts{with_invariance(INVARIANT, first), with_invariance(INVARIANT, second), Activation(activation),
+                        float(limit)};
   Tensor out = empty({rows.rows, second.out}, x.scalar_type());
   launch([=, to = array_of("out", out, out.sizes())] { fused_experts(rows, picks, experts, to); });
   return out;
@@ -407,13 +418,17 @@ NAMED_LIBRARY(OP_NAMESPACE, library) {
   define("write_cache(Tensor(a!) cache, int[] sizes, ScalarType dtype, Tensor latent, Tensor rope, Tensor slots) -> ()",
          write_cache_op);
   define("read_cache", read_cache_op);
-  define("decode", decode_op);
   define("prefill", prefill_op);
   define("index_scores", index_scores_op);
-  define("linears", linears_op);
-  define("head_linear", head_linear_op);
-  define("routed_linear", routed_linear_op);
-  define("fused_experts", fused_experts_op);
+  const auto define_sums = [&](const std::string& overload, auto invariant) {
+    define("decode" + overload, decode_op<invariant()>);
+    define("linears" + overload, linears_op<invariant()>);
+    define("head_linear" + overload, head_linear_op<invariant()>);
+    define("routed_linear" + overload, routed_linear_op<invariant()>);
+    define("fused_experts" + overload, fused_experts_op<invariant()>);
+  };
+  define_sums("", std::false_type{});
+  define_sums(".invariant", std::true_type{});
   define("dequantize", dequantize_op);
   define("quantize", quantize_op);
   define("checksum", checksum_op);

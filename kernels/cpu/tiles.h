@@ -97,7 +97,8 @@ void combine(Matrix a, Stored b, Matrix c, Index rows, Index columns, Index dept
 constexpr Index DOT_STEP = 2 * LANES;
 
 // Few columns leave the vectors of `outer` part empty, while a great depth makes up for the final sums of `dot`.
-constexpr bool prefers_dot(Index columns, Index depth) { return columns <= (depth < 64 * LANES ? 12 : 28); }
+constexpr Index FEW_COLUMNS = 12;
+constexpr bool prefers_dot(Index columns, Index depth) { return columns <= (depth < 64 * LANES ? FEW_COLUMNS : 28); }
 
 // Readies a row of `b` for `dot` with an `a` of that type, in place. It needs room for a multiple of DOT_STEP.
 void arrange_for_dot(Type type, float* row, Index depth);

@@ -79,12 +79,13 @@ def decode(
     scale: float,
     softcap: float = 0.0,
     tile: LaunchSettings | None = None,
+    invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     (tokens, heads, _), layout, gpu = query.shape, keys.layout, gpu_of(query.device)
     rank, shape = layout.rank, decode_shape(query, keys, rows, softcap)
     tile = tile or for_attention(gpu, shape)
     programs, most_keys, row_arguments = plan(rows, shape, tile)
-    splits = kv_splits(gpu, programs * layout.latents, most_keys, tile.resident)
+    splits = 1 if invariant else kv_splits(gpu, programs * layout.latents, most_keys, tile.resident)
     out = query.new_empty(tokens, heads, rank)
     merged = splits > 1 or not tokens  # a call on no rows is for compiling
     parts = query.new_empty((tokens, heads, splits, rank) if merged else 1, dtype=float32)

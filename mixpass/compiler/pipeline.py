@@ -16,6 +16,7 @@ from mixpass.compiler.canonical import CANONICALIZE
 from mixpass.compiler.context import Context, Pass
 from mixpass.compiler.lowering.partition import Partition, partition
 from mixpass.compiler.lowering.place import place
+from mixpass.compiler.passes.batch_invariant import make_batch_invariant
 from mixpass.compiler.passes.bind_host_calls import bind_host_calls
 from mixpass.compiler.passes.export_routing import Router, export_routing
 from mixpass.compiler.passes.fuse_attention import fuse_latent_attention
@@ -61,6 +62,7 @@ REWRITES: tuple[Pass, ...] = (
     route_linears,
     fuse_linears,
     hoist_merged_weights,
+    make_batch_invariant,
     admit_embeddings,
     trim_logits,
     export_routing,

@@ -51,7 +51,8 @@ class DraftModel:
         page_size, sized = target.options.page_size, target.options.max_cache_tokens is not None
         tokens = target.num_pages * page_size
         sizes: dict[str, Any] = {"max_cache_tokens": tokens, "max_running_requests": target.memory.state_slots}
-        self.runner = Runner(model, dataclasses.replace(target.options, **sizes, cuda_graphs=False, custom_passes=()))
+        own = dataclasses.replace(target.options, **sizes, cuda_graphs=False, deterministic=False, custom_passes=())
+        self.runner = Runner(model, own)
         share = CACHE_SHARE * target.cache_bytes_per_token / self.runner.cache_bytes_per_token
         if not sized and share < 1:
             self.runner.resize(max_cache_tokens=max(page_size, int(share * tokens)))

@@ -60,6 +60,8 @@ def lay_out(batch: Batch, options: Options, memory: Memory) -> StepLayout:
         covered = np.array([state_slot.end - state_slot.first for state_slot in held])
         recent[window] = _requests(queries, covered, [state_slot.pages for state_slot in held], windows.PAGE_SIZE)
     in_place = decodes_in_place(len(chunks), batch.decodes, options) if batch.in_place is None else batch.in_place
+    if options.deterministic:  # One kernel, on one form of the keys, serves every row.
+        in_place = len(chunks)
     return StepLayout(tokens, recent, in_place, *tokens.last_items(queries))
 
 

@@ -18,11 +18,12 @@ from mixpass.hf.placement import placement_of
 from mixpass.hf.recurrent import RecurrentLayer
 from mixpass.hf.rope import depends_on_length, regime
 from mixpass.hf.version import Version
-from mixpass.kernels.interface import KERNEL_DTYPES
+from mixpass.kernels.interface import INVARIANT, KERNEL_DTYPES
 from mixpass.ops.backends import choose_backend, load_backend
 from mixpass.runtime.execution.batch import Batch, Chunk
 from mixpass.runtime.execution.cuda_graphs import takes_cuda_graphs
 from mixpass.runtime.execution.executor import Executor
+from mixpass.runtime.execution.invariance import StepwiseLayer, check_invariance, lower_invariantly
 from mixpass.runtime.execution.probe import embeddings_stand_for_ids, probe
 from mixpass.runtime.execution.untraced import UntracedModules
 from mixpass.torch_private import local_part
@@ -76,6 +77,8 @@ class Runner(Executor):
         self._size_memory()
         self._bind(version)
         self._volatile = version.guards.broken_by(lambda: probe(self))  # such as a hook that counts its calls
+        if self.options.deterministic:
+            check_invariance(self)
         self._warm_up()
         self.version = self.read_version()
         self._compiled_structure = self.version.structure
@@ -87,7 +90,8 @@ class Runner(Executor):
         in_one_place = placement.in_one_place and not self.ranks
         native = (backend, self.options.compiler) == ("cpu", "inductor") and in_one_place
         self._replays_on_cpu = native and self.options.cpu_graphs
-        self.program = program_for(self.model, structure, backend, self.options.custom_passes, self._programs)
+        kernels = backend + INVARIANT * self.options.deterministic
+        self.program = program_for(self.model, structure, kernels, self.options.custom_passes, self._programs)
         self._replays_on_gpu = takes_cuda_graphs(self.options, self.device, in_one_place)
         if strange := {cache.dtype for cache in self.program.caches} - KERNEL_DTYPES:
             raise UnsupportedModelError(f"mixpass computes in float32, bfloat16 or float16, not {strange.pop()}")
@@ -97,7 +101,11 @@ class Runner(Executor):
         self._most_tokens = max(self.batch_max_tokens, default_tokens)  # smaller budgets share the compiled code
         self._takes_embeddings: bool | None = None
         load_backend(backend)
-        self._subgraphs = lower(self.program.partition.subgraphs, self.options.compiler, self._most_tokens)
+        subgraphs, compiler = self.program.partition.subgraphs, self.options.compiler
+        if self.options.deterministic:
+            self._subgraphs = lower_invariantly(subgraphs, compiler)
+        else:
+            self._subgraphs = lower(subgraphs, compiler, self._most_tokens)
         self.compilations += len(self._subgraphs)
 
     def _warm_up(self) -> None:
@@ -112,9 +120,8 @@ class Runner(Executor):
     def _recurrent_layers(self, version: Version) -> list[RecurrentLayer]:
         devices, sites = placement_of(self.model).devices, self.program.recurrent
         with torch.autocast(self.device.type, enabled=False):
-            return [
-                RecurrentLayer(site, version.modules[site.path], devices.get(site.path, self.device)) for site in sites
-            ]
+            layer = StepwiseLayer if self.options.deterministic else RecurrentLayer
+            return [layer(site, version.modules[site.path], devices.get(site.path, self.device)) for site in sites]
 
     def _bind(self, version: Version) -> None:
         """Derives weights afresh even if the version is the same, since a write through `.data` does not show in it."""
