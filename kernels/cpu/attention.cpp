@@ -258,7 +258,7 @@ class Worker {
       if (uses_dot(first)) {
         dot(key_rows, queries_.from(first), scores_.from(key), height, count, depth_);
       } else {
-        outer(key_rows, panel(first), scores_.from(key), height, count, depth_, false);
+        outer({key_rows, attention_.invariant}, panel(first), scores_.from(key), height, count, depth_, false);
       }
     }
     const bool masked = span.first < all.first || span.end > all.end;
@@ -266,8 +266,9 @@ class Worker {
     const Matrix values = source_.paired ? value_pairs_.from(skipped / 2) : values_.from(skipped);
     for (Index column = 0; column < width_; column += PANEL) {
       prefetch(ceil_div(TILE_KEYS / 6 * PANEL, width_));
-      outer(Scalars(stored(scores_, type_)).transposed(), values.from(0, column), out_.from(first, column), count,
-            std::min(PANEL, width_ - column), source_.paired ? ceil_div(keys, 2) : keys, true);
+      outer(Scalars(stored(scores_, type_), attention_.invariant).transposed(), values.from(0, column),
+            out_.from(first, column), count, std::min(PANEL, width_ - column),
+            source_.paired ? ceil_div(keys, 2) : keys, true);
     }
   }
 
@@ -426,9 +427,8 @@ void attend(const Attention& attention, const KeySource& source) {
   });
 }
 
-// The order in which `outer` adds pairs depends on the shape of its tile.
 bool has_paired_queries(const Attention& attention) {
-  return in_pairs(attention.query) && in_pairs(attention.query_rope) && !attention.invariant;
+  return in_pairs(attention.query) && in_pairs(attention.query_rope);
 }
 
 }  // namespace

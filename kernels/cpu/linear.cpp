@@ -133,12 +133,13 @@ class FloatWorker {
              {&by_row_.data, rows * by_row_.stride}});
   }
 
-  // The tiles for few rows sum in one order for any number of them. An invariant matmul keeps to those.
+  // The tiles for few rows sum in one order for any number of them. An invariant matmul keeps to those, or
+  // for transposed weights to the tiles for many.
   void run(const Block& block, const Strip& strip) {
     const Weights& weights = strip.projection->weights;
     const bool decodes_in_registers = weights.packing && weights.packing->grouped(inputs_);
-    const Index few = transposed_ ? STREAMED_ROWS : decodes_in_registers ? PACKED_DOT_ROWS : FEW_COLUMNS;
-    for (Index i = 0, most = weights.invariant ? few : block.rows; i < block.rows; i += most) {
+    const Index few = decodes_in_registers ? PACKED_DOT_ROWS : FEW_COLUMNS;
+    for (Index i = 0, most = weights.invariant && !transposed_ ? few : block.rows; i < block.rows; i += most) {
       multiply({block.matrix, block.head, block.first + i, std::min(most, block.rows - i)}, strip);
     }
   }
@@ -181,10 +182,10 @@ class FloatWorker {
 
   void load(const Block& block, const Weights& weights) {
     block_ = block;
-    // The order in which `outer` adds pairs depends on the shape of its tile.
-    const bool pairs = in_pairs(matmul_.x.type, inputs_) && !(transposed_ && weights.invariant),
+    const bool pairs = in_pairs(matmul_.x.type, inputs_),
                few = block.rows <= (pairs ? STREAMED_PAIRED_ROWS : STREAMED_ROWS);
-    streamed_ = transposed_ && few && weights.out % LANES == 0 && inputs_ % COMBINE_DEPTH == 0;
+    invariant_ = weights.invariant;
+    streamed_ = transposed_ && few && !invariant_ && weights.out % LANES == 0 && inputs_ % COMBINE_DEPTH == 0;
     if (weights.packing) streamed_ = block.rows <= PACKED_DOT_ROWS && weights.packing->grouped(inputs_);
     paired_ = pairs && !streamed_;
     const Array x = paired_ ? matmul_.x.as_pairs() : matmul_.x;
@@ -269,8 +270,8 @@ class FloatWorker {
       const char* upcoming = upcoming_row(weights, per_step * (k + depth));
       for (Index n = 0; n < outputs; n += columns) {
         for (Index i = 0; i < share; ++i, upcoming += weights.stride) prefetch_bytes(upcoming, bytes);
-        outer(stored(x_.from(0, k), paired_ ? Type::PAIR : Type::F32), vectors.from(0, n), by_row_.from(0, n), rows,
-              std::min(columns, outputs - n), depth, k > 0);
+        outer({stored(x_.from(0, k), paired_ ? Type::PAIR : Type::F32), invariant_}, vectors.from(0, n),
+              by_row_.from(0, n), rows, std::min(columns, outputs - n), depth, k > 0);
       }
     }
   }
@@ -279,8 +280,8 @@ class FloatWorker {
   const bool transposed_;
   const Index inputs_;
   Index matrix_stride_;
-  std::optional<Block> block_;  // the one in `x_`, which these three describe
-  bool streamed_, paired_;
+  std::optional<Block> block_;  // the one in `x_`, which these describe
+  bool invariant_, streamed_, paired_;
   Index depth_;
   Matrix x_, staged_, by_output_, by_row_;
 };

@@ -28,11 +28,9 @@ void convert(const From* from, To* to, Index count) {
   std::memcpy(to + i, converted, (count - i) * sizeof(To));
 }
 
-template <class T, int ROWS, int VECTORS>
+template <class T, int ROWS, int VECTORS, int CHAINS>
 __attribute__((noinline)) void outer_tile(const Scalars& a, Matrix b, Matrix c, Index depth, bool add,
                                           const Stored& upcoming) {
-  // A pair's sum takes six cycles, so a narrow tile keeps even and odd steps apart to have enough in flight.
-  constexpr int CHAINS = std::is_same_v<T, Pair> && ROWS * VECTORS < 12 ? 2 : 1;
   Floats sums[CHAINS][ROWS][VECTORS] = {};
   const char* scalars = a.data;
   const float* vectors = b.data;
@@ -79,8 +77,11 @@ void outer_tiles(Scalars a, Matrix b, Matrix c, Index rows, Index columns, Index
       height = even_piece(rows - i, OUTER_ROWS);
       with_constant<OUTER_ROWS>(height, [&](auto tile_rows) {
         with_constant<PANEL / LANES>(ceil_div(columns - j, LANES), [&](auto vectors) {
-          outer_tile<T, decltype(tile_rows)::value, decltype(vectors)::value>(scalars, b.from(0, j), c.from(i, j),
-                                                                              depth, add, upcoming);
+          // A pair's sum takes six cycles, so a narrow tile keeps even and odd steps apart to have enough in flight.
+          constexpr int ROWS = decltype(tile_rows)::value, VECTORS = decltype(vectors)::value;
+          constexpr int CHAINS = std::is_same_v<T, Pair> && ROWS * VECTORS < 12 ? 2 : 1;
+          const auto tile = a.invariant ? outer_tile<T, ROWS, VECTORS, 1> : outer_tile<T, ROWS, VECTORS, CHAINS>;
+          tile(scalars, b.from(0, j), c.from(i, j), depth, add, upcoming);
         });
       });
     }

@@ -75,8 +75,10 @@ struct Scalars {
   const char* data;
   Type type;
   Index row_stride, depth_stride;
+  bool invariant;  // whether `outer` must add in one order, whatever the shape of its tile
 
-  Scalars(Stored rows) : data(rows.data), type(rows.type), row_stride(rows.stride), depth_stride(4) {}
+  Scalars(Stored rows, bool in_one_order = false)
+      : data(rows.data), type(rows.type), row_stride(rows.stride), depth_stride(4), invariant(in_one_order) {}
   Scalars transposed() const {
     Scalars other = *this;
     other.row_stride = depth_stride, other.depth_stride = row_stride;
