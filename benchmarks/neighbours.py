@@ -39,46 +39,48 @@ def whole_run(requests: int, length: int, new: int) -> Callable[[Any], float]:
     return run
 
 
-def deterministic(fast: Any, turns: int, long_prompt: int) -> None:
+def deterministic(fast: Any, arguments: argparse.Namespace) -> None:
     engines = [fast.engine, mixpass.compile(fast, deterministic=True).engine]
     in_turns(engines, whole_run(1, 16, 4), 1)
     print("| requests | prompt | new | default, s | deterministic, s | ratio | range |\n" + "| --- " * 7 + "|")
-    for *load, count in (1, 256, 24, turns), (8, 256, 24, turns), (1, long_prompt, 1, 1):
-        times = in_turns(engines, whole_run(*load), count)
+    for requests in arguments.requests:
+        load = requests, arguments.prompt, arguments.new
+        times = in_turns(engines, whole_run(*load), arguments.turns)
         usual, fixed = map(statistics.median, zip(*times, strict=True))
         ratios = [slow / quick for quick, slow in times]
-        figures = (
-            f"{usual:.2f} | {fixed:.2f} | {statistics.median(ratios):.2f} | {min(ratios):.2f} to {max(ratios):.2f}"
-        )
-        print(f"| {' | '.join(map(str, load))} | {figures} |", flush=True)
+        spread = f"{statistics.median(ratios):.2f} | {min(ratios):.2f} to {max(ratios):.2f}"
+        print(f"| {' | '.join(map(str, load))} | {usual:.2f} | {fixed:.2f} | {spread} |", flush=True)
 
 
-def stall(fast: Any, turns: int, long_prompt: int) -> None:
+def stall(fast: Any, arguments: argparse.Namespace) -> None:
     def run(engine: Any) -> tuple[float, float]:
         stream = submit(engine, 32, 4096)
         engine.run_until(lambda: stream.new_tokens > 3)
-        prompt = submit(engine, long_prompt, 1)
+        prompt = submit(engine, arguments.prompt, 1)
         engine.run_until(lambda: bool(prompt.finish_reason))
         stream.cancel()
         return max(b - a for a, b in itertools.pairwise(stream.token_times[3:])), prompt.time_to_first_token
 
-    results = in_turns([fast.engine, mixpass.compile(fast, max_step_seconds=1).engine], run, turns)
+    results = in_turns([fast.engine, mixpass.compile(fast, max_step_seconds=1).engine], run, arguments.turns)
     print("| longest gap, s | with max_step_seconds=1 | first token, s | with it | ratio |\n" + "| --- " * 5 + "|")
     for (gap, first), (paced_gap, paced_first) in results:
         print(f"| {gap:.2f} | {paced_gap:.2f} | {first:.1f} | {paced_first:.1f} | {paced_first / first:.2f} |")
 
 
 def main() -> None:
-    commands = {"deterministic": (deterministic, 8192), "stall": (stall, 1024)}
+    commands = {"deterministic": deterministic, "stall": stall}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("command", choices=commands)
     parser.add_argument("model")
     parser.add_argument("--weights", choices=["int8", "int4"])
+    parser.add_argument("--layers", type=int, help="keep only the first ones")
     parser.add_argument("--turns", type=int, default=3)
-    parser.add_argument("--long-prompt", type=int, help="tokens; default: 8,192 and 1,024")
+    parser.add_argument("--requests", type=int, nargs="+", default=[1, 8])
+    parser.add_argument("--prompt", type=int, default=256, help="tokens")
+    parser.add_argument("--new", type=int, default=24, help="tokens")
     arguments = parser.parse_args()
-    command, long_prompt = commands[arguments.command]
-    command(mixpass.load(arguments.model, arguments.weights), arguments.turns, arguments.long_prompt or long_prompt)
+    depth = {"num_hidden_layers": arguments.layers} if arguments.layers else {}
+    commands[arguments.command](mixpass.load(arguments.model, arguments.weights, **depth), arguments)
 
 
 if __name__ == "__main__":

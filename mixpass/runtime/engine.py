@@ -188,7 +188,7 @@ class Engine:
         return drafter
 
     def new_routing(self) -> Routing:
-        return Routing(self.runner.program.routers)
+        return Routing(self.runner.program)
 
     def enqueue(self, requests: list[Request]) -> None:
         """Queue all of these, next to each other, or none of them."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mixpass.compiler.passes.export_routing import Router
+from mixpass.compiler.pipeline import Program
 from mixpass.errors import RequestError
 from mixpass.runtime.execution.batch import Chunk
 
@@ -14,8 +15,10 @@ from mixpass.runtime.execution.batch import Chunk
 class Routing:
     """One request's expert ids, by position. Those past its accepted tokens are of drafts."""
 
-    def __init__(self, routers: Sequence[Router]) -> None:
-        if not routers:
+    def __init__(self, program: Program) -> None:
+        if path := next(iter(program.untraced), None):
+            raise RequestError(f"return_routed_experts cannot see into {path}, which runs untraced")
+        if not (routers := program.routers):
             raise RequestError("return_routed_experts needs a model with routed experts")
         if len(widths := {router.top_k for router in routers}) > 1:
             raise RequestError(f"return_routed_experts needs one top-k in all layers, not {sorted(widths)}")

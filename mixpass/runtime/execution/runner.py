@@ -92,6 +92,11 @@ class Runner(Executor):
         self._replays_on_cpu = native and self.options.cpu_graphs
         kernels = backend + INVARIANT * self.options.deterministic
         self.program = program_for(self.model, structure, kernels, self.options.custom_passes, self._programs)
+        if self.options.deterministic and (path := next(iter(self.program.untraced), None)):
+            raise UnsupportedModelError(
+                f"deterministic=True cannot hold for {path}: it runs untraced, on torch's own kernels. "
+                "mixpass.explain(model) says how to write it so that it fuses"
+            )
         self._replays_on_gpu = takes_cuda_graphs(self.options, self.device, in_one_place)
         if strange := {cache.dtype for cache in self.program.caches} - KERNEL_DTYPES:
             raise UnsupportedModelError(f"mixpass computes in float32, bfloat16 or float16, not {strange.pop()}")
