@@ -47,6 +47,7 @@ class Matmuls:
     shapes: tuple[settings.WeightShape, ...]
     lists: int  # of routed rows: one for each expert, and perhaps one for the rows of none
     gating: Gating | None
+    whole: bool  # whether the inputs are never split among programs
 
 
 @triton.constexpr_function
@@ -117,7 +118,7 @@ def _output_tile(
         if bias is not None:
             total += upcast(tl.load(bias + written, in_width & (split == 0), other=0.0))[:, None]
         wanted = in_width[:, None] & valid[None, :]
-        if splits == 1:
+        if work.whole or splits == 1:
             tl.store(out + rows[None, :] * width + written[:, None], cast(total, out.dtype.element_ty), wanted)
         else:
             starts = parts + (rows * splits + split) * _before(work, None) + _before(work, at)
@@ -186,7 +187,9 @@ def matmuls(
             raise ValueError(f"a bias {list(bias.shape)} does not fit a weight {list(weight.shape)}")
         if shape.inputs != shapes[0].inputs:
             raise ValueError(f"weights {list(weights[0].shape)} and {list(weight.shape)} cannot share an input")
-    work, inputs = Matmuls(shapes, len(routes.bounds) - 1 if routes else 0, gating), shapes[0].inputs
+    joined_plain = len(weights) > 1 and not isinstance(weights[0], Packed)
+    whole, inputs = fused or invariant or joined_plain, shapes[0].inputs
+    work = Matmuls(shapes, len(routes.bounds) - 1 if routes else 0, gating, whole)
     rows, (top_k, halves) = len(routes.order if routes else x), (gating.top_k, 2) if gating else (1, 1)
     x_rows, outputs = strided(x, rows // top_k, inputs), sum(shape.outputs for shape in shapes)
     added = tuple(None if bias is None else bias.contiguous() for bias in biases)
@@ -195,7 +198,6 @@ def matmuls(
         # Each list in use may end in a partial tile.
         tiles = count // tile.rows + min(work.lists, count) if routes else triton.cdiv(count, tile.rows)
         programs = tiles * sum(triton.cdiv(shape.outputs, tile.columns) for shape in shapes)
-        whole = fused or invariant or tile is settings.JOINED_PLAIN
         splits = 1 if whole else settings.input_splits(gpu, tile, programs, inputs)
         summed = splits > 1 or not (count or whole)  # A call on no rows is for compiling.
         outs = tuple(x.new_empty(count, shape.outputs // halves) for shape in shapes)
@@ -207,12 +209,12 @@ def matmuls(
         return outs
 
     few, many = settings.for_linear(gpu, shapes[0], x.dtype, gating is not None)
-    if len(weights) > 1 and not isinstance(weights[0], Packed):
+    if joined_plain:
         few = settings.JOINED_PLAIN
     if len(weights) > 1 or invariant:
         many = few
     # Triton compiles a kernel at its first launch, and no later batch may have to wait for that.
-    if (kind := (gpu, x.device, x.dtype, work, *(bias is None for bias in biases), fused, invariant)) not in compiled:
+    if (kind := (gpu, x.device, x.dtype, work, *(bias is None for bias in biases), invariant)) not in compiled:
         run(0, few)
         run(0, many)
         compiled.add(kind)
