@@ -28,15 +28,16 @@ sys.path.insert(1, str(ROOT))
 STAGES = {  # the function, and its share of the time; what a stage leaves goes to the next
     "kernels": ("gpu_kernels.rates", 10),
     "engine-tests": ("gpu_tests.engine", 9),
-    "generate": ("gpu_engine.against_transformers", 11),
-    "kernel-tests": ("gpu_tests.kernels", 9),
+    "generate": ("gpu_engine.against_transformers", 9),
+    "graphs": ("gpu_engine.graphs", 3),
+    "kernel-tests": ("gpu_tests.kernels", 8),
     "split": ("gpu_engine.split", 5),
     "peers": ("gpu_kernels.peers", 5),
     "tiles": ("gpu_kernels.tiles", 4),
     "generate-batch": ("gpu_engine.generate_batch", 4),
 }
 # Tests time nothing. So beside them these stages run once unreported, and later find their compiled code on disk.
-REHEARSALS = {"engine-tests": ["split"], "kernel-tests": ["peers", "tiles"]}  # `generate` shares the code of `split`
+REHEARSALS = {"engine-tests": ["split"], "kernel-tests": ["peers", "tiles"]}  # `split` compiles for all loops
 OVERRUN = 2  # times its share that a stage may take, at the cost of the last ones
 GRACE = 4  # seconds for an interrupted stage to say how far it got
 
@@ -128,6 +129,7 @@ def main() -> None:
     if options.tiny:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         importlib.import_module("mixpass.api")  # once, for all stages
+        REHEARSALS.clear()  # The interpreter compiles nothing.
     report = Report.new(options.out.resolve())
     report.say("# mixpass in Triton's interpreter: the figures mean nothing" if options.tiny else "# mixpass on a GPU")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # or the stage would run on, and hold the GPU

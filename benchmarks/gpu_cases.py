@@ -1,6 +1,7 @@
 """What `gpu.py` times: each kernel at DeepSeek's sizes, in bf16 on the fp8 cache, and the same work for its peers."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from mixpass.kernels.gpu.prefill import prefill_shape
 from mixpass.kernels.gpu.settings import AttentionShape
 from mixpass.kernels.interface import PagedKeys, Rows, WorkspaceKeys
 from mixpass.kernels.layout import FP8, CacheLayout, CompactLayout, Layout
+from mixpass.kernels.router import Router, choose_experts
 from mixpass.kernels.weights import Packed, WeightFormat
 
 PAGE, CHECKED_ROWS = 64, 4
@@ -249,6 +251,43 @@ def packed_linear(form: WeightFormat, rows: int, count: int, outputs: int, input
     )
 
 
+def moe(form: WeightFormat | None, tokens: int, top_k: int, count: int, width: int, intermediate: int) -> Case:
+    """A whole MoE block through `fused_experts`, with plain weights if there is no `form`."""
+    shapes = (count, 2 * intermediate, width), (count, width, intermediate)
+    weights = [_packed(form, *shape) if form else _random(*shape) / shape[2] ** 0.5 for shape in shapes]
+    x, (routing, ids) = _random(tokens, width), torch.rand(tokens, count).topk(top_k)
+    held = sum(each.codes.nbytes + each.scales.nbytes if isinstance(each, Packed) else each.nbytes for each in weights)
+    first = [part[:CHECKED_ROWS] for part in (x, ids, routing)]
+    return Case(
+        lambda: backend.fused_experts(x, ids, routing, *weights, "silu", math.inf),
+        lambda: reference.fused_experts(*first, *weights, "silu", math.inf),
+        flops=6 * tokens * top_k * width * intermediate,
+        bytes=held * len(ids.unique()) // count + 2 * x.nbytes,
+    )
+
+
+def router(tokens: int, count: int) -> Case:
+    logits, bias = torch.randn(tokens, count), torch.rand(count) / 10
+    settings = Router(8, "sigmoid", groups=8, top_groups=4, per_group=2, excluded=-math.inf, epsilon=1e-20, scale=2.5)
+    return Case(
+        lambda: backend.choose_experts(logits, bias, settings, torch.float32)[0],
+        lambda: choose_experts(logits[:CHECKED_ROWS], bias, settings, torch.float32)[0],
+        flops=0,
+        bytes=logits.nbytes,
+    )
+
+
+def joined_linears(kernels: Any, rows: int, outputs: tuple[int, ...], inputs: int) -> Case:
+    """Plain weights on one input. The reference implementation gives each to cuBLAS."""
+    x, weights = _random(rows, inputs), [_random(count, inputs) for count in outputs]
+    return Case(
+        lambda: kernels.linears(x, weights, [None] * len(weights))[-1],
+        lambda: x.float() @ weights[-1].float().T,
+        flops=2 * rows * sum(outputs) * inputs,
+        bytes=sum(weight.nbytes for weight in weights) + x.nbytes + 2 * rows * sum(outputs),
+    )
+
+
 def dequantize(form: WeightFormat, outputs: int, inputs: int) -> Case:
     weight = _packed(form, 1, outputs, inputs)
     return Case(
@@ -316,6 +355,24 @@ ENTRIES = [
     Entry("write the cache, 8k tokens", case(write_cache, 8192), case(write_cache, 2)),
     Entry("64 experts of V2-Lite, 768 rows", case(experts, 768, 64, 2816, 2048), case(experts, 4, 2, 16, 16)),
     Entry("64 experts of V2-Lite, 48k rows", case(experts, 49152, 64, 2816, 2048)),
+    Entry("MoE block of V2-Lite, 1 token", case(moe, None, 1, 6, 64, 2048, 1408), case(moe, None, 2, 2, 3, 32, 16)),
+    Entry("MoE block of V2-Lite, 128 tokens", case(moe, None, 128, 6, 64, 2048, 1408)),
+    Entry("MoE block of V2-Lite, 8k tokens", case(moe, None, 8192, 6, 64, 2048, 1408)),
+    Entry("MoE block of 32 of V3's experts, FP8, 16 tokens", case(moe, FORMATS["FP8"], 16, 8, 32, 7168, 2048)),
+    Entry(
+        "MoE block of 32 of V3's experts, INT4, 16 tokens",
+        case(moe, FORMATS["INT4"], 16, 8, 32, 7168, 2048),
+        case(moe, FORMATS["INT4"], 1, 1, 2, 32, 32),
+    ),
+    Entry("router of V3, 128 tokens", case(router, 128, 256), case(router, 1, 32)),
+    *(
+        Entry(
+            f"V3's query and latent projections, 8 rows, {name}",
+            case(joined_linears, kernels, 8, (1536, 576), 7168),
+            case(joined_linears, kernels, 2, (16, 8), 32),
+        )
+        for name, kernels in {"in one launch": backend, "by cuBLAS": reference}.items()
+    ),
     Entry(
         "dequantise FP8, 7k by 16k",
         case(dequantize, FORMATS["FP8"], 7168, 16384),

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import statistics
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ CACHE_TOKENS = 1_250_000  # holds every load here, and leaves the GPU to the tes
 LITE = {"vocab_size": 102400, "hidden_size": 2048, "intermediate_size": 10944, "moe_intermediate_size": 1408}
 LITE |= {"num_hidden_layers": 8, "n_routed_experts": 64, "n_shared_experts": 2, "num_experts_per_tok": 6}
 LITE |= {"num_attention_heads": 16, "num_key_value_heads": 16, "kv_lora_rank": 512}
-TINY = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+TINY = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
 TINY |= {"moe_intermediate_size": 16, "n_routed_experts": 2, "n_shared_experts": 1, "num_experts_per_tok": 1}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 2, "kv_lora_rank": 16}
 
@@ -38,9 +39,9 @@ class Load(NamedTuple):
 
 def _model(report: Report, tiny: bool) -> Any:
     torch.manual_seed(0)
-    shape = {"q_lora_rank": None, "first_k_dense_replace": 1}
+    shape = {"q_lora_rank": None, "first_k_dense_replace": 0 if tiny else 1}
     config = hf.DeepseekV2Config(**(TINY if tiny else LITE), **shape, max_position_embeddings=32768, eos_token_id=None)
-    with torch.device("cpu" if tiny else "cuda"):
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     report.say(f"Layers: {config.num_hidden_layers}, with {model.num_parameters() / 1e9:.1f}B parameters in bf16.")
     return model
@@ -48,7 +49,11 @@ def _model(report: Report, tiny: bool) -> Any:
 
 def _compile(model: Any, tiny: bool, **options: Any) -> Any:
     options |= {"backend": "triton", "enable_prefix_caching": False, "max_cache_tokens": 1024 if tiny else CACHE_TOKENS}
-    quick = {"compiler": "eager", "kv_cache_dtype": "auto", "batch_max_tokens": 5} if tiny else {}
+    quick = (
+        {"compiler": "eager", "kv_cache_dtype": "auto", "batch_max_tokens": 5, "max_running_requests": 4}
+        if tiny
+        else {}
+    )
     return mixpass.compile(model, **quick, **options)
 
 
@@ -83,13 +88,45 @@ def against_transformers(report: Report, tiny: bool) -> None:
     with report.attempt("transformers' generate"):
         theirs = _timed(load, loop(model, prefill_chunk_size=load.prompt // 4))  # whole prompts would not fit in 80 GB
         report.row("transformers' generate", *load.figures(theirs))
-    for graphs in (False,) if tiny else (False, True):
-        gc.collect()
-        torch.cuda.empty_cache()
-        with report.attempt(name := "mixpass with cuda_graphs" if graphs else "mixpass"):
-            # Only a whole run meets every size of decode step, and so captures every graph.
-            ours = _timed(load, loop(_compile(model, tiny, cuda_graphs=graphs)), warm_up=load.new_tokens)
-            report.row(name, *load.figures(ours), f"{theirs / ours:.1f}x", verdict(theirs / ours, TARGET, "x"))
+    gc.collect()
+    torch.cuda.empty_cache()
+    with report.attempt("mixpass"):
+        # Only a whole run meets every size of decode step. Those that had no graph are captured as it ends.
+        ours = _timed(load, loop(_compile(model, tiny)), warm_up=load.new_tokens)
+        report.row("mixpass", *load.figures(ours), f"{theirs / ours:.1f}x", verdict(theirs / ours, TARGET, "x"))
+
+
+def _step_seconds(engine: Any, decodes: int, context: int, prompt: int, steps: int) -> float:
+    """The median time of a step with so many decodes, and with a new prompt in each if `prompt` is not 0."""
+    # Random prompts, so that the requests choose different experts.
+    prompts = torch.randint(3, engine.vocab_size, (decodes + steps, max(context, prompt))).tolist()
+    requests = [engine.submit(prompts.pop()[:context], _greedy(steps + decodes + 2)) for _ in range(decodes)]
+    engine.run_until(lambda: all(request.tokens for request in requests))
+    times = []
+    for _ in range(steps):
+        if prompt:
+            engine.submit(prompts.pop()[:prompt], _greedy(1))
+        start = time.perf_counter()
+        step = engine.step()  # It waits for its tokens.
+        times.append(time.perf_counter() - start)
+        if (step.decode_tokens, step.prefill_tokens) != (decodes, prompt):
+            raise RuntimeError(f"a step had {step.decode_tokens} decodes and {step.prefill_tokens} prompt tokens")
+    for request in requests:
+        request.cancel()
+    return statistics.median(times)
+
+
+def graphs(report: Report, tiny: bool) -> None:
+    """`cuda_graphs=True` raises if the warm-up's replays fail, where the default would run without them."""
+    model, context, steps = _model(report, tiny), *((2, 1) if tiny else (1024, 30))
+    loads = [(1, 0), (1, 2)] if tiny else [(1, 0), (32, 0), (128, 0), (32, 96), (32, 480), (32, 740)]
+    report.say(f"Each decode has {context:,} tokens of context or a few more. The median of {steps} steps.\n")
+    on, off = (_compile(model, tiny, cuda_graphs=choice).engine for choice in (model.device.type == "cuda", False))
+    report.table("decodes", "prompt tokens", "ms with graphs", "ms without", "times as fast")
+    for decodes, prompt in loads:
+        with report.attempt(f"{decodes} decodes and {prompt} prompt tokens"):
+            ours, plain = (_step_seconds(engine, decodes, context, prompt, steps) for engine in (on, off))
+            report.row(decodes, prompt, f"{ours * 1e3:.2f}", f"{plain * 1e3:.2f}", f"{plain / ours:.2f}")
 
 
 def generate_batch(report: Report, tiny: bool) -> None:

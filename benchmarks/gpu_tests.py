@@ -16,6 +16,7 @@ ENGINE = [
     "tests/runtime/test_inputs.py",
 ]
 KERNELS = [f"tests/kernels/test_{name}.py" for name in ("decode", "prefill", "cache", "index_scores", "linear")]
+KERNELS += ["tests/kernels/test_fused_experts.py", "tests/kernels/gpu/test_router.py"]
 KERNELS += ["tests/kernels/test_packed.py", "tests/kernels/gpu/test_launchers.py", "tests/kernels/gpu/test_settings.py"]
 
 

@@ -70,9 +70,17 @@ def test_every_stage_runs_at_tiny_sizes(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     report = (tmp_path / "report.md").read_text(encoding="utf-8")
     assert done.returncode == 0, report + (tmp_path / "log.txt").read_text()
-    assert report in done.stdout and report.count("| passed |") == 8
+    assert report in done.stdout and report.count("| passed |") == 9
     assert report.count("| SDPA |") == report.count("| FlexAttention |") == 4
-    for words in "80% of copy: MISSED", "300 TFLOPS: MISSED", "400 TFLOPS: MISSED", "10x: MISSED", "split off":
+    for words in (
+        "80% of copy: MISSED",
+        "300 TFLOPS: MISSED",
+        "400 TFLOPS: MISSED",
+        "10x: MISSED",
+        "split off",
+        "MoE block",
+        "ms without",
+    ):
         assert words in report
 
 
