@@ -132,7 +132,7 @@ def _candidates(gpu: GPU, shape: AttentionShape) -> Iterator[tuple[int, int, int
         ):  # Beside loads in flight, such a tile's dequantization spills.
             yield from [(16, 64, 0), (16, 32, 0)] if shape.dtype == torch.bfloat16 else [(16, 32, 0)]
         else:
-            yield from [(16, 64, 2), (16, 32, 2), (16, 32, 1)]
+            yield from [(16, 64, 2), (16, 32, 2), (16, 32, 1), (16, 16, 1)]
     yield 16, 16, 0
 
 
