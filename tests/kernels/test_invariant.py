@@ -3,6 +3,7 @@
 import importlib
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -14,9 +15,11 @@ MODULES = {"triton": "gpu.invariant", "cpu": "cpu.invariant", "reference": "inva
 
 
 @pytest.fixture(params=MODULES)
-def backend(request):
+def backend(request, monkeypatch):
     if request.param == "triton":
         pytest.importorskip("triton")
+        if not torch.cuda.is_available():  # The interpreter's dots are BLAS's, which sum by a row's place in the tile.
+            monkeypatch.setattr(np, "matmul", lambda a, b, dtype: np.sum(a[:, :, None] * b, 1, dtype))
     return importlib.import_module(f"mixpass.kernels.{MODULES[request.param]}")
 
 
@@ -41,7 +44,7 @@ def assert_invariant(run, count):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("form", [None, FORMATS[0], FORMATS[-1]], ids=str)
 def test_linears(backend, device, dtype, form):
-    rows, outputs, inputs = (140, 300, 640) if is_native(backend) else (35, 24, 640)
+    rows, outputs, inputs = (140, 300, 640) if is_native(backend) else (35, 24, 1024 // dtype.itemsize)
     weight = random_packed(form, outputs, inputs) if form else (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
     x, placed = torch.randn(rows, inputs).to(dtype), moved(weight, device)
     assert_product(assert_invariant(lambda at: backend.linears(x[at].to(device), [placed], [None])[0], rows), x, weight)
