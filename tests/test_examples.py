@@ -1,5 +1,6 @@
 """The examples, on the trained model. For the real callers the oracle is the same script less its one added line."""
 
+import copy
 import functools
 import runpy
 from pathlib import Path
@@ -9,6 +10,8 @@ import pytest
 import torch
 
 import mixpass
+from tests import oracle
+from tests.runtime.support import tokenizer
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 EXACT = {"compiler": "eager", "kv_cache_dtype": "auto", "page_size": 16}
@@ -73,31 +76,49 @@ def test_evaluation(run):
     assert ours["report"]["results"]["choose"]["acc,none"] == 1 and ours["model"].engine.stats.steps
 
 
-def test_grpo(run):
-    pytest.importorskip("trl")
-    compile, first_logits, compilations = mixpass.compile, [], set()
+def test_grpo_trains_on_the_distribution_that_was_sampled(run, monkeypatch):
+    trainer, gaps = pytest.importorskip("trl").GRPOTrainer, []
+    compute_loss = trainer.compute_loss
 
-    def watched(model):
-        fast = compile(model, **EXACT)
-        compilations.add(fast.engine.stats.compilations)
+    def watched(self, model, inputs, *args, **kwargs):
+        ids, answers = torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], 1), inputs["completion_ids"]
+        logits = model.engine.model(ids, use_cache=False).logits[:, -answers.shape[1] - 1 : -1].detach()
+        own = (logits / 0.8).log_softmax(-1).gather(2, answers[..., None])[..., 0]
+        gaps.append(((own - inputs["old_per_token_logps"]) * inputs["completion_mask"]).abs().max())
+        return compute_loss(self, model, inputs, *args, **kwargs)
 
-        def rollout(**inputs):
-            inputs |= {"return_dict_in_generate": True, "output_logits": True}
-            with torch.random.fork_rng():
-                theirs = model.generate(**inputs)
-            ours = type(fast).generate(fast, **inputs)
-            assert torch.equal(ours.sequences, theirs.sequences)
-            torch.testing.assert_close(ours.logits, theirs.logits, atol=1e-3, rtol=0)
-            first_logits.append(ours.logits[0])
-            compilations.add(fast.engine.stats.compilations)
-            return ours.sequences
-
-        fast.generate = rollout
-        return fast
-
-    example = run("grpo", watched)
-    before, after = first_logits  # of one prompt, whose pages the first rollout left in the cache
-    assert (after - before).abs().max() > 0.1
-    assert example["model"].engine.stats.steps == 2 * 8 and len(compilations) == 1
+    monkeypatch.setattr(trainer, "compute_loss", watched)
+    example = run("grpo", **EXACT)
+    assert len(gaps) == 2 and max(gaps) < 2e-3  # The second rollout had the weights of the first step.
     torch.testing.assert_close(example["reloaded"].state_dict(), example["model"].state_dict(), atol=0, rtol=0)
     assert type(example["reloaded"]) is type(example["model"].engine.runner.model)
+
+
+def test_grpo_needs_only_the_one_added_line(tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    model, first_logits, words = oracle.one_layer(), [], copy.deepcopy(tokenizer())
+    fast, words.pad_token, words.eos_token = mixpass.compile(model, **EXACT), "a", "b"
+    compilations = set()
+
+    def rollout(**inputs):
+        inputs |= {"return_dict_in_generate": True, "output_logits": True}
+        with torch.random.fork_rng():
+            theirs = model.generate(**inputs)
+        ours = type(fast).generate(fast, **inputs)
+        assert torch.equal(ours.sequences, theirs.sequences)
+        torch.testing.assert_close(ours.logits, theirs.logits, atol=1e-3, rtol=0)
+        first_logits.append(ours.logits[0])
+        compilations.add(fast.engine.stats.compilations)
+        return ours.sequences
+
+    def reward(completion_ids, **_):
+        return [float(ids[0]) for ids in completion_ids]
+
+    fast.generate = rollout
+    sizes = {"max_steps": 2, "per_device_train_batch_size": 2, "num_generations": 2, "max_completion_length": 4}
+    config = trl.GRPOConfig(tmp_path, learning_rate=0.01, bf16=False, use_cpu=True, save_strategy="no", **sizes)
+    prompts = datasets.Dataset.from_dict({"prompt": ["cdef" * 5]})
+    trl.GRPOTrainer(fast, reward, config, prompts, processing_class=words).train()
+    before, after = first_logits  # of one prompt, whose pages the first rollout left in the cache
+    assert (after - before).abs().max() > 0.1
+    assert fast.engine.stats.steps == 2 * 4 and len(compilations) == 1

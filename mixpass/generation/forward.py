@@ -21,7 +21,7 @@ from mixpass.runtime.scoring import TokenSpan
 SERVED = {"input_ids", "attention_mask", "position_ids", "logits_to_keep"}
 CACHE_NAMES = ("cache", "past_key_values")
 # These ask for training or for the caller's own cache, so the model's own forward is what the caller expects.
-EXPECTED_ON_THE_MODEL = {"labels", "use_cache", *CACHE_NAMES}
+EXPECTED_ON_THE_MODEL = {"labels", "output_router_logits", "use_cache", *CACHE_NAMES}
 OUTPUT_SWITCHES = ("output_hidden_states", "output_attentions", "output_router_logits")
 SWITCHES = {"use_cache", *OUTPUT_SWITCHES}  # False asks for nothing here, unlike `is_causal=False`
 READING_A_CACHE = "the first read of a returned cache, which runs the model"

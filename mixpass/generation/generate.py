@@ -24,7 +24,15 @@ from mixpass.runtime.settings import setting_sources, unserved_reason
 from mixpass.runtime.sharded import agreed_criteria, common_random_numbers
 
 # What the loop reads or has no need of. Any other model input sends the call to transformers' loop.
-SERVED_INPUTS = ("attention_mask", "inputs_embeds", "position_ids", "use_cache", "logits_to_keep", *CACHE_NAMES)
+SERVED_INPUTS: tuple[str, ...] = (
+    "attention_mask",
+    "inputs_embeds",
+    "position_ids",
+    "use_cache",
+    "logits_to_keep",
+    *CACHE_NAMES,
+)
+SERVED_INPUTS += ("output_router_logits",)  # transformers' loop computes them, and returns none.
 LOOP_ARGUMENTS = ("streamer", "synced_gpus", "tokenizer", "assistant_model", "assistant_tokenizer", "inputs_tensor")
 AGREED_SETTINGS = ("max_length", "eos_token_id", "stop_strings", "num_beams", "do_sample")  # they decide when it ends
 REPLACED_FORWARD = "a forward that was replaced on the compiled model (replace it on the model itself)"

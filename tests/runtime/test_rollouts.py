@@ -1,7 +1,5 @@
 """What trainers and tenants ask of the engine: processed log-probabilities, routed experts and cache salts."""
 
-import warnings
-
 import pytest
 import torch
 from transformers import ContinuousBatchingConfig
@@ -69,12 +67,13 @@ def test_routed_experts_need_experts():
         engine.submit([1], return_routed_experts=True)
 
 
+@pytest.mark.filterwarnings("error:mixpass cannot serve")
 @pytest.mark.parametrize("by_config", [False, True])
 def test_output_router_logits(by_config):
     model, ids = oracles.one_layer(first_k_dense_replace=0), torch.tensor([prompt(5)])
     model.config.output_router_logits, asked = by_config, {} if by_config else {"output_router_logits": True}
     fast = oracles.exact(model)
-    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+    with torch.no_grad():
         ours, theirs = (each(ids, **asked) for each in (fast, model))
         torch.testing.assert_close(dict(ours, cache=0, past_key_values=0), dict(theirs, cache=0, past_key_values=0))
         assert torch.equal(*(each.generate(ids, max_new_tokens=3, **asked) for each in (fast, model)))
