@@ -54,7 +54,7 @@ def _launch(execute, kernel, *args, grid, warmup, **kwargs):
     args = pytree.tree_map_only(torch.Tensor, on_host, args)
     if name.startswith("triton_"):  # Inductor compiles its kernels once for all sizes.
         for parameter in kernel.params:
-            parameter.do_not_specialize = True
+            parameter.do_not_specialize = not parameter.is_constexpr
     if (key := _specialization(kernel, args, kwargs)) not in loaded:
         device.refuse_in_capture(f"{name} is compiled and loaded")
         loaded.add(key)
