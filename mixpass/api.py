@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 from types import MethodType
-from typing import Any
+from typing import Any, Literal
 
 from accelerate.utils import extract_model_from_parallel
 from transformers import GenerationMixin
@@ -192,15 +192,24 @@ def compile(model: Any, **options: Any) -> Any:
     return _compiled(_original(model), chosen)
 
 
-def load(name_or_folder: str | os.PathLike[str], weights: str | None = None, **keywords: Any) -> Any:
+def load(
+    name_or_folder: str | os.PathLike[str],
+    weights: str | None = None,
+    *,
+    offload_experts: str | Literal[False] = "auto",
+    max_expert_memory: int | str | None = None,
+    **keywords: Any,
+) -> Any:
     """Loads a checkpoint and compiles it. Weights that are stored in FP8, FP4, INT4 or INT8 stay packed.
 
-    `weights="int8"` or `"int4"` packs the others as they load. `keywords` are the options of `compile`, and the
-    keywords of `from_pretrained`. `docs/weights.md` has the formats.
+    `weights="int8"` or `"int4"` packs the others as they load. `offload_experts` keeps the experts on "disk" or on the
+    "cpu", with at most `max_expert_memory` of them in memory; "auto" does so if the model does not fit. `keywords` are
+    the options of `compile`, and the keywords of `from_pretrained`. See `docs/weights.md` and `docs/offloading.md`.
     """
     from mixpass.hf.loading.pretrained import load_model  # `compile` needs none of transformers' loading machinery
 
     options = _options({name: keywords.pop(name) for name in OPTION_NAMES if name in keywords})
+    keywords |= {"offload_experts": offload_experts, "max_expert_memory": max_expert_memory}
     return _compiled(load_model(name_or_folder, weights, options.backend, **keywords), options)
 
 

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import threading
 from collections.abc import Callable
+from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
 import torch
@@ -23,10 +24,21 @@ class NotReplayable(RuntimeError):
     """The step called an op whose result is not a tensor. The message is the op's name."""
 
 
-def _inside(op: Callable[[], Any], work: Callable[[], T]) -> tuple[Any, T]:
-    """The results of an op that calls back, and of the work that it then runs."""
-    results = []
-    _waiting.work = lambda: results.append(work())
+_current: ContextVar["Recording | None"] = ContextVar("recording", default=None)
+
+
+def in_every_step(call: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """For an op whose Python depends on its tensors' values: a recording calls it again in each replay."""
+    if (recording := _current.get()) is None:
+        return call(*arguments)
+    return recording.host_call(lambda *given: [call(*given)], *arguments)[0]
+
+
+def _inside(op: Callable[[], Any], work: Callable[[], T], recording: "Recording | None" = None) -> tuple[Any, T]:
+    """The results of an op that calls back, and of the work that it then runs, which `recording` records."""
+    results, context = [], copy_context()
+    context.run(_current.set, recording)
+    _waiting.work = lambda: results.append(context.run(work))
     return op(), results.pop()
 
 
@@ -46,7 +58,7 @@ class Recording:
 
     def record(self, step: Callable[[], T]) -> T:
         """Runs the step. Each replay writes to the tensors that it returns."""
-        (self._calls, self.nbytes, problem), results = _inside(self._ops.record, step)
+        (self._calls, self.nbytes, problem), results = _inside(self._ops.record, step, self)
         if problem:
             raise NotReplayable(problem)
         self.nbytes += sum(each.nbytes for _, outputs in self._host_calls for each in outputs)

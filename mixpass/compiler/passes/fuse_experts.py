@@ -30,6 +30,7 @@ def _fused(build: Builder, match: MoEMatch, backend: str) -> Node:
     width = shape(match.down)[1]
     tokens = numel(match.x) // width
     x, routing = build.reshape(match.x, tokens, width), build.reshape(match.routing, tokens, match.top_k)
+    routing = build.cast(routing, torch.float32)  # Here, Inductor rounds it alike whoever calls the kernel.
     operands = x, _ids(build, match, tokens), routing, *stored_weight(match.gate_up), *stored_weight(match.down)
     return build.reshape(
         build(ops.fused_experts, *operands, match.activation, match.limit, backend), *shape(match.result)

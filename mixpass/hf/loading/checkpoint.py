@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +19,7 @@ KNOWN_FORMATS = "block-wise FP8, FP4 with a ue8m0 scale for each 32, and compres
 SCALE_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 SCALE_DTYPES |= dict.fromkeys(["F8_E8M0", "U8"], torch.float8_e8m0fnu)
 DTYPES = SCALE_DTYPES | {"F8_E4M3": torch.float8_e4m3fn, "U8": torch.uint8, "I8": torch.int8, "I32": torch.int32}
-DTYPES |= {"I16": torch.int16}
+DTYPES |= {"I16": torch.int16, "F64": torch.float64}
 FLOATS = ("F64", "F32", "BF16", "F16")
 # What may lie beside a packed weight, and is not needed. Activations are never quantised to its scales.
 UNREAD = ("weight_shape", "input_scale", "input_zero_point", "activation_scale")
@@ -37,6 +38,15 @@ class Header(NamedTuple):
     dtype: str  # as safetensors names it
     shape: tuple[int, ...]
     offset: int = 0  # of its first byte in the file
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
+    def item(self, number: int) -> "Header":
+        """Of one entry along the first dimension. A scalar serves all entries."""
+        one = self._replace(shape=self.shape[1:])
+        return one._replace(offset=self.offset + number * one.nbytes) if self.shape else self
 
 
 @dataclass(frozen=True)

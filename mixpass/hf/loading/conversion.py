@@ -17,8 +17,12 @@ from mixpass.hf.packed.modules import CODES, RAW_BITS, SCALES
 from mixpass.kernels.weights import PLAIN, Packed, Weight, WeightFormat
 
 WORD = 8  # the most weights that one stored number holds
+NOT_SAVED = (
+    "a model with offloaded experts cannot be saved, though its adapters can. Load it with offload_experts=False, and "
+    'with device_map="auto" and an offload_folder if it does not fit'
+)
 
-Reader = Callable[[str], Tensor]
+Reader = Callable[[Header], Tensor]
 Window = tuple[range, range]  # rows and columns of a plain matrix
 
 
@@ -36,6 +40,14 @@ class Conversion:
     def part_shape(self) -> tuple[int, int]:
         return self.shape[-2] // len(self.sources), self.shape[-1]
 
+    def source(self, part: int, expert: int) -> StoredWeight:
+        """One matrix, whether the checkpoint stores each expert apart or all in one tensor."""
+        experts = self.sources[part]
+        whole = experts[expert if len(experts) > 1 else 0]
+        if len(whole.data.shape) == 2:
+            return whole
+        return StoredWeight(whole.name, whole.data.item(expert), whole.scales and whole.scales.item(expert))
+
     @property
     def headers(self) -> list[Header]:
         return [header for experts in self.sources for source in experts for header in source.headers]
@@ -49,19 +61,13 @@ def _cut(tensor: Tensor, window: Window, block: tuple[int, int]) -> Tensor:
 
 def _matrix(read: Reader, conversion: Conversion, part: int, expert: int, window: Window, kernels: Any) -> Weight:
     """Reads a window of one source matrix, and converts it to the `packed` format."""
-    experts, stored, shape = conversion.sources[part], conversion.stored, tuple(map(len, window))
-    source = experts[expert if len(experts) > 1 else 0]
-
-    def own(key: str) -> Tensor:
-        tensor = read(key)
-        return tensor[expert] if len(source.data.shape) == 3 and tensor.ndim else tensor
-
-    data = own(source.data.key)
+    source, stored, shape = conversion.source(part, expert), conversion.stored, tuple(map(len, window))
+    data = read(source.data)
     weight: Weight
     if source.scales is None:
         weight = _cut(data, window, (1, 1))
     else:
-        scales = own(source.scales.key).reshape(stored.scale_shape(*conversion.part_shape))
+        scales = read(source.scales).reshape(stored.scale_shape(*conversion.part_shape))
         scales = _cut(scales.view(RAW_BITS[scales.itemsize]), window, stored.block)
         codes = _cut(data.view(RAW_BITS[data.itemsize]), window, (1, data.itemsize * stored.per_byte))
         weight = Packed(codes.view(torch.uint8), scales, stored)
@@ -81,6 +87,28 @@ def _with_blocks(scales: Tensor, old: WeightFormat, new: WeightFormat, shape: tu
         if before != after:
             scales = scales.index_select(dim, torch.arange(0, size, after) // before)
     return scales
+
+
+def matrix_parts(
+    read: Reader, conversion: Conversion, expert: int, kernels: Any, window: Window | None = None
+) -> list[tuple[Tensor, ...]]:
+    """Each part of one matrix in the `held` format: its codes and scales, or its one plain tensor."""
+    rows, columns = window = window or (range(conversion.part_shape[0]), range(conversion.part_shape[1]))
+    parts = [_matrix(read, conversion, part, expert, window, kernels) for part in range(len(conversion.sources))]
+    blocks = conversion.packed, conversion.held, (len(rows), len(columns))
+    return [(each.codes, _with_blocks(each.scales, *blocks)) if isinstance(each, Packed) else (each,) for each in parts]
+
+
+def _mapped(conversion: Conversion) -> Reader:
+    read, whole = mapped_reader(conversion.headers), {header.key: header for header in conversion.headers}
+
+    def own(header: Header) -> Tensor:
+        stack = whole[header.key]
+        return (
+            read(header.key) if header == stack else read(header.key)[(header.offset - stack.offset) // header.nbytes]
+        )
+
+    return own
 
 
 def _shard(parameter: Any) -> tuple[slice, ...]:
@@ -121,11 +149,7 @@ def _loaded(read: Reader, conversion: Conversion, parameters: list[Tensor], kern
     rows, columns = window = _window(conversion, shards[0])
     corners = [(rows.start // a, columns.start // b) for a, b in ((1, conversion.held.per_byte), conversion.held.block)]
     for place, expert in enumerate(range(experts.start, experts.stop)):
-        parts = [_matrix(read, conversion, part, expert, window, kernels) for part in range(len(conversion.sources))]
-        blocks = conversion.packed, conversion.held, (len(rows), len(columns))
-        pieces = [
-            (each.codes, _with_blocks(each.scales, *blocks)) if type(each) is Packed else (each,) for each in parts
-        ]
+        pieces = matrix_parts(read, conversion, expert, kernels, window)
         for result, shard, corner, own in zip(results, shards, corners, zip(*pieces, strict=True), strict=False):
             within = tuple(slice(span.start - at, span.stop - at) for span, at in zip(shard[-2:], corner, strict=True))
             (result[place] if result.ndim == 3 else result).copy_((torch.cat(own) if len(own) > 1 else own[0])[within])
@@ -173,11 +197,15 @@ class _Converter(transformers_private.WeightConverter):
 class Packer(_Converter):
     """Reads packed parameters from the files itself: transformers would cast them, and hold a layer's experts."""
 
-    def __init__(self, conversions: dict[str, Conversion], kernels: Callable[[], Any], as_stored: bool) -> None:
-        self.conversions, self.kernels, self.as_stored = conversions, kernels, as_stored
+    offloaded: Mapping[str, int] = {}  # the keys of the weights that are not read now, by path
+
+    def __init__(
+        self, conversions: dict[str, Conversion], kernels: Callable[[], Any], as_stored: bool, offloaded: dict[str, int]
+    ) -> None:
+        self.conversions, self.kernels, self.as_stored, self.offloaded = conversions, kernels, as_stored, offloaded
         super().__init__(
             {
-                header.name: path if conversion.held == PLAIN else path + CODES
+                header.name: path if conversion.held == PLAIN and path not in offloaded else path + CODES
                 for path, conversion in conversions.items()
                 for header in conversion.headers
             }
@@ -189,12 +217,17 @@ class Packer(_Converter):
     def convert(self, target: str, model: Any, **_: Any) -> dict[str, Tensor]:
         path = target if target in self.conversions else target.removesuffix(CODES)
         conversion = self.conversions[path]
+        if path in self.offloaded:
+            numbers = torch.arange(conversion.shape[0], device="cpu")
+            return {path + CODES: torch.full_like(numbers, self.offloaded[path]), path + SCALES: numbers}
         names = [path] if conversion.held == PLAIN else [path + CODES, path + SCALES]
         parameters = list(map(model.get_parameter, names))
-        loaded = _loaded(mapped_reader(conversion.headers), conversion, parameters, self.kernels)
+        loaded = _loaded(_mapped(conversion), conversion, parameters, self.kernels)
         return dict(zip(names, loaded, strict=True))
 
     def reverse_transform(self) -> "Unpacker":
+        if self.offloaded:
+            raise ConfigError(NOT_SAVED)
         return Unpacker(self.conversions, self.as_stored)
 
 

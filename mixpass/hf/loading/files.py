@@ -1,18 +1,27 @@
 """Keeps a loaded model independent of its files: what it holds is copied, and what it reads later is checked."""
 
+import errno
+import functools
 import operator
 import os
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from accelerate.utils import OffloadedWeightsLoader
-from torch import nn
+from torch import Tensor, nn
 
 from mixpass.errors import MixpassError
+from mixpass.hf.loading.checkpoint import DTYPES, Header
+from mixpass.hf.packed.layout import HUGE_PAGE, on_huge_pages
 from mixpass.hf.packed.modules import frozen_paths
 from mixpass.hf.placement import moving_hooks
 from mixpass.hf.version import plain_parts
+
+SECTOR = 4096  # A direct read's offset, length and address are multiples of it.
+READERS = 3
 
 _stamp = operator.attrgetter("st_ino", "st_size", "st_mtime_ns", "st_ctime_ns")
 
@@ -23,6 +32,7 @@ class WatchedFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.path.abspath(path)
         self._stamp = _stamp(os.stat(path))
+        self._direct = getattr(os, "O_DIRECT", 0)
 
     @property
     def changed(self) -> bool:
@@ -43,6 +53,45 @@ class WatchedFile:
             yield
         finally:
             self.check()
+
+    def _read_into(self, buffer: memoryview, offset: int, least: int) -> None:
+        descriptor, done = os.open(self.path, os.O_RDONLY | self._direct), 0
+        try:
+            while done < least:
+                if not (count := os.preadv(descriptor, [buffer[done:]], offset + done)):
+                    raise OSError(errno.EIO, "the file ends early", self.path)
+                done += count
+        finally:
+            os.close(descriptor)
+
+    def read(self, header: Header) -> Tensor:
+        """Bypasses the page cache where it can, which is faster and keeps no second copy of what the caller caches."""
+        skipped = header.offset % SECTOR
+        length = -((skipped + header.nbytes) // -SECTOR) * SECTOR
+        room = length + SECTOR if length < HUGE_PAGE else -((length + SECTOR) // -HUGE_PAGE) * HUGE_PAGE
+        memory = on_huge_pages(torch.empty(room, dtype=torch.uint8, device="meta"))
+        aligned = memory[-memory.data_ptr() % SECTOR :][:length]
+        request = aligned.numpy().data, header.offset - skipped, skipped + header.nbytes
+        with self.unchanged():
+            try:
+                self._read_into(*request)
+            except OSError as error:
+                if error.errno != errno.EINVAL:
+                    raise
+                self._direct = 0  # The file system has no direct reads.
+                self._read_into(*request)
+        raw, dtype = aligned[skipped : skipped + header.nbytes], DTYPES[header.dtype]
+        return (raw.clone() if skipped % dtype.itemsize else raw).view(dtype).view(header.shape)
+
+
+@functools.cache
+def _readers(process: int) -> ThreadPoolExecutor:
+    """One for each process, since threads do not survive a fork."""
+    return ThreadPoolExecutor(READERS, "mixpass-reader")
+
+
+def read_soon(file: WatchedFile, header: Header) -> Future[Tensor]:
+    return _readers(os.getpid()).submit(file.read, header)
 
 
 class _WatchedWeights(OffloadedWeightsLoader):

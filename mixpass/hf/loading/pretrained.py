@@ -13,6 +13,7 @@ from mixpass.config import WEIGHTS
 from mixpass.errors import ConfigError, loading
 from mixpass.hf.loading.checkpoint import declared_blocks
 from mixpass.hf.loading.files import detach_from_files
+from mixpass.hf.loading.offloading import checked_options
 from mixpass.hf.loading.quantizer import PackingConfig
 from mixpass.hf.loading.releases import built_in_class, follow_yarn_apply_scale, without_attention_kernels
 from mixpass.hf.loading.unloaded import find_prediction_layer
@@ -72,19 +73,24 @@ def _class_and_config(name: str | os.PathLike[str], keywords: dict[str, Any]) ->
     return built_in or AutoModelForCausalLM, config
 
 
-def _use_packing(config: Any, weights: str | None, backend: str, keywords: dict[str, Any]) -> None:
+def _use_packing(
+    config: Any, weights: str | None, backend: str, keywords: dict[str, Any], place: Any, most: Any
+) -> None:
     holders = [each for each in (config, config.get_text_config()) if getattr(each, "quantization_config", None)]
     stored = dict(holders[0].quantization_config) if holders else None
     if keywords.get("quantization_config") or (stored or {}).get("quant_method") in LEFT_TO_TRANSFORMERS:
-        if weights:
-            raise ConfigError("`weights` cannot be combined with another library's quantization_config")
+        if weights or most or place in ("cpu", "disk"):
+            option = "`weights`" if weights else "offloading experts"
+            raise ConfigError(f"{option} cannot be combined with another library's quantization_config")
         return
     if stored:
         declared_blocks(stored)  # An unknown format fails here, before its weights are downloaded.
     for holder in holders:
         vars(holder).pop("quantization_config", None)
     backend = backend if backend == "reference" else "auto"
-    keywords["quantization_config"] = PackingConfig(weights=weights, stored=stored, backend=backend)
+    keywords["quantization_config"] = PackingConfig(
+        weights=weights, stored=stored, backend=backend, offload_experts=place, max_expert_memory=most
+    )
 
 
 def load_config(name: str | os.PathLike[str], trust_remote_code: bool = False) -> Any:
@@ -94,7 +100,7 @@ def load_config(name: str | os.PathLike[str], trust_remote_code: bool = False) -
 
 @torch.inference_mode(False)  # torch counts no writes to a tensor that is made in that mode.
 def load_model(name: str | os.PathLike[str], weights: str | None = None, backend: str = "auto", **keywords: Any) -> Any:
-    """The transformers model, not yet compiled. `keywords` are those of `from_pretrained`, and `model_class`."""
+    """The transformers model, not yet compiled. `keywords` are those of `load`, and `model_class`."""
     if weights not in (None, *WEIGHTS):
         raise ConfigError(f"weights must be one of {', '.join(map(repr, WEIGHTS))} or None, not {weights!r}")
     dtype = keywords.get("dtype") or keywords.get("torch_dtype")
@@ -104,6 +110,7 @@ def load_model(name: str | os.PathLike[str], weights: str | None = None, backend
         )
     if keywords.pop("output_loading_info", False):
         raise ConfigError("output_loading_info is not taken: a weight that is missing is an error")
+    offloading = checked_options(keywords.pop("offload_experts", "auto"), keywords.pop("max_expert_memory", None))
     keywords.setdefault("trust_remote_code", False)
     # transformers would fetch kernels from the Hub for a GPU, which fails offline. Compiled steps never call them.
     keywords.setdefault("use_kernels", bool(keywords.get("kernel_config")))
@@ -111,7 +118,7 @@ def load_model(name: str | os.PathLike[str], weights: str | None = None, backend
     with loading(name):
         loader, config = _class_and_config(name, keywords)
         loader = model_class or loader
-        _use_packing(config, weights, backend, keywords)
+        _use_packing(config, weights, backend, keywords, *offloading)
         model, loaded = loader.from_pretrained(name, config=config, output_loading_info=True, **keywords)
     if missing := sorted(loaded["missing_keys"]):
         more = f" and {len(missing) - SHOWN_KEYS} more" if len(missing) > SHOWN_KEYS else ""

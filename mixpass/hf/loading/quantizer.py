@@ -5,7 +5,7 @@ import fnmatch
 import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,16 +17,28 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from mixpass.errors import ConfigError
 from mixpass.hf import transformers_private
 from mixpass.hf.loading.checkpoint import FLOATS, StoredWeight, declared_blocks, format_of, read_headers, stored_weights
-from mixpass.hf.loading.conversion import Conversion, Packer
-from mixpass.hf.loading.footprint import check_fits
+from mixpass.hf.loading.conversion import NOT_SAVED, Conversion, Packer
+from mixpass.hf.loading.footprint import check_fits, is_sharded, shortfall
+from mixpass.hf.loading.offloading import Offloading, StoredExperts
 from mixpass.hf.loading.precision import INTEGER_CODES, Precision
 from mixpass.hf.loading.unloaded import activation_scales, layer_number, renamer
-from mixpass.hf.packed.modules import CODES, SCALES, PackedModule, holds_experts, make_packed, row_major_state
+from mixpass.hf.packed.modules import (
+    CODES,
+    SCALES,
+    PackedModule,
+    holds_experts,
+    make_offloaded,
+    make_packed,
+    plain_shapes,
+    row_major_state,
+)
 from mixpass.hf.transformers_private import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 from mixpass.kernels.weights import PLAIN, WeightFormat
 from mixpass.ops.backends import load_backend
 
 STACKING = (["MergeModulelist(dim=0)"], ["MergeModulelist(dim=0)", "Concatenate(dim=1)"])
+
+Sources = dict[str, list[list[StoredWeight]]]  # each weight's `Conversion.sources`, by its path
 
 
 @dataclass(kw_only=True)
@@ -34,10 +46,12 @@ class PackingConfig(QuantizationConfigMixin):
     weights: str | None
     stored: dict[str, Any] | None  # the checkpoint's own `quantization_config`
     backend: str
+    offload_experts: str | bool = False
+    max_expert_memory: int | None = None
     quant_method: str = "mixpass"
 
 
-def sources_of(model: Any, weights: list[StoredWeight], transforms: list[Any]) -> dict[str, list[list[StoredWeight]]]:
+def sources_of(model: Any, weights: list[StoredWeight], transforms: list[Any]) -> Sources:
     """Maps the path of each matrix or stack of experts in the model to its `Conversion.sources`."""
     transforms, state = copy.deepcopy(transforms), model.state_dict()
     renamings, converters = (
@@ -71,6 +85,21 @@ def _stored_format(path: str, shape: torch.Size, sources: list[list[StoredWeight
         if len(shape) == 3 and sum(math.prod(each.data.shape[:-2]) for each in experts) != shape[0]:
             raise ConfigError(f"the checkpoint does not hold the {shape[0]} experts that its config gives {path}")
     return formats.pop()
+
+
+def _stored_experts(
+    model: Any, sources: Sources, conversions: dict[str, Conversion], kernels: Any
+) -> Iterator[StoredExperts]:
+    """One for each module of experts whose weights can all be read an expert at a time."""
+    shapes = {path: torch.Size(shape) for path, shape in plain_shapes(model).items() if len(shape) == 3}
+    for owner, module in model.named_modules():
+        paths = [path for path in shapes if path.rpartition(".")[0] == owner] if holds_experts(module) else []
+        if paths and sources.keys() >= set(paths):
+            for path in set(paths) - conversions.keys():
+                _stored_format(path, shapes[path], sources[path], [])  # It checks the shapes.
+            plain = {path: Conversion(sources[path], tuple(shapes[path]), PLAIN, PLAIN, PLAIN) for path in paths}
+            dtype = getattr(module, paths[0].rpartition(".")[2]).dtype
+            yield StoredExperts({path: conversions.get(path, plain[path]) for path in paths}, dtype, kernels)
 
 
 def _for_shards(form: WeightFormat, model: Any, path: str, shape: torch.Size) -> WeightFormat:
@@ -135,6 +164,8 @@ class PackingQuantizer(HfQuantizer):
         """`save_pretrained` calls this first."""
         if transformers_private.saves_only_adapters(model):
             return None, {}
+        if hasattr(model, "offloaded_layers"):
+            raise ConfigError(NOT_SAVED)
         self._check_places(model)
         if self.quantization_config.weights and not getattr(model, "peft_config", None):
             self._describe_formats(model)
@@ -170,7 +201,8 @@ class PackingQuantizer(HfQuantizer):
         if not files and (config.weights or config.stored):
             raise ConfigError("packed weights are read from safetensors files, and this checkpoint has none")
         headers = read_headers(files)
-        conversions = self._plan(model, sources_of(model, stored_weights(headers), transforms))
+        sources = sources_of(model, stored_weights(headers), transforms)
+        conversions = self._plan(model, sources)
         if config.stored and not config.weights:
             self._activation_scales = activation_scales(headers, renamer(transforms))
         self._formats = {path: each.packed for path, each in conversions.items() if each.packed != PLAIN}
@@ -183,11 +215,41 @@ class PackingQuantizer(HfQuantizer):
             at: each.weight_formats for at, each in model.named_modules() if isinstance(each, PackedModule)
         }
         _extend_parallel_plans(model)
-        check_fits(model, self._device_map, config.weights)
         kernels = functools.partial(load_backend, "reference" if config.backend == "reference" else "cpu")
-        return [Packer(conversions, kernels, as_stored=not config.weights), *transforms] if conversions else transforms
+        self._offloading = self._plan_offloading(model, sources, conversions, kernels)
+        offloaded = self._offloading.keys() if self._offloading else {}
+        check_fits(model, self._device_map, config.weights)
+        return [Packer(conversions, kernels, not config.weights, offloaded), *transforms] if conversions else transforms
 
-    def _plan(self, model: Any, sources: dict[str, list[list[StoredWeight]]]) -> dict[str, Conversion]:
+    def _plan_offloading(
+        self, model: Any, sources: Sources, conversions: dict[str, Conversion], kernels: Any
+    ) -> Offloading | None:
+        """If experts are to be offloaded, it takes them out of the model, and adds the plain ones to `conversions`."""
+        config, device_map = self.quantization_config, self._device_map
+        place, most = config.offload_experts, config.max_expert_memory
+        lacking = shortfall(model, device_map)
+        on_cpu = not isinstance(device_map, str) and set(map(str, (device_map or {}).values())) <= {"cpu", "disk"}
+        if not place or (most is None and (not lacking if place == "auto" else place == "cpu" and on_cpu)):
+            return None
+        stored = [] if is_sharded(model) else list(_stored_experts(model, sources, conversions, kernels))
+        if not stored and (place != "auto" or most):
+            why = "it is sharded" if is_sharded(model) else "it has no stacked experts in safetensors files"
+            raise ConfigError(f"its experts cannot be offloaded, since {why}")
+        paths, reason = {path for each in stored for path in each.conversions}, None
+        if place == "auto":
+            total = sum(each.count * each.bytes_each for each in stored)
+            reason = lacking or (most and total > most and "its experts exceed max_expert_memory") or None
+            if not reason or shortfall(model, device_map, {at + end for at in paths for end in ("", CODES, SCALES)}):
+                return None
+            place = "disk" if on_cpu else "cpu"
+        for each in stored:
+            conversions |= each.conversions
+            for path, conversion in each.conversions.items():
+                owner, name = path.rsplit(".", 1)
+                make_offloaded(model.get_submodule(owner), name, conversion.shape, config.backend)
+        return Offloading(stored, str(place), most, reason)
+
+    def _plan(self, model: Any, sources: Sources) -> dict[str, Conversion]:
         config, conversions = self.quantization_config, {}
         blocks = declared_blocks(config.stored) if config.stored else []
         precision = config.weights and Precision(model, config.weights, model.config.dtype)
@@ -220,6 +282,9 @@ class PackingQuantizer(HfQuantizer):
         return stored if savable and stored.per_byte >= wanted.per_byte else wanted
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
+        if offloading := vars(self).pop("_offloading", None):
+            offloading.allocate(model)
+            model.offloaded_layers = offloading.layers  # They last as long as the model.
         if self._formats:
             self._describe_formats(model)
         else:

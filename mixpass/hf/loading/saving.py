@@ -14,6 +14,7 @@ import torch
 from mixpass.errors import ConfigError
 from mixpass.hf.adapters import is_peft_model
 from mixpass.hf.loading.checkpoint import weight_files
+from mixpass.hf.loading.conversion import NOT_SAVED
 from mixpass.hf.loading.staging import replacing
 from mixpass.hf.loading.unloaded import PredictionLayerFiles, prediction_layer_files
 from mixpass.hf.packed.modules import frozen_paths, plain_shapes
@@ -71,6 +72,8 @@ def save_pretrained(model: Any, theirs: Callable[..., Any], given: dict[str, Any
         given.setdefault("repo_id", folder.name)
     layer: PredictionLayerFiles | None = None
     if not (is_peft_model(model) or saves_only_adapters(model)):
+        if hasattr(model, "offloaded_layers"):
+            raise ConfigError(NOT_SAVED)
         packed = bool(frozen_paths(dict(model.named_modules())))
         if packed and not given.get("save_original_format", True):
             raise ConfigError("nothing could read packed weights that were saved with save_original_format=False")

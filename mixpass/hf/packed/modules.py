@@ -16,6 +16,7 @@ from mixpass.hf.packed.tensor import FROZEN, PackedTensor, Routed
 from mixpass.hf.placement import moving_hooks, offloaded_weights
 from mixpass.hf.transformers_private import HOOK, UNHOOKED_FORWARD
 from mixpass.kernels.weights import Packed, WeightFormat
+from mixpass.ops.offloaded import OFFLOADED, Offloaded, described
 from mixpass.torch_private import buffers_of, parameters_of
 
 CODES, SCALES = "_packed", "_scale"  # the suffixes of a packed weight's two parameters, as in compressed-tensors
@@ -35,16 +36,16 @@ class PackedModule(nn.Module):
             return super().__getattr__(name)
         return PackedTensor(self.packed_weight(name), self.weight_dtype, self.weight_backend)
 
-    def packed_weight(self, name: str) -> Packed:
-        form = WeightFormat.parse(self.weight_formats[name])
-        return Packed(getattr(self, name + CODES), getattr(self, name + SCALES), form)
+    def packed_weight(self, name: str) -> Packed | Offloaded:
+        return described(getattr(self, name + CODES), getattr(self, name + SCALES), self.weight_formats[name])
 
     @torch.inference_mode(False)
     @torch.no_grad()
     def arrange_for(self, device: torch.device | None = None) -> None:
         """Gives its weights the layout for a device, by default their own. Whoever holds the old tensors keeps them."""
         for name in self.weight_formats:
-            old = self.packed_weight(name)
+            if isinstance(old := self.packed_weight(name), Offloaded):
+                continue
             if (new := rearranged(old, wants_interleaving(device or old.codes.device, self.weight_dtype))) is not old:
                 codes, scales = (nn.Parameter(each, requires_grad=False) for each in (new.codes, new.scales))
                 parameters_of(self).update({name + CODES: codes, name + SCALES: scales})
@@ -52,6 +53,10 @@ class PackedModule(nn.Module):
     def _load_from_state_dict(self, state_dict: Any, prefix: Any, *args: Any, **kwargs: Any) -> None:
         for name in self.weight_formats:
             own, keys = self.packed_weight(name), (prefix + name + CODES, prefix + name + SCALES)
+            if isinstance(own, Offloaded):
+                if prefix + name in state_dict or not torch.equal(state_dict.get(keys[0], own.codes), own.codes):
+                    raise MixpassError(f"{prefix}{name} is offloaded, and stays as the checkpoint has it")
+                continue
             if own.can_interleave and (keys[0] in state_dict) != (keys[1] in state_dict):
                 raise MixpassError(f"{' and '.join(keys)} must be loaded together: the codes show the scales' layout")
             if keys[0] in state_dict and keys[1] in state_dict:
@@ -148,18 +153,29 @@ def _blank(base: type) -> Any:
     return object.__new__(_packed_class(base))
 
 
-def make_packed(module: Any, name: str, form: WeightFormat, backend: str) -> None:
-    """Replaces the parameter of a module that is yet to be loaded with empty codes and scales."""
-    plain = parameters_of(module).pop(name)
+def _replace_weight(module: Any, name: str, form: str, backend: str, codes: Tensor, scales: Tensor) -> None:
+    plain = parameters_of(module).pop(name, None)
     if not isinstance(module, PackedModule):
         module.__class__ = _packed_class(module.__class__)
         module.weight_formats, module.weight_dtype, module.weight_backend = {}, plain.dtype, backend
-    module.weight_formats[name], buffers_of(module)[name] = str(form), None
-    *stack, outputs, inputs = plain.shape
-    codes = plain.new_empty(*stack, outputs, inputs // form.per_byte, dtype=torch.uint8)
-    scales = plain.new_empty(*stack, *form.scale_shape(outputs, inputs), dtype=RAW_BITS[form.scale_dtype.itemsize])
+    module.weight_formats[name], buffers_of(module)[name] = form, None
     for suffix, tensor in (CODES, codes), (SCALES, scales):
         module.register_parameter(name + suffix, nn.Parameter(tensor, requires_grad=False))
+
+
+def make_packed(module: Any, name: str, form: WeightFormat, backend: str) -> None:
+    """Replaces the parameter of a module that is yet to be loaded with empty codes and scales."""
+    *stack, outputs, inputs = (plain := parameters_of(module)[name]).shape
+    codes = plain.new_empty(*stack, outputs, inputs // form.per_byte, dtype=torch.uint8)
+    scales = plain.new_empty(*stack, *form.scale_shape(outputs, inputs), dtype=RAW_BITS[form.scale_dtype.itemsize])
+    _replace_weight(module, name, str(form), backend, codes, scales)
+
+
+def make_offloaded(module: Any, name: str, shape: tuple[int, ...], backend: str) -> None:
+    """Likewise for plain or packed experts that will stay out of the module."""
+    experts, outputs, inputs = shape
+    keys, numbers = (torch.empty(experts, dtype=torch.int64, device="meta") for _ in range(2))
+    _replace_weight(module, name, f"{OFFLOADED} {outputs} {inputs}", backend, keys, numbers)
 
 
 def arrange_weights(model: nn.Module) -> None:
@@ -175,7 +191,7 @@ def row_major_state(model: nn.Module) -> dict[str, Tensor]:
     offloaded, cpu = offloaded_weights(modules), torch.device("cpu")
     for path, module in modules.items():
         for name in module.weight_formats if isinstance(module, PackedModule) else ():
-            if (weight := module.packed_weight(name)).interleaved:
+            if isinstance(weight := module.packed_weight(name), Packed) and weight.interleaved:
                 keys = f"{path}.{name}{CODES}", f"{path}.{name}{SCALES}"
                 codes, scales = (offloaded[key](cpu) if key in offloaded else state[key] for key in keys)
                 codes, scales, _ = rearranged(Packed(codes, scales, weight.format), False)

@@ -12,12 +12,13 @@ from mixpass import ops, torch_private
 from mixpass.errors import MixpassError
 from mixpass.kernels.weights import Packed
 from mixpass.ops.backends import choose_backend
+from mixpass.ops.offloaded import Offloaded
 from mixpass.torch_private import pytree
 
 TRACED = "traced"  # In place of a backend: matmuls are spelled with plain weights, for the compiler to match.
 FROZEN = (
-    "a packed weight is frozen, so nothing can be written or merged into it. Leave an adapter unmerged, or merge it "
-    "into the plain model and load that with `weights`"
+    "a packed or offloaded weight is frozen, so nothing can be written or merged into it. Leave an adapter unmerged, "
+    "or merge it into the plain model and load that with `weights`"
 )
 
 METADATA = {"shape", "size", "ndim", "dim", "numel", "stride", "dtype", "device", "layout", "element_size", "__len__"}
@@ -64,12 +65,14 @@ def _frozen(views: Any) -> Any:
 class PackedTensor(Tensor):
     """Has the plain weight's shape and dtype. `F.linear` reads the codes in place; other ops dequantize them."""
 
-    packed: Packed
+    packed: Packed | Offloaded
     backend: str
     low_rank: tuple[LowRank, ...]
     _is_hf_initialized = True
 
-    def __new__(cls, packed: Packed, dtype: torch.dtype, backend: str, low_rank: tuple[LowRank, ...] = ()) -> Any:
+    def __new__(
+        cls, packed: Packed | Offloaded, dtype: torch.dtype, backend: str, low_rank: tuple[LowRank, ...] = ()
+    ) -> Any:
         self = torch_private.make_wrapper_subclass(cls, packed.shape, dtype=dtype, device=packed.codes.device)
         self.packed, self.backend, self.low_rank = packed, backend, low_rank
         return self
@@ -116,7 +119,7 @@ def _kernels(backend: str, device: torch.device) -> str:
     return "reference" if backend == TRACED else choose_backend(backend, device)
 
 
-def _dequantized(weight: Packed, dtype: torch.dtype, backend: str) -> Tensor:
+def _dequantized(weight: Packed | Offloaded, dtype: torch.dtype, backend: str) -> Tensor:
     return ops.dequantize(
         weight.codes, weight.scales, str(weight.format), dtype, _kernels(backend, weight.codes.device)
     )
@@ -126,7 +129,7 @@ class _PackedMatmul(torch.autograd.Function):
     """x [T, in] times a packed matrix, or times each row's expert. Only x gets a gradient."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Packed, experts: Tensor | None, backend: str) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Packed | Offloaded, experts: Tensor | None, backend: str) -> Tensor:
         ctx.saved = weight, experts, backend
         codes, scales, form, kernels = weight.codes, weight.scales, str(weight.format), _kernels(backend, x.device)
         # The model's own forward is the reference, so it keeps clear of the kernels that round activations to bytes.
@@ -149,7 +152,7 @@ class _PackedMatmul(torch.autograd.Function):
 
 
 def _linear(x: Tensor, weight: PackedTensor, bias: Tensor | None = None) -> Tensor:
-    if weight.backend == TRACED:
+    if weight.backend == TRACED or isinstance(weight.packed, Offloaded):
         return F.linear(x, weight.dequantized(), bias)
     out = _PackedMatmul.apply(x.reshape(-1, x.shape[-1]), weight.packed, None, weight.backend)
     out = out.view(*x.shape[:-1], weight.shape[0])
