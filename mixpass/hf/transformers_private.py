@@ -36,6 +36,8 @@ HOOK, UNHOOKED_FORWARD = "_hf_hook", "_old_forward"
 FULL_PRECISION_FORWARD = "_original_forward"  # where it keeps the forward that its mixed precision wraps
 # On a layer of PEFT's: whether its adapters are off, and the method that parametrizes a bare parameter for a forward.
 ADAPTERS_DISABLED, ACTIVATE_LORA = "_disable_adapters", "_activate_lora"
+# The `kernels` package notes on a module where its kernel came from, and keeps there the functions that it may swap.
+KERNEL_REPOSITORY, KERNEL_FUNCTIONS = "_kernel_repo", "_kernel_funcs"
 # What transformers notes on a module or a config, with no effect on the traced forward.
 NOTES = {"_gradient_checkpointing_func", "_experts_implementation_internal", "_name_or_path", "_kernels_mode"}
 NOTES |= {"_require_grads_hook", "_require_grads_hooks", "_output_capturing_hooks_installed"}

@@ -43,8 +43,7 @@ def dense_matmul(
     """x [T, in] times each weight [out, in], plus its bias [out]. Commas separate the `formats`."""
     operands = list(map(_weight, weights, scales, formats.split(",")))
     if x.is_cuda:
-        for weight, bias in zip(operands, biases, strict=True):
-            warm_up.matmul(load_backend(backend), x, weight, bias)
+        warm_up.linears(load_backend(backend), x, operands, biases)
     return load_backend(backend).linears(rows_dense(x), operands, biases)
 
 
