@@ -69,6 +69,11 @@ def offloaded_weights(modules: Mapping[str, nn.Module]) -> dict[str, Offloaded]:
     return offloaded
 
 
+def offloads_experts(model: nn.Module) -> bool:
+    """Whether `load` left its experts on the host or on disk. Only the ops that multiply by them know more."""
+    return hasattr(model, "offloaded_layers")
+
+
 def execution_devices(modules: Mapping[str, nn.Module]) -> dict[str, torch.device]:
     """The device that each hooked module computes on, by path. A module with no hook takes its parent's."""
     devices: dict[str, torch.device] = {}

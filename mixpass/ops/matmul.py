@@ -114,7 +114,8 @@ def _sum_picks(results: Tensor, used: Tensor, routing: Tensor, backend: str) -> 
     down = results.view(used.numel(), -1, 1)
     x, gate_up = results.new_zeros(len(ids), down.shape[1]), results.new_zeros(2, down.shape[1])
     x[:, 0] = gate_up[:, 0] = 1
-    return _fused(x, ids, routing, (gate_up.expand(len(down), -1, -1), down), ("relu", torch.inf), backend)
+    weights = gate_up.expand(len(down), -1, -1), down
+    return load_backend(backend).fused_experts(x, ids, routing.float().contiguous(), *weights, "relu", torch.inf)
 
 
 def _fused_offloaded(

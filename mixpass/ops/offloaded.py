@@ -120,7 +120,8 @@ class ExpertCache:
         self.device, self.slots = tensors_of(weights[0])[0].device, weights[0].shape[0]
         self._owners: list[tuple[int, int] | None] = [None] * self.slots  # a layer's first key, and an expert
         self._last_slots: dict[tuple[int, int], int] = {}  # where each expert was put, and may still be
-        self._by_use = OrderedDict.fromkeys(range(self.slots))  # the least recently used first
+        # The least recently used first. The last slot fills first, since a GPU's kernels are checked on that one.
+        self._by_use = OrderedDict.fromkeys(reversed(range(self.slots)))
 
     @property
     def unfilled_bytes(self) -> int:

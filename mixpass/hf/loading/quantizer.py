@@ -32,6 +32,7 @@ from mixpass.hf.packed.modules import (
     plain_shapes,
     row_major_state,
 )
+from mixpass.hf.placement import offloads_experts
 from mixpass.hf.transformers_private import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 from mixpass.kernels.weights import PLAIN, WeightFormat
 from mixpass.ops.backends import load_backend
@@ -164,7 +165,7 @@ class PackingQuantizer(HfQuantizer):
         """`save_pretrained` calls this first."""
         if transformers_private.saves_only_adapters(model):
             return None, {}
-        if hasattr(model, "offloaded_layers"):
+        if offloads_experts(model):
             raise ConfigError(NOT_SAVED)
         self._check_places(model)
         if self.quantization_config.weights and not getattr(model, "peft_config", None):

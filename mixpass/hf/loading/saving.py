@@ -18,6 +18,7 @@ from mixpass.hf.loading.conversion import NOT_SAVED
 from mixpass.hf.loading.staging import replacing
 from mixpass.hf.loading.unloaded import PredictionLayerFiles, prediction_layer_files
 from mixpass.hf.packed.modules import frozen_paths, plain_shapes
+from mixpass.hf.placement import offloads_experts
 from mixpass.hf.ranks import ranks_of
 from mixpass.hf.transformers_private import saves_only_adapters
 
@@ -72,7 +73,7 @@ def save_pretrained(model: Any, theirs: Callable[..., Any], given: dict[str, Any
         given.setdefault("repo_id", folder.name)
     layer: PredictionLayerFiles | None = None
     if not (is_peft_model(model) or saves_only_adapters(model)):
-        if hasattr(model, "offloaded_layers"):
+        if offloads_experts(model):
             raise ConfigError(NOT_SAVED)
         packed = bool(frozen_paths(dict(model.named_modules())))
         if packed and not given.get("save_original_format", True):
