@@ -35,6 +35,9 @@ class Stats:
     prefix_hit_tokens: int = 0
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
+    expert_hits: int = 0
+    expert_misses: int = 0
+    expert_bytes_read: int = 0
     compilations: int = 0
     used_pages: int = 0
     total_pages: int = 0

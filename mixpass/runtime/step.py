@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from mixpass.config import Options
+from mixpass.ops.offloaded import counting_experts
 from mixpass.runtime.drafting import Drafters
 from mixpass.runtime.execution.collector import collector_paused
 from mixpass.runtime.execution.runner import Runner
@@ -76,7 +77,8 @@ class Stepper:
             return 0, 0
         start = time.perf_counter()
         try:
-            logits, dequantized = runner.run(step.batch)
+            with counting_experts(queue.stats):
+                logits, dequantized = runner.run(step.batch)
         except Exception as error:
             if not (errors := requests_at_fault(runner, step, error)):
                 raise

@@ -14,7 +14,7 @@ from mixpass.config import Options
 from mixpass.errors import UnsupportedModelError
 from mixpass.hf.adapters import settle_adapters
 from mixpass.hf.packed.modules import arrange_weights
-from mixpass.hf.placement import placement_of
+from mixpass.hf.placement import offloads_experts, placement_of
 from mixpass.hf.recurrent import RecurrentLayer
 from mixpass.hf.rope import depends_on_length, regime
 from mixpass.hf.version import Version
@@ -97,7 +97,8 @@ class Runner(Executor):
                 f"deterministic=True cannot hold for {path}: it runs untraced, on torch's own kernels. "
                 "mixpass.explain(model) says how to write it so that it fuses"
             )
-        self._replays_on_gpu = takes_cuda_graphs(self.options, self.device, in_one_place)
+        capturable = in_one_place and not offloads_experts(self.model)
+        self._replays_on_gpu = takes_cuda_graphs(self.options, self.device, capturable)
         if strange := {cache.dtype for cache in self.program.caches} - KERNEL_DTYPES:
             raise UnsupportedModelError(f"mixpass computes in float32, bfloat16 or float16, not {strange.pop()}")
         self.vocab_size, self.rewindable = self.program.vocab_size, self.program.rewindable
