@@ -13,6 +13,7 @@ from mixpass import ops
 from mixpass.kernels.cpu import backend as cpu
 from mixpass.kernels.interface import ACTIVATIONS
 from mixpass.kernels.weights import WeightFormat
+from mixpass.ops.offloaded import reads_offloaded
 from mixpass.patterns.graph import arguments, aten
 
 Call = tuple[Any, ...]  # a native op, and then its arguments
@@ -53,7 +54,7 @@ NATIVE = {ops.dense_matmul: _dense_matmul, ops.routed_matmul: _routed_matmul, op
 
 def call_natively(module: GraphModule) -> GraphModule:
     graph = module.graph
-    for node in [node for node in graph.nodes if node.target in NATIVE]:
+    for node in [node for node in graph.nodes if node.target in NATIVE and not reads_offloaded(node)]:
         named = arguments(node)
         with graph.inserting_before(node):
             if named["backend"] == "cpu" and (call := NATIVE[node.target](graph, named)):
