@@ -52,12 +52,16 @@ def random_prompts(count: int, length: int, seed: int = 0) -> list[list[int]]:
     return [[rng.randrange(3, 4096) for _ in range(length)] for _ in range(count)]
 
 
-def chat() -> Workload:
+def chat_prompts(prose: list[int]) -> list[list[int]]:
     """16 prompts of 32 to 512 tokens of real text, their lengths log-uniform."""
-    model, prose = trained()
     rng = random.Random(0)
     spans = [(rng.randrange(len(prose) - 512), round(32 * 16 ** rng.random())) for _ in range(16)]
-    return Workload(model, [prose[start : start + length] for start, length in spans], 64)
+    return [prose[start : start + length] for start, length in spans]
+
+
+def chat() -> Workload:
+    model, prose = trained()
+    return Workload(model, chat_prompts(prose), 64)
 
 
 def long() -> Workload:

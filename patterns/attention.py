@@ -1,4 +1,4 @@
-"""Recognises multi-head latent attention by its dataflow.
+"""Recognises attention by its dataflow.
 
 Starting from a softmax, the matcher labels the elements that enter the surrounding matmuls and follows them through
 whatever reshapes, transposes, splits and copies the model uses. That yields, for every head, where each column of its
@@ -8,30 +8,25 @@ keys and values comes from. The match is linear algebra alone; what the mask mea
 import itertools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from mixpass.patterns.evaluate import LEAF_SPAN, Evaluator, Path
+from mixpass.patterns.cached import Cached, Operands, smallest_cache
+from mixpass.patterns.columns import Column, ColumnReader
+from mixpass.patterns.evaluate import Evaluator, Path
 from mixpass.patterns.graph import Refusal, Size, numel, operand, shape, varies
 from mixpass.patterns.key_axis import FEW_KEYS, FewKeys, Place
-from mixpass.patterns.latent import check_is_latent, find_latent
 from mixpass.patterns.scores import Gain, MaskTerm, ProductTerm, Scores, split_scores, weighted_sum
 
-Order = tuple[int, ...]  # a permutation of (batch, head, query)
 
+class Order(NamedTuple):
+    """`axes` is a permutation of (batch, run of heads, query, head in its run), with `run` heads in each run."""
 
-@dataclass(frozen=True)
-class Column:
-    """One column of the keys or values: head `h` reads column `index[h]` of `leaf`, seen as [batch * keys, width]."""
-
-    leaf: Node
-    index: tuple[int, ...]
-
-    @property
-    def shared(self) -> bool:
-        return len(set(self.index)) == 1
+    axes: tuple[int, ...]
+    run: int
 
 
 @dataclass(frozen=True)
@@ -52,11 +47,7 @@ class Product:
 
 @dataclass(frozen=True)
 class AttentionMatch:
-    """`output.node` is softmax(sum of `products` and `masks`) applied to values.
-
-    With a `latent`, the columns that are not shared are affine in it. Without, the model is already in absorbed form:
-    its values are shared by the heads, and are some of the key's columns.
-    """
+    """`output.node` is softmax(sum of `products` and `masks`) applied to values. A `softcap` bounds the products."""
 
     softmax: Node
     sizes: tuple[Size, Size, Size, Size]  # batch, heads, queries, keys
@@ -64,8 +55,9 @@ class AttentionMatch:
     products: tuple[Product, ...]
     masks: tuple[MaskTerm, ...]
     sinks: Node | None  # [heads]
+    softcap: float
     output: Product
-    latent: Node | None
+    cached: Cached
 
 
 def _not_over_keys(softmax: Node) -> Refusal:
@@ -102,6 +94,7 @@ class _Reader:
         self.counts = [evaluator.number(extent) for extent in self.sizes]
         if isinstance(evaluator, FewKeys):
             self.counts[3] = FEW_KEYS
+        self.column_reader = ColumnReader(evaluator, self.counts[0], self.counts[3], not isinstance(keys, int))
 
     def arrange(self, labels: Tensor) -> Tensor:
         """Score-shaped labels as [batch, heads, queries, keys]."""
@@ -110,30 +103,18 @@ class _Reader:
 
     def order(self, node: Node, rows: Tensor) -> Order:
         """`rows` says which row of a matmul each (batch, head, query) is."""
-        for order in itertools.permutations(range(3)):
-            if torch.equal(rows.permute(order).flatten(), torch.arange(rows.numel())):
-                return order
+        for run in (run for run in range(1, rows.shape[1] + 1) if rows.shape[1] % run == 0):
+            split = rows.unflatten(1, (-1, run)).transpose(2, 3)
+            for axes in itertools.permutations(range(4)):
+                if torch.equal(split.permute(axes).flatten(), torch.arange(rows.numel())):
+                    return Order(axes, run)
         raise Refusal(node, "its heads and queries are shuffled between its matmuls")
 
     def columns(self, node: Node, path: Path, keys_last: bool, groups: Tensor) -> tuple[Column, ...]:
         """The columns of a key or value operand; `groups` says which of its batches each (batch, head, query) reads."""
-        batch, _, _, keys = self.counts
         if (groups != groups[:, :, :1]).any():
             raise Refusal(node, "its queries do not all read the same keys")
-        labels, leaves = self.evaluator.origins(path)
-        labels = labels.reshape(-1, *labels.shape[-2:])
-        labels = (labels.mT if keys_last else labels)[groups[:, :, 0]]  # [batch, heads, keys, width]
-        sources, offsets = labels // LEAF_SPAN, labels % LEAF_SPAN
-        widths = torch.tensor([math.prod(self.evaluator.shape(leaf)) // (batch * keys) for leaf in leaves])[sources]
-        index = offsets - widths * torch.arange(batch * keys).view(batch, 1, keys, 1)
-        if (sources != sources[:1, :1, :1]).any() or (index != index[:1, :, :1]).any():
-            raise Refusal(
-                node,
-                "its keys and values are not linear up-projections of one latent, as in DeepSeek-style attention: "
-                "they are computed head by head",
-            )
-        pairs = zip(sources[0, 0, 0].tolist(), index[0, :, 0].T.tolist(), strict=True)
-        return tuple(Column(leaves[source], tuple(heads)) for source, heads in pairs)
+        return self.column_reader.read(node, path, keys_last, groups[:, :, 0])
 
     def score_product(self, term: ProductTerm) -> Product:
         path, node = term.path, term.path.source
@@ -177,28 +158,28 @@ class _Reader:
         return path.source
 
 
-def _match(softmax: Node, scores: Scores, reader: _Reader) -> AttentionMatch:
+def _match(softmax: Node, scores: Scores, reader: _Reader, any_kind: bool) -> AttentionMatch:
     output = reader.value_product(softmax)
     products = tuple(map(reader.score_product, scores.products))
-    keys = [column for product in products for column in product.columns]
-    if all(column.shared for column in output.columns) and set(output.columns) <= set(keys):
-        if not all(column.shared for column in keys):
-            raise Refusal(softmax, "its heads share their values but not their keys")
-        latent = None
-    else:
-        projected = [column.leaf for column in (*keys, *output.columns) if not column.shared]
-        if reader.sizes[1] == 1:
-            raise Refusal(softmax, "it has a single head, so nothing tells a latent from keys and values")
-        if any(column.shared for column in output.columns) or all(column.shared for column in keys):
-            raise Refusal(softmax, "its keys and values are separate projections that all heads share, not a latent")
-        latent = find_latent(projected, reader.sizes[0] * reader.sizes[3])
-        check_is_latent(latent, [product.row_operand for product in products])
-    sinks = scores.sinks and reader.sinks(scores.sinks)
-    masks = tuple(scores.masks)
-    return AttentionMatch(softmax, reader.sizes, reader.heads_first, products, masks, sinks, output, latent)
+    operands = Operands(
+        softmax,
+        [product.row_operand for product in products],
+        [column for product in products for column in product.columns],
+        output.columns,
+        reader.sizes[0] * reader.sizes[3],
+        reader.column_reader,
+        has_sinks=scores.sinks is not None,
+        capped=bool(scores.softcap),
+    )
+    cached = smallest_cache(operands) if any_kind else operands.one_latent()
+    sinks, masks = scores.sinks and reader.sinks(scores.sinks), tuple(scores.masks)
+    return AttentionMatch(
+        softmax, reader.sizes, reader.heads_first, products, masks, sinks, scores.softcap, output, cached
+    )
 
 
-def match_attention(softmax: Node) -> AttentionMatch | Refusal:
+def match_attention(softmax: Node, any_kind: bool = False) -> AttentionMatch | Refusal:
+    """Without `any_kind`, it refuses all but one latent. With it, the graph must be of one sequence."""
     try:
         scores = split_scores(softmax)
         evaluator = _evaluator(softmax, scores)
@@ -209,7 +190,7 @@ def match_attention(softmax: Node) -> AttentionMatch | Refusal:
         reader = _Reader(scores, heads_first, evaluator)
         if isinstance(reader.sizes[1], int):
             try:
-                return _match(softmax, scores, reader)
+                return _match(softmax, scores, reader, any_kind)
             except Refusal as refusal:
                 refusals.insert(-1, refusal)
     return refusals[0]

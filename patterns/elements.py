@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from mixpass.patterns.graph import Refusal, Size, arguments, aten, op, op_name, shape, size, value
+from mixpass.patterns.graph import Refusal, Size, arguments, aten, called, op, shape, size, value
 
 Index = tuple[Any, ...]
 
@@ -101,6 +101,21 @@ def _start(source: Node, dim: int, start: Any) -> Any:
     return sympy.Max(0, shape(source)[dim] + size(start))
 
 
+def _regrouped(index: Index, extents: tuple[Size, ...], source: tuple[Size, ...]) -> Index | None:
+    """The index before a reshape that only splits and merges axes of fixed size, such as those of the heads."""
+    if not extents and not source:
+        return ()
+    new, old = (
+        next((dim for dim, n in enumerate(each) if not isinstance(n, int)), len(each)) for each in (extents, source)
+    )
+    if math.prod(extents[:new]) != math.prod(source[:old]) or extents[new : new + 1] != source[old : old + 1]:
+        return None
+    flat = sum((at * math.prod(extents[dim + 1 : new]) for dim, at in enumerate(index[:new])), sympy.S.Zero)
+    own = (flat // math.prod(source[dim + 1 : old]) % source[dim] for dim in range(old))
+    rest = _regrouped(index[new + 1 :], extents[new + 1 :], source[old + 1 :])
+    return None if rest is None else (*own, *index[new : new + 1], *rest)
+
+
 def _concatenated(parts: list[Node], dim: int, index: Index) -> Any:
     first, *rest = parts
     if not rest:
@@ -152,6 +167,8 @@ def _compute(node: Node, index: Index) -> Any:
         case aten.reshape if [n for n in shape(node) if n != 1] == [n for n in shape(source) if n != 1]:
             kept = iter(at for at, extent in zip(index, shape(node), strict=True) if extent != 1)
             return element(source, tuple(0 if extent == 1 else next(kept) for extent in shape(source)))
+        case aten.reshape if (regrouped := _regrouped(index, shape(node), shape(source))) is not None:
+            return element(source, regrouped)
         case aten.slice:
             dim = named["dim"]
             return element(source, _with(index, dim, _start(source, dim, named["start"]) + index[dim] * named["step"]))
@@ -169,7 +186,7 @@ def _compute(node: Node, index: Index) -> Any:
             term = _number(element(source, _with(index, named["dim"], at := sympy.Dummy(integer=True))))
             if not term.has(at):
                 return term * (index[named["dim"]] + 1)
-    raise Refusal(node, f"it uses {op_name(node)}")
+    raise Refusal(node, f"it uses {called(node)}")
 
 
 def element(node: Node, index: Index) -> Any:

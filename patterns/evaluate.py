@@ -85,10 +85,11 @@ class Evaluator:
                 labels = self._call(step, {operand(step): labels})
         return labels
 
-    def origins(self, path: Path) -> tuple[Tensor, list[Node]]:
+    def origins(self, path: Path, any_join: bool = False) -> tuple[Tensor, list[Node]]:
         """Where each element comes from, as `index of the leaf * LEAF_SPAN + offset in it`, and the leaves.
 
-        A leaf is a node that computes something, or joins along another axis than the last.
+        A leaf is a node that computes something, or joins along another axis than the last. With `any_join`, only a
+        join along an axis of symbolic size is one.
         """
         leaves: list[Node] = []
         known: dict[Node, Tensor] = {}
@@ -98,7 +99,7 @@ class Evaluator:
                 return known[node]
             if is_float_cast(node):
                 known[node] = visit(operand(node))
-            elif op(node) in MOVES or joins_columns(node):
+            elif op(node) in MOVES or joins_columns(node) or (any_join and _joins_fixed_axis(node)):
                 sources = {source: visit(source) for source in node.all_input_nodes if not is_size(source)}
                 known[node] = self._call(node, sources)
             else:
@@ -123,6 +124,10 @@ class Evaluator:
 
         visit(node)
         return known[node]
+
+
+def _joins_fixed_axis(node: Node) -> bool:
+    return op(node) in JOINS and isinstance(shape(node)[arguments(node)["dim"]], int)
 
 
 def joins_columns(node: Node) -> bool:

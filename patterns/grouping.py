@@ -1,12 +1,14 @@
 """Recognises the gathering of tokens into groups, which comes before compressing them.
 
 transformers writes it as a scatter that squeezes out padding, and then a sliding view. With groups of one it does
-nothing at all to an unpadded sequence.
+nothing at all to an unpadded sequence, nor does a gather that moves padding to the end. Or the tokens are padded to
+whole groups and reshaped.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -14,6 +16,9 @@ from torch.fx import Node
 from mixpass.patterns.evaluate import Evaluator
 from mixpass.patterns.graph import MOVES, ancestors, aten, dynamic_dims, op, operand, shape, unmasked, value, varies
 from mixpass.patterns.trials import Trials, ratio_of
+
+# The ops that may begin a grouping, and which of their operands holds the tokens.
+GATHERINGS: dict[Any, int] = {aten.scatter_add.default: 3, aten.gather.default: 0, aten.constant_pad_nd.default: 0}
 
 
 @dataclass(frozen=True)
@@ -60,16 +65,18 @@ def _holds(match: GroupingMatch, trials: Trials) -> bool:
     def judge(shortest: int) -> bool:
         return all(_is_grouping(match, trials, shortest + extra) for extra in {0, 1, match.ratio - 1})
 
-    same_columns = shape(match.tokens) == (1, trials.length, shape(match.groups)[-1])
-    return same_columns and trials.verdict(match.groups, match.tokens, 3 * match.span + 1, judge)
+    width = shape(match.groups)[-1]
+    same_columns = shape(match.tokens) == (1, trials.length, width) and value(match.tokens).is_floating_point()
+    return same_columns and trials.verdict(match.groups, [match.tokens], 3 * match.span + 1, judge)
 
 
-def match_groupings(scatter: Node, trials: Trials) -> list[GroupingMatch]:
-    if dynamic_dims(scatter) != [1] or not varies(tokens := operand(scatter, 3)):
+def match_groupings(node: Node, trials: Trials) -> list[GroupingMatch]:
+    """The groupings that start at a node with one of the GATHERINGS."""
+    if dynamic_dims(node) != [1] or not varies(tokens := operand(node, GATHERINGS[node.target])):
         return []
-    tokens = unmasked(tokens)
-    views = sorted(_grouped_views(scatter, trials))
+    tokens, evaluator = unmasked(tokens), Evaluator({trials.length: 2**20})
     matches = (
-        GroupingMatch(tokens, view, ratio, shape(view)[2] if value(view).ndim == 4 else 1) for view, ratio in views
+        GroupingMatch(tokens, view, ratio, evaluator.shape(view)[2] if value(view).ndim == 4 else 1)
+        for view, ratio in sorted(_grouped_views(node, trials))
     )
     return [match for match in matches if _holds(match, trials)]

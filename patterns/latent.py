@@ -1,7 +1,7 @@
 """Finds the latent: the one narrow value of which every head's keys and values are affine functions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import sympy
 from torch.fx import Node
@@ -13,11 +13,11 @@ from mixpass.patterns.graph import (
     Size,
     ancestors,
     aten,
+    called,
     inputs,
     is_float_cast,
     numel,
     op,
-    op_name,
     operand,
     shape,
     varies,
@@ -40,6 +40,8 @@ def _is_affine(node: Node, rows: Size) -> bool:
         return True
     if op(node) in MOVES:
         return _keeps_order(node)
+    if op(node) not in (*PROJECTIONS, aten.add, aten.sub, aten.mul, aten.div):
+        return False
     if sympy.expand(math.prod(shape(node)[:-1]) - rows) != 0:
         return False
     fixed = [source for source in inputs(node) if not varies(source)]
@@ -53,11 +55,18 @@ def _is_affine(node: Node, rows: Size) -> bool:
         return not node.kwargs
     if op(node) is aten.mul:
         return not all(map(varies, node.args))
-    return op(node) is aten.div and not varies(operand(node, 1)) and not node.kwargs
+    return not varies(operand(node, 1)) and not node.kwargs
 
 
 def _is_row(node: object) -> bool:
     return isinstance(node, Node) and not varies(node) and all(extent == 1 for extent in shape(node)[:-1])
+
+
+def not_linear(node: Node) -> Refusal:
+    return Refusal(
+        node,
+        f"its keys and values are not linear up-projections of one latent: each head's pass through {called(node)}",
+    )
 
 
 def find_latent(projected: Sequence[Node], rows: Size) -> Node:
@@ -66,11 +75,7 @@ def find_latent(projected: Sequence[Node], rows: Size) -> Node:
     while len(frontier) > 1 or not all(frontier.values()):
         node = max(frontier)
         if not _is_affine(node, rows):
-            raise Refusal(
-                node,
-                "its keys and values are not linear up-projections of one latent, as in DeepSeek-style attention: "
-                f"each head's pass through {op_name(node)}",
-            )
+            raise not_linear(node)
         behind_matmul = frontier.pop(node) or op(node) in PROJECTIONS
         for source in filter(varies, inputs(node)):
             frontier[source] = frontier.get(source, True) and behind_matmul
@@ -80,11 +85,46 @@ def find_latent(projected: Sequence[Node], rows: Size) -> Node:
     return latent
 
 
-def check_is_latent(latent: Node, queries: Sequence[Node]) -> None:
+def projected_inputs(leaf: Node, rows: Size) -> list[Node]:
+    """The operands of the last matmuls on the way to `leaf`, which must be affine in them."""
+    nodes = sorted(
+        filter(varies, ancestors([leaf], lambda node: op(node) in PROJECTIONS or not _is_affine(node, rows)))
+    )
+    for node in nodes:
+        if not _is_affine(node, rows):
+            raise not_linear(node)
+    if not nodes:
+        raise not_linear(leaf)
+    return [operand(node, -2) for node in nodes if op(node) in PROJECTIONS]
+
+
+def is_batched_projection(node: Node, rows: Size, width: int) -> bool:
+    """Whether it multiplies each of several latents [latents, rows, rank] by a weight of its own."""
+    return op(node) is aten.bmm and shape(node)[1:] == (rows, width) and list(map(varies, node.args)) == [True, False]
+
+
+def nearest_projections(leaves: Sequence[Node]) -> list[Node]:
+    """The operands of the last matmuls with weights on the way to `leaves`, whatever is done after them."""
+    nodes = ancestors(leaves, lambda node: op(node) in PROJECTIONS or not varies(node))
+    return [operand(node, -2) for node in sorted(nodes) if op(node) in PROJECTIONS and varies(operand(node, -2))]
+
+
+def has_bias(leaves: Sequence[Node], latents: Collection[Node]) -> bool:
+    """Whether the affine way from `latents` to `leaves` adds a constant."""
+    way = ancestors(leaves, lambda node: node in latents or not varies(node)).difference(latents)
+    adds = (node for node in way if varies(node) and op(node) in (aten.add, aten.sub, aten.addmm))
+    return any(op(node) is aten.addmm or not all(map(varies, node.args)) for node in adds)
+
+
+def is_hidden_state(latent: Node, queries: Sequence[Node]) -> bool:
     """In ordinary attention, too, keys and values are projections of one value: the one that gives the queries."""
 
     def stop(node: Node) -> bool:
         return node <= latent or (op(node) in MATMULS and all(map(varies, node.args)))
 
-    if latent in ancestors(queries, stop):
+    return latent in ancestors(queries, stop)
+
+
+def check_is_latent(latent: Node, queries: Sequence[Node]) -> None:
+    if is_hidden_state(latent, queries):
         raise Refusal(latent, "its keys and values come straight from the hidden state, not from a low-rank latent")

@@ -13,11 +13,12 @@ from mixpass.patterns.graph import (
     ancestors,
     arguments,
     aten,
+    called,
     inputs,
     is_float_cast,
+    is_size,
     numel,
     op,
-    op_name,
     operand,
     shape,
     uncast,
@@ -41,7 +42,7 @@ class MaskTerm:
     fill_where: bool = True
 
 
-Gain = tuple[Node, int]  # a mul or div by a tensor of one element, and which of its operands that is
+Gain = tuple[Node, int]  # a mul or div by a tensor that is the same for all keys, and which of its operands that is
 
 
 @dataclass(frozen=True)
@@ -54,12 +55,16 @@ class ProductTerm:
 
 @dataclass
 class Scores:
-    """The softmax's input is the sum of `products` and `masks`, with `sinks` as one more column."""
+    """The softmax's input is the sum of `products` and `masks`, with `sinks` as one more column.
+
+    With a `softcap`, the sum `s` of the products enters as `softcap * tanh(s / softcap)`.
+    """
 
     node: Node
     products: list[ProductTerm] = field(default_factory=list)
     masks: list[MaskTerm] = field(default_factory=list)
     sinks: Node | None = None
+    softcap: float = 0.0
 
 
 SUMS = (aten.add, aten.sub, aten.where, aten.masked_fill)
@@ -69,16 +74,23 @@ def _is_product(node: Node) -> bool:
     return op(node) in MATMULS and all(map(varies, node.args))
 
 
+def _is_gain(gain: object, scores: Node) -> bool:
+    """Whether it is one number, or one for each head or query."""
+    if not isinstance(gain, Node) or is_size(gain):
+        return False
+    return numel(gain) == 1 or (shape(gain)[-1] == 1 != shape(scores)[-1] and not _follows_product(gain))
+
+
 def _gain_side(node: Node) -> int | None:
     sides = {aten.mul: (1, 0), aten.div: (1,)}.get(op(node), ()) if not node.kwargs else ()
-    return next((side for side in sides if isinstance(gain := node.args[side], Node) and numel(gain) == 1), None)
+    return next((side for side in sides if _is_gain(node.args[side], node)), None)
 
 
 def _holds_product(node: Node) -> bool:
     source = Path.behind(node).source
     if (side := _gain_side(source)) is not None:
         return _holds_product(operand(source, 1 - side))
-    return any(map(_holds_product, inputs(source))) if op(source) in SUMS else _is_product(source)
+    return any(map(_holds_product, inputs(source))) if op(source) in (*SUMS, aten.tanh) else _is_product(source)
 
 
 def _follows_product(node: Node) -> bool:
@@ -92,21 +104,35 @@ def attention_softmaxes(graph: Graph) -> list[Node]:
     return [softmax for softmax in softmaxes if _follows_product(softmax)]
 
 
-def _collect(scores: Scores, node: Node, later: tuple[Node, ...], factor: float, gains: tuple[Gain, ...]) -> None:
+def _collect(
+    scores: Scores, node: Node, later: tuple[Node, ...], factor: float, gains: tuple[Gain, ...], capped: bool = False
+) -> None:
     path = Path.behind(node)
     site, steps, factor = path.source, path.steps + later, path.factor * factor
     if _is_product(site):
+        if scores.softcap and not capped:
+            raise Refusal(site, "only a part of its scores is soft-capped")
         scores.products.append(ProductTerm(Path(site, steps, factor), gains))
         return
     if (side := _gain_side(site)) is not None and shape(operand(site, 1 - side)) == shape(site):
         known = len(scores.masks)
-        _collect(scores, operand(site, 1 - side), steps, factor, (*gains, (site, side)))
+        if numel(operand(site, side)) != 1 and any(op(step) in MOVES for step in steps):
+            raise Refusal(site, "its scores are reshaped after each head's or query's are scaled; scale the queries")
+        _collect(scores, operand(site, 1 - side), steps, factor, (*gains, (site, side)), capped)
         if len(scores.masks) > known:
             raise Refusal(site, "its mask is scaled by a tensor; scale the scores before masking them")
         return
+    if op(site) is aten.tanh and factor and not (gains or scores.softcap or scores.products):
+        known, scores.softcap = len(scores.masks), abs(factor)
+        _collect(scores, operand(site), steps, factor, gains, True)
+        if len(scores.masks) > known:
+            raise Refusal(site, "its scores are soft-capped after they are masked or biased, so the mask hides nothing")
+        return
     terms = list(filter(_holds_product, inputs(site))) or list(filter(_follows_product, inputs(site)))
     if not terms or op(site) not in SUMS:
-        raise Refusal(site, f"its scores pass through {op_name(site)}; only scaling and masking can be rewritten")
+        raise Refusal(
+            site, f"its scores pass through {called(site)}; only scaling, a tanh cap and masking can be rewritten"
+        )
     if any(shape(term) != shape(site) for term in terms):
         raise Refusal(site, "its scores are broadcast")
     named = arguments(site)
@@ -114,7 +140,7 @@ def _collect(scores: Scores, node: Node, later: tuple[Node, ...], factor: float,
         alpha = named["alpha"] if op(site) is aten.add else -named["alpha"]
         for term, weight in ((named["self"], factor), (named["other"], factor * alpha)):
             if term in terms:
-                _collect(scores, term, steps, weight, gains)
+                _collect(scores, term, steps, weight, gains, capped)
             elif isinstance(term, Node):
                 scores.masks.append(MaskTerm(site, term, steps, weight))
             else:
@@ -128,7 +154,7 @@ def _collect(scores: Scores, node: Node, later: tuple[Node, ...], factor: float,
     if len(terms) > 1 or not _hides(term):
         raise Refusal(site, "some of its scores are replaced by a value that does not hide them")
     scores.masks.append(term)
-    _collect(scores, terms[0], steps, factor, gains)
+    _collect(scores, terms[0], steps, factor, gains, capped)
 
 
 # A score this far below the others weighs exactly 0 in every float type.

@@ -1,6 +1,6 @@
 """Index arithmetic that is too tangled for a formula is run, on lengths beyond every number that it mentions."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any, TypeVar
 
 import sympy
@@ -32,19 +32,21 @@ class Trials:
         self.length = length
         self._verdicts: dict[Hashable, Any] = {}
 
-    def verdict(self, result: Node, source: Node | None, at_least: int, judge: Callable[[int], Verdict]) -> Verdict:
-        """What `judge` says of `result` as a function of `source`, given a length from which to try."""
-        nodes = sorted(ancestors([result], stop=lambda node: node is source))
+    def verdict(
+        self, result: Node, sources: Collection[Node], at_least: int, judge: Callable[[int], Verdict]
+    ) -> Verdict:
+        """What `judge` says of `result` as a function of `sources`, given a length from which to try."""
+        nodes = sorted(ancestors([result], stop=sources.__contains__))
         numbers = {node: number for number, node in enumerate(nodes)}
 
         def describe(node: Node) -> Any:
-            if node is source or node.op != "call_function":
+            if node in sources or node.op != "call_function":
                 return shape(node), value(node).dtype
             return node.target, map_arg((node.args, node.kwargs), lambda n: size(n) if is_size(n) else [numbers[n]])
 
         key = (repr(list(map(describe, nodes))), at_least)
         if key not in self._verdicts:
-            shortest = max(at_least, _last_threshold([node for node in nodes if node is not source]))
+            shortest = max(at_least, _last_threshold([node for node in nodes if node not in sources]))
             if shortest > LONGEST_TRIAL:
                 raise Refusal(result, f"its choice of keys could change at {shortest} tokens, too many to try")
             self._verdicts[key] = judge(shortest)
@@ -58,6 +60,8 @@ def _last_threshold(nodes: list[Node]) -> int:
     for node in nodes:
         units[node] = max((units.get(source, 1) for source in node.all_input_nodes), default=1)
         numbers = [abs(number) for number in node.args if isinstance(number, int | float) and abs(number) < 2**31 - 1]
+        if op(node) is aten.mul and numbers and numbers[0] > 1:
+            units[node] = max(1, units[node] / numbers[0])
         if op(node) in (aten.div, aten.floor_divide) and numbers:
             units[node] *= numbers[0]
             last = max(last, units[node])

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-import mixpass
+from mixpass.ops import plan
 from mixpass.runtime.accuracy import agreement, cached_logits
 from tests import oracle, zoo
 from tests.hardware import DEVICE
@@ -19,6 +19,7 @@ LENGTHS, NEW = (35, 28, 3, 41), 18
 # These models are random, with sharpened attention. Where 12 keys are selected, one changed choice moves much of a row.
 FP8_MAX_KL, FP8_MAX_KL_TOP_K = 0.02, 0.12
 COUNT_PLACES = ("deepseek_v4", "dots3_note", "kimi_linear", "bailing_hybrid", "glm5_next")
+COUNT_PLACES += ("kolibri1_1", "minimax_m3_vl")
 
 
 def assert_a_gap_in_the_mask_is_kept(model, on_the_engine):
@@ -53,7 +54,7 @@ def test_family(name):
             oracle.exact(model, backend="cpu")(torch.tensor([text])).logits[0], reference, atol=1e-4, rtol=0
         )
     engine = oracle.exact(model, backend="cpu", kv_cache_dtype="fp8", batch_max_tokens=29).engine
-    limit = FP8_MAX_KL_TOP_K if "index_topk" in zoo.CONFIGS[name] else FP8_MAX_KL
+    limit = FP8_MAX_KL_TOP_K if any(key.startswith("index_topk") for key in zoo.CONFIGS[name]) else FP8_MAX_KL
     for decode in (False, True):
         logits = torch.cat(list(cached_logits(engine, text, decode)))
         assert logits.isfinite().all() and 0 < agreement(reference, logits, text).kl < limit
@@ -96,18 +97,42 @@ def test_other_spellings(name, overrides):
     oracle.assert_generates_alike(oracle.one_layer(name, **overrides))
 
 
-def test_every_installed_family_is_tested_or_refused():
+def test_every_installed_family_is_tested():
     """Its config has a latent, compressors or an indexer, or it takes a config that has for its text model."""
     folder = Path(transformers.__file__).parent / "models"
     sources = {path.parent.name: path.read_text("utf-8") for path in folder.glob("*/configuration_*.py")}
     found = {name for name, text in sources.items() if re.search("kv_lora_rank|compress_rates|index_topk", text)}
     found |= {name for name, text in sources.items() if found & set(re.findall(r'model_type="(\w+)"', text))}
-    assert found - zoo.REFUSED.keys() == set(zoo.NAMES)
+    assert found == set(zoo.NAMES)
     table = (Path(__file__).parents[1] / "docs/families.md").read_text("utf-8")
     assert [name for name in found if f"`{name}`" not in table] == []
 
 
-@pytest.mark.parametrize("name", [name for name in zoo.REFUSED if name in transformers.CONFIG_MAPPING])
-def test_a_refused_family(name):
-    with pytest.raises(mixpass.UnsupportedModelError, match="not linear up-projections of one latent"):
-        oracle.exact(zoo.build(name))
+@pytest.mark.parametrize("name", zoo.ORDINARY)
+def test_ordinary_attention(name):
+    """The last prompt begins as the first does, and finds that in the cache."""
+    model, batch = zoo.build(name), oracle.prompts(37, 3)
+    batch.append(batch[0][:33] + batch[1])
+    options = {"backend": "cpu", "batch_max_tokens": 13, "page_size": 4, "enable_prefix_caching": True}
+    engine = oracle.exact(model, **options).engine
+    expected = [oracle.greedy(model, prompt, 6) for prompt in batch]
+    oracle.assert_same(oracle.staggered(engine, batch, 6), expected)
+    oracle.assert_same(oracle.staggered(engine, batch[2:], 6), expected[2:])
+    assert engine.stats.mixed_steps and engine.stats.prefix_hit_tokens
+
+
+def test_a_long_window_lies_in_ordinary_pages(monkeypatch):
+    monkeypatch.setattr(plan, "LONGEST_POOLED_WINDOW", 9)
+    model = zoo.build("mistral", sliding_window=11)
+    assert oracle.assert_generates_alike(model, backend="cpu", page_size=4).engine.runner.rewindable
+    assert_a_gap_in_the_mask_is_kept(model, on_the_engine=False)
+
+
+def test_outlier_channels_in_keys_survive_the_fp8_cache():
+    """Qwen2's keys have such biases. Nothing rotates this one, so it moves all scores alike and means nothing."""
+    model, (text,) = zoo.build("gpt2"), oracle.prompts(40)
+    with torch.no_grad():
+        model.transformer.h[0].attn.c_attn.bias[64:128:16] = 16
+        reference = model(torch.tensor([text])).logits[0]
+    engine = oracle.exact(model, backend="cpu", kv_cache_dtype="fp8").engine
+    assert 0 < agreement(reference, torch.cat(list(cached_logits(engine, text, True))), text).kl < 2e-3

@@ -124,9 +124,9 @@ def test_other_attention_is_refused_with_the_reason():
 
 @torch.no_grad()
 def test_the_pass_alone_leaves_other_attention_with_a_warning():
-    mixer = user_attention.Mixer(user_attention.soft_capped)
+    mixer = user_attention.Mixer(user_attention.activation_on_keys)
     rewriter, hidden = Rewriter(strict=False), torch.randn(1, 5, user_attention.HIDDEN)
-    with pytest.warns(UserWarning, match="as it is: its scores pass through tanh"):
+    with pytest.warns(UserWarning, match="as it is: .*each head's pass through"):
         torch.testing.assert_close(torch.compile(mixer, backend=rewriter)(hidden), mixer(hidden), **EXACT)
 
 

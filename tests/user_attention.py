@@ -23,6 +23,7 @@ class Mixer(nn.Module):
         self.merge = nn.Linear(HEADS * VALUE, HIDDEN)
         self.temperature = nn.Parameter(torch.tensor(4.0))
         self.slopes = nn.Parameter(torch.randn(HEADS))
+        self.halves = nn.Parameter(torch.randn(2, HEADS // 2 * (NOPE + VALUE), RANK // 2) / 3)
         angles = torch.arange(CONTEXT)[:, None] * 100.0 ** -torch.linspace(0, 1, ROPE // 2)
         self.cosines, self.sines = nn.Buffer(angles.cos()), nn.Buffer(angles.sin())
         self.turns = nn.Buffer(torch.polar(torch.ones_like(angles), angles))
@@ -194,6 +195,124 @@ def multi_query(m, nope, rope, latent, place, mask):
     return attend(nope.transpose(1, 2), m.to_key(latent)[:, None, :, :NOPE], m.to_value(latent)[:, None, :, :VALUE])
 
 
+def norm_on_values(m, *parts):
+    q, k, v = expanded(m, *parts[:-1])
+    return attend(q, k, F.layer_norm(v, [VALUE]))
+
+
+def soft_capped_without_a_key_bias(m, nope, rope, latent, place, mask):
+    keys = by_head(F.linear(latent, m.to_key.weight))
+    return attend(*expanded(m, nope, rope, latent, place, lambda _: keys), lambda s: -2 * torch.tanh(s * -SCALE))
+
+
+def sinks(m, *parts):
+    def softmax(scores):
+        return torch.cat([scores, m.slopes[:, None, None].expand(*scores.shape[:3], 1)], -1).softmax(-1)[..., :-1]
+
+    return attend(*expanded(m, *parts[:-1]), softmax=softmax)
+
+
+def scales_for_each_head_and_position(m, *parts):
+    lengths = torch.arange(2, parts[0].shape[1] + 2).log()[:, None]
+    return attend(*expanded(m, *parts[:-1]), lambda s: s * m.slopes.view(1, -1, 1, 1) * SCALE * lengths)
+
+
+def gated_probabilities(m, nope, *parts):
+    gate = nope.mean(-1, keepdim=True).sigmoid().transpose(1, 2)
+    return attend(*expanded(m, nope, *parts[:-1]), softmax=lambda s: gate * s.softmax(-1))
+
+
+def differential_heads(m, *parts):
+    def softmax(scores):
+        pairs = scores.softmax(-1).unflatten(1, (-1, 2))
+        return pairs[:, :, 0] - m.temperature.sigmoid() * pairs[:, :, 1]
+
+    q, k, v = expanded(m, *parts[:-1])
+    return attend(q, k, torch.cat(v.chunk(2, 1), -1), softmax=softmax)
+
+
+def two_softmaxes(m, *parts):
+    q, k, v = expanded(m, *parts[:-1])
+    scores = (a @ b.mT * SCALE for a, b in zip(q.chunk(2, -1), k.chunk(2, -1), strict=True))
+    first, second = (s.masked_fill(future(s), -math.inf).softmax(-1) for s in scores)
+    return ((first - 0.6 * second) @ v).transpose(1, 2)
+
+
+def _attend_to(m, nope, rope, keys_and_values, place):
+    k, v = keys_and_values.split([NOPE, VALUE], -1)
+    q, k = torch.cat([nope, m.turn(rope)], -1), torch.cat([k, m.turn(place).expand(-1, -1, HEADS, -1)], -1)
+    return attend(*(x.transpose(1, 2) for x in (q, k, v)))
+
+
+def two_latents_in_one_matmul(m, nope, rope, latent, place, mask):
+    projected = einsum("btgr,gdr->btgd", F.normalize(latent.unflatten(-1, (2, -1)), dim=-1) * 4, m.halves)
+    return _attend_to(m, nope, rope, by_head(projected.flatten(2)), place)
+
+
+def two_latents_apart(m, nope, rope, latent, place, mask):
+    halves = (F.linear(half.tanh(), up, up[:, 0]) for half, up in zip(latent.chunk(2, -1), m.halves, strict=True))
+    return _attend_to(m, nope, rope, torch.cat([half.unflatten(-1, (2, -1)) for half in halves], 2), place)
+
+
+def a_latent_for_keys_and_one_for_values(m, nope, rope, latent, place, mask):
+    keys, values = (
+        F.linear(x.tanh(), up.weight[:, :16]) for x, up in zip(latent.chunk(2, -1), (m.to_key, m.to_value), strict=True)
+    )
+    return _attend_to(m, nope, rope, torch.cat([by_head(keys), by_head(values)], -1), place)
+
+
+def kv_heads_on_an_axis_of_their_own(m, nope, rope, latent, place, mask):
+    k, v = m.turn(by_head(m.to_key(latent))[:, :, :2, :ROPE]), by_head(m.to_value(latent))[:, :, 2:]
+    scores = einsum("bqgrd,bkgd->bgrqk", m.turn(rope).unflatten(2, (2, -1)), k) * SCALE
+    return einsum("bgrqk,bkgd->bqgrd", scores.masked_fill(future(scores), -math.inf).softmax(-1), v)
+
+
+def keys_that_are_the_values(m, nope, rope, latent, place, mask):
+    tied = latent.unflatten(-1, (2, -1)).repeat_interleave(2, dim=2).transpose(1, 2)
+    return F.pad(attend(nope.transpose(1, 2), tied, tied), (0, VALUE - NOPE))
+
+
+def keys_mixed_with_the_last_tokens(m, *parts):
+    return attend(*expanded(m, *parts[:-1], key=lambda k: k + F.pad(k, (0, 0, 0, 0, 1, -1))))
+
+
+def capped_after_the_mask(m, *parts):
+    return attend(*expanded(m, *parts[:-1]), softmax=lambda s: (5 * torch.tanh(s / 5)).softmax(-1))
+
+
+def only_a_part_capped(m, *parts):
+    q, k, v = expanded(m, *parts[:-1])
+    return attend(q, k, v, lambda s: s.tanh() + q[..., :4] @ k[..., :4].mT)
+
+
+def a_scale_for_each_key(m, nope, *parts):
+    return attend(*expanded(m, nope, *parts[:-1]), lambda s: s * nope.mean(-1).transpose(1, 2)[:, :, None])
+
+
+# Small changes to the layer, each with what `explain` must say of it.
+UNABSORBED = (
+    "cannot be absorbed, so it is cached as multi-head attention in 384 bytes a token "
+    '(704 with kv_cache_dtype="auto"), where the latent would take 64 bytes a token (160 with'
+)
+VARIANTS = {
+    soft_capped: "both soft-capped scores and a bias",
+    soft_capped_without_a_key_bias: "latent 32, rope 8, nope 16, value 20; scores soft-capped at 2",
+    activation_on_keys: UNABSORBED,
+    norm_on_keys: UNABSORBED,
+    norm_on_values: UNABSORBED,
+    sinks: "both attention sinks and a bias",
+    rope_differs_by_head: "4 latents of 32, rope 8",
+    multi_query: "multi-query attention, dense causal; 4 heads, 1 KV head, key 16, value 20",
+    scales_for_each_head_and_position: "MLA",
+    gated_probabilities: "MLA",
+    differential_heads: "latent 32, rope 8, nope 16, value 40",
+    two_softmaxes: "2 attention layers",
+    two_latents_in_one_matmul: "2 latents of 16, rope 8",
+    two_latents_apart: "2 latents of 16, rope 8",
+    a_latent_for_keys_and_one_for_values: "latent 32, rope 8",
+    kv_heads_on_an_axis_of_their_own: "grouped-query attention, dense causal; 4 heads, 2 KV heads, key 8, value 20",
+    keys_that_are_the_values: "2 latents of 16, rope 0",
+}
 SPELLINGS = [
     *(rope_first_is_causal, einsum_tokens_first, absorbed_two_terms, expanded_two_terms, rope_after_broadcast),
     *(rope_on_the_joined_key, weights_for_each_head, softmax_by_hand, learned_temperature, keys_before_queries),

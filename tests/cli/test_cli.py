@@ -41,7 +41,7 @@ def test_prompts_may_follow_options(words, capsys):
 def test_explain(folder, tmp_path, capsys):
     assert main(["explain", folder]) == 0
     assert "model.layers.0.self_attn: rewritten" in capsys.readouterr().out
-    config = transformers.LlamaConfig(**zoo.BASE | {"num_hidden_layers": 1, "intermediate_size": 32})
+    config = transformers.LlamaConfig(**zoo.BASE | {"num_hidden_layers": 1, "intermediate_size": 32}, is_causal=False)
     transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
     assert main(["explain", str(tmp_path)]) == 1
     assert "model.layers.0.self_attn: refused" in capsys.readouterr().out

@@ -11,6 +11,26 @@ def test_a_users_own_attention_is_served(spelling):
     assert_agrees(mixpass.compile(model, **EXACT), model)
 
 
-def test_a_position_bias_is_refused():
-    with pytest.raises(mixpass.UnsupportedModelError, match=r"self_attn: its mask cannot be proved causal: .*slopes"):
-        mixpass.compile(user_attention.build(user_attention.alibi), **EXACT)
+@pytest.mark.parametrize("variant", user_attention.VARIANTS)
+def test_a_variant_equals_its_own_forward(variant):
+    model = user_attention.build(variant)
+    report = mixpass.explain(model)
+    assert user_attention.VARIANTS[variant] in str(report)
+    fast = mixpass.compile(model, **EXACT | {"backend": "cpu"})
+    assert_agrees(fast, model)
+    assert fast.engine.stats.mixed_steps
+
+
+@pytest.mark.parametrize(
+    ("variant", "reason"),
+    [
+        (user_attention.alibi, r"its mask cannot be proved causal: .*slopes"),
+        (user_attention.keys_mixed_with_the_last_tokens, "tokens"),
+        (user_attention.capped_after_the_mask, "soft-capped after they are masked"),
+        (user_attention.only_a_part_capped, "only a part of its scores is soft-capped"),
+        (user_attention.a_scale_for_each_key, "its scores pass through"),
+    ],
+)
+def test_a_variant_that_cannot_be_paged_is_refused(variant, reason):
+    with pytest.raises(mixpass.UnsupportedModelError, match=f"self_attn: .*{reason}"):
+        mixpass.compile(user_attention.build(variant), **EXACT)

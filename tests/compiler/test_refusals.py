@@ -4,7 +4,6 @@ import itertools
 
 import pytest
 import torch
-import transformers
 
 import mixpass
 from tests import oracle, zoo
@@ -24,10 +23,9 @@ def after_mlp(change, layers=1):
     return model
 
 
-def test_llama():
-    config = transformers.LlamaConfig(**zoo.BASE | {"num_key_value_heads": 2, "intermediate_size": 32})
-    model = transformers.LlamaForCausalLM(config)
-    assert "model.layers.0.self_attn: its keys and values are not linear up-projections of one latent" in refusal(model)
+def test_each_refused_layer_is_named():
+    model = zoo.build("llama", num_hidden_layers=2, is_causal=False)
+    assert "not causal" in refusal(model)
     report = mixpass.explain(model)
     assert not report.supported and [finding.path for finding in report.findings] == [
         f"model.layers.{i}.self_attn" for i in (0, 1)
@@ -151,5 +149,5 @@ def test_embeddings_that_do_not_stand_for_ids():
         engine.submit(inputs_embeds=torch.ones(3, 64), max_new_tokens=1)
 
 
-def test_a_single_head():
-    assert "a single head" in refusal(oracle.one_layer(num_attention_heads=1, num_key_value_heads=1))
+def test_a_single_head_is_served():
+    oracle.assert_generates_alike(oracle.one_layer(num_attention_heads=1, num_key_value_heads=1))

@@ -60,3 +60,12 @@ def test_the_fake_matches(queries):
     torch.library.opcheck(
         ops.latent_attention, operands(queries, 12, False), test_utils=["test_schema", "test_faketensor"]
     )
+
+
+def test_ordinary_attention_with_a_soft_cap():
+    query, keys, values = torch.randn(2, 5, 6, 8), torch.randn(2, 7, 3, 8), torch.randn(2, 7, 3, 4)
+    bias = torch.randn(1, 6, 5, 7)
+    scores = torch.einsum("bqhd,bkhd->bhqk", query, keys.repeat_interleave(2, 2)) * 0.4
+    weights = (2 * (scores / 2).tanh() + bias).softmax(-1)
+    expected = torch.einsum("bhqk,bkhd->bqhd", weights, values.repeat_interleave(2, 2))
+    torch.testing.assert_close(ops.latent_attention(query, values, keys, None, None, None, 0.4, bias, 2.0), expected)

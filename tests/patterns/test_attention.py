@@ -2,14 +2,11 @@ import itertools
 
 import pytest
 import torch
-import transformers as hf
 
-import mixpass
 from mixpass.patterns.attention import match_attention
 from mixpass.patterns.graph import Refusal
 from mixpass.patterns.scores import attention_softmaxes
 from tests import user_attention as user
-from tests import zoo
 from tests.patterns.small_graphs import named, traced
 from tests.snapshots import assert_expected_inline
 
@@ -27,12 +24,13 @@ def match(spelling, batch=2, length=7):
 
 
 def describe(found):
-    lines = [f"sizes {found.sizes}, latent {named(found.latent)}, {len(found.masks)} mask"]
+    latent = next((node for node, _ in found.cached.rows[0].inputs), None)
+    lines = [f"sizes {found.sizes}, latent {named(latent)}, {len(found.masks)} mask"]
     for role, product in [*(("keys", product) for product in found.products), ("values", found.output)]:
-        runs = [list(run) for _, run in itertools.groupby(product.columns, key=lambda column: column.leaf)]
-        parts = [f"  {len(run)} of {named(run[0].leaf)} from {run[0].index}" for run in runs]
+        runs = [list(run) for _, run in itertools.groupby(product.columns, key=lambda column: column.leaves)]
+        parts = [f"  {len(run)} of {named(run[0].leaves[0].node)} from {run[0].index}" for run in runs]
         swapped = ", swapped" * product.swapped
-        lines += [f"{role} times {product.factor:.3g}, rows {product.order}{swapped}", *parts]
+        lines += [f"{role} times {product.factor:.3g}, rows {product.order.axes[:3]}{swapped}", *parts]
     return "\n".join(lines)
 
 
@@ -99,7 +97,7 @@ def masked_with_zero(m, *parts):
 @pytest.mark.parametrize(
     ("spelling", "reason"),
     [
-        (user.soft_capped, "scores pass through tanh"),
+        (user.soft_capped, "both soft-capped scores and a bias"),
         (user.activation_on_keys, "each head's pass through silu"),
         (user.norm_on_keys, "each head's pass through mul"),
         (user.rope_differs_by_head, "each head's pass through mul"),
@@ -110,20 +108,6 @@ def masked_with_zero(m, *parts):
         (masked_with_zero, "does not hide them"),
     ],
 )
-def test_near_misses_are_refused(spelling, reason):
+def test_near_misses_are_not_one_latent(spelling, reason):
     refusal = match(spelling, length=8)
     assert isinstance(refusal, Refusal) and reason in refusal.reason
-
-
-@pytest.mark.parametrize(
-    ("family", "settings", "reason"),
-    [
-        ("llama", {"intermediate_size": 32}, "computed head by head"),
-        ("gpt2", {}, "straight from the hidden state"),
-        ("gpt_bigcode", {"multi_query": True}, "separate projections that all heads share"),
-    ],
-)
-def test_other_families_are_refused(family, settings, reason):
-    config = hf.AutoConfig.for_model(family, **zoo.BASE | {"num_hidden_layers": 1} | settings)
-    report = mixpass.explain(hf.AutoModelForCausalLM.from_config(config))
-    assert not report.supported and reason in str(report)

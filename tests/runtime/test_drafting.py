@@ -1,5 +1,6 @@
 import json
 import shutil
+import warnings
 from dataclasses import replace
 
 import pytest
@@ -201,13 +202,14 @@ def test_switching_adapters_does_not_load_the_prediction_layer_again(tmp_path):
     assert fast.engine.stats.draft_tokens > drafts
 
 
-def test_an_assistant_that_cannot_be_compiled_drafts_on_transformers():
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    llama = hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=zoo.VOCAB, **sizes)).eval()
+@pytest.mark.parametrize("compiles", [True, False])
+def test_an_ordinary_assistant_drafts_on_transformers_only_if_it_is_refused(compiles):
+    llama, engine = zoo.build("llama", is_causal=compiles), new_engine()
     llama.generation_config.num_assistant_tokens = 2
-    engine = new_engine()
-    with pytest.warns(UserWarning, match="drafts uncompiled"):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         request = engine.submit(prompt(5), max_new_tokens=5, assistant_model=llama)
+    assert any("drafts uncompiled" in str(each.message) for each in caught) != compiles
     drain(engine)
     assert request.tokens == expected(prompt(5), max_new_tokens=5) and engine.stats.draft_tokens
 

@@ -13,6 +13,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from mixpass.compiler.builder import Builder, prune, replace
+from mixpass.compiler.canonical.distribute_values import distribute_values
 from mixpass.compiler.canonical.recompose_softmax import recompose_softmax
 from mixpass.patterns.evaluate import JOINS, Evaluator, Path
 from mixpass.patterns.graph import (
@@ -167,8 +168,26 @@ def _over_last_axis(build: Builder, softmax: Node) -> Node:
     return transposed
 
 
+def _with_one_head_axis(build: Builder, softmax: Node) -> Node:
+    """Grouped-query attention may keep its KV heads and the heads of each on two axes."""
+    extents = shape(softmax)
+    dim = next((at for at in (1, 2) if len(extents) == 5 and isinstance(extents[at] * extents[at + 1], int)), 0)
+    if not dim:
+        return softmax
+    with build.before(softmax):
+        scores = build.reshape(operand(softmax), *extents[:dim], extents[dim] * extents[dim + 1], *extents[dim + 2 :])
+        merged = build(softmax.target, scores, -1, operand(softmax, 2))
+        replace(softmax, build.reshape(merged, *extents))
+    return merged
+
+
 def _canonicalize_around(build: Builder, softmax: Node) -> None:
-    weighted, side = weighted_sum(softmax)
+    try:
+        weighted, side = weighted_sum(softmax)
+    except Refusal:
+        distribute_values(softmax)
+        prune(softmax.graph)
+        weighted, side = weighted_sum(softmax)
     values = operand(weighted, 1 - side)
     # These include the queries. The matcher finds out later which operand is which.
     keys = [factor for term in split_scores(softmax).products for factor in inputs(term.path.source)]
@@ -188,6 +207,6 @@ def canonicalize_attention(graph: Graph, context: object = None) -> int:
     build, softmaxes = Builder(graph), list(attention_softmaxes(graph))
     for softmax in softmaxes:
         with suppress(Refusal):  # the matcher gives the reason
-            _canonicalize_around(build, _over_last_axis(build, softmax))
+            _canonicalize_around(build, _with_one_head_axis(build, _over_last_axis(build, softmax)))
     prune(graph)
     return len(softmaxes)

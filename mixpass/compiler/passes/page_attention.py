@@ -1,5 +1,8 @@
 """Turns each stateless attention op into the boundary-split op: its cache and the step's plan become graph inputs."""
 
+import math
+from dataclasses import replace
+
 from torch.fx import Graph, Node
 
 from mixpass import ops
@@ -26,13 +29,37 @@ def _joined(node: Node | None, dim: int) -> list[Node]:
     return list(operand(node))
 
 
-def _select(bias: Node, entries: bool, paging: Paging) -> tuple[Node, int]:
-    """The node that lists each row's keys, and their top-k."""
+def _select(bias: Node, entries: bool, latents: int, paging: Paging) -> tuple[Node, int, bool]:
+    """The node that lists each row's keys, their top-k, and whether they come in blocks."""
     match = match_selection(bias, paging.trials)
-    spread = 1 if entries else match.ratio
-    if spread > 1 and not match.tail:
+    spread = 1 if entries else match.ratio * match.block
+    if match.unfinished:
+        raise Refusal(bias, "its indexer may pick a group of tokens that is not complete")
+    if match.ratio > 1 and not entries and not match.tail:
         raise Refusal(bias, "its first tokens see no key at all, since their group is not complete")
-    return page_indexer(match, spread, paging), match.top_k * spread
+    if match.lists not in (1, latents):
+        raise Refusal(
+            bias, f"its indexer makes {match.lists} choices of keys for each token, but it has {latents} KV heads"
+        )
+    return page_indexer(match, spread, paging), match.top_k * spread, match.block > 1
+
+
+def _bytes(spec: CacheSpec) -> str:
+    fp8, plain = (spec.layout(quantized, 1).bytes_per_token for quantized in (True, False))
+    return f'{fp8} bytes a token ({plain} with kv_cache_dtype="auto")'
+
+
+def _note(node: Node, spec: CacheSpec, ordinary: bool) -> str:
+    notes = [f"scores soft-capped at {softcap:g}"] if (softcap := arguments(node)["softcap"]) else []
+    if lost := node.meta.get("unabsorbed"):
+        latent = CacheSpec(lost.rank, lost.rope, spec.dtype, spec.space)
+        notes.append(
+            f"its latent cannot be absorbed, so it is cached as multi-head attention in {_bytes(spec)}, where the "
+            f"latent would take {_bytes(latent)}: {lost.reason}"
+        )
+    elif ordinary:
+        notes.append(f"cached in {_bytes(spec)}")
+    return "; ".join(notes)
 
 
 def _compressed(node: Node, paging: Paging) -> tuple[Node, Node, Node, Node, int]:
@@ -41,7 +68,12 @@ def _compressed(node: Node, paging: Paging) -> tuple[Node, Node, Node, Node, int
     keys, masks = _joined(named["latent"], -2), _joined(named["bias"], -1)
     counts: list[Size] = [shape(part)[-2] for part in keys]
     ratio = ratio_of(counts[1], paging.length) if len(keys) == 2 and counts[0] == paging.length else None
-    if not ratio or counts != [shape(mask)[-1] for mask in masks] or named["key_up"] or shape(named["rope"])[2]:
+    if (
+        not ratio
+        or counts != [shape(mask)[-1] for mask in masks]
+        or named["key_up"]
+        or shape(named["rope"])[2:] != (0,)
+    ):
         raise Refusal(node, "its keys are neither the sequence's tokens, nor those followed by compressed entries")
     return keys[0], keys[1], masks[0], masks[1], ratio
 
@@ -52,39 +84,42 @@ def _page(node: Node, paging: Paging) -> AttentionKind:
     if (batch, queries) != (1, paging.length):
         raise Refusal(node, "its queries are not the tokens of one sequence, one each")
     latent, bias, entries, ratio = named["latent"], named["bias"], None, 0
-    rank, rope_width = shape(latent)[2], shape(named["rope"])[2]
+    (*rows, rank), rope_width = shape(latent)[2:], shape(named["rope"])[-1]
+    latents, expandable = math.prod(rows), named["key_up"] is not None
     with build.before(node):
-        selected, top_k, window = None, 0, 0
+        selected, top_k, window, in_blocks = None, 0, 0, False
         if shape(latent)[1] != paging.length:
             latent, entries, bias, entry_bias, ratio = _compressed(node, paging)
             if varies(entry_bias):
-                selected, top_k = _select(entry_bias, True, paging)
+                selected, top_k, _ = _select(entry_bias, True, latents, paging)
             elif not shows_complete_groups(entry_bias, ratio, paging.trials):
                 raise Refusal(node, "its mask does not show each token exactly the compressed entries before it")
         if varies(bias) and entries is None:
-            selected, top_k = _select(bias, False, paging)
+            selected, top_k, in_blocks = _select(bias, False, latents, paging)
         else:
             window = causal_window(node, bias)
         sizes = heads, rank, rope_width, width - rope_width, shape(node)[3]
-        kind = AttentionKind(*sizes, named["key_up"] is not None, window, top_k, ratio)
+        kind = AttentionKind(*sizes, expandable, window, top_k, ratio, latents, in_blocks)
 
         # Where keys are values too, rope rotates the columns that were joined on last. Those are never quantised.
         columns = _joined(latent, -1)
-        tail = shape(columns[1])[-1] if len(columns) == 2 and not rope_width and not kind.expandable else 0
-        dtype = value(latent).dtype
-        query, latent = build.reshape(named["query"], queries, heads, width), build.reshape(latent, queries, rank)
-        rope = build.reshape(named["rope"], queries, rope_width) if rope_width else None
-        cache = paging.cache((latent, rope), CacheSpec(rank, rope_width, dtype, Space(window), tail))
-        entry_cache = None
+        tail = shape(columns[1])[-1] if len(columns) == 2 and not (rope_width or expandable or rows) else 0
+        spec = CacheSpec(rank, rope_width, value(latent).dtype, kind.space, tail, latents=latents)
+        query, latent = (
+            build.reshape(named["query"], queries, heads, width),
+            build.reshape(latent, queries, *rows, rank),
+        )
+        rope = build.reshape(named["rope"], queries, *rows, rope_width) if rope_width else None
+        cache, entry_cache = paging.cache([latent, rope], spec), None
         if entries is not None:
             entries = build.reshape(entries, shape(entries)[-2], rank)
-            entry_cache = paging.cache(entries, CacheSpec(rank, 0, dtype, Space(ratio=ratio), tail))
+            entry_cache = paging.cache([entries], replace(spec, space=Space(ratio=ratio)))
         activations = query, latent, rope, entries, selected
         weights = named["key_up"], named["value_up"], named["sinks"]
         settings, caches = (named["scale"], window, top_k, tail), (cache, entry_cache, *paging.plan(kind))
-        out = build(ops.split_attention, *activations, *weights, *settings, *caches, paging.backend)
+        out = build(ops.split_attention, *activations, *weights, *settings, *caches, paging.backend, named["softcap"])
         node.replace_all_uses_with(build.reshape(out, *shape(node)))
-    return kind
+    return replace(kind, note=_note(node, spec, ordinary=not kind.nope))
 
 
 def page_attention(graph: Graph, context: Context) -> int:
@@ -93,7 +128,8 @@ def page_attention(graph: Graph, context: Context) -> int:
         try:
             report.findings.append(Finding(scope(node), _page(node, context.paging)))
         except Refusal as refusal:
-            report.refuse(scope(node), refusal.reason)
+            report.refuse(scope(node), refusal.reason, refusal.advice)
     report.findings.sort(key=lambda finding: [int(part) for part in finding.path.split(".") if part.isdecimal()])
+    context.captured.guards[:] = [each for each in context.captured.guards if not context.paging.is_padding_test(*each)]
     prune(graph)
     return sum(finding.kind is not None for finding in report.findings)

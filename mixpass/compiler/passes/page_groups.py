@@ -13,8 +13,8 @@ from mixpass.ops import sparse
 from mixpass.ops.addressing import Space
 from mixpass.ops.cache import CacheSpec
 from mixpass.ops.plan import GroupKind
-from mixpass.patterns.graph import aten, shape, value
-from mixpass.patterns.grouping import GroupingMatch, match_groupings
+from mixpass.patterns.graph import shape, value
+from mixpass.patterns.grouping import GATHERINGS, GroupingMatch, match_groupings
 
 
 def _page(match: GroupingMatch, paging: Paging) -> Node:
@@ -25,18 +25,20 @@ def _page(match: GroupingMatch, paging: Paging) -> Node:
     name = group_numbers_name(match.ratio)
     counter = add_input(paging.graph, name, ("step", name), groups.new_empty(groups.shape[1], dtype=torch.int64))
     paging.counters += [counter] if counter not in paging.counters else []
+    example = groups.new_empty(groups.shape[1], match.span, groups.shape[-1])
     paging.excuse(match.groups, 2 * match.ratio)
-    return build(sparse.group_tokens, tokens, paging.cache(tokens, spec), tensors, example=groups[0])
+    return build(sparse.group_tokens, tokens, paging.cache([tokens], spec), tensors, example=example)
 
 
 def page_groups(graph: Graph, context: Context) -> int:
-    """Any other scatter over the tokens is left for the token-wise proof to refuse."""
+    """Any other scatter or gather over the tokens is left for the token-wise proof to refuse."""
     paging, matches = context.paging, 0
-    for scatter in graph.find_nodes(op="call_function", target=aten.scatter_add.default):
-        for match in match_groupings(scatter, paging.trials):
+    for node in [node for node in graph.nodes if node.target in GATHERINGS]:
+        for match in match_groupings(node, paging.trials):
             with paging.build.before(match.groups):
                 groups = match.tokens if match.span == 1 else _page(match, paging)
-                match.groups.replace_all_uses_with(paging.build.reshape(groups, *shape(match.groups)))
+                extents = shape(match.groups) if match.span == 1 else (1, *shape(groups))
+                match.groups.replace_all_uses_with(paging.build.reshape(groups, *extents))
             matches += 1
     prune(graph)
     return matches
