@@ -87,3 +87,13 @@ def assert_right(model, request):
         with torch.no_grad():
             expected = model(torch.tensor([request.ids[:-1]]), use_cache=False).logits[0, request.prompt_length - 1 :]
         torch.testing.assert_close(torch.stack([row.flatten() for row in request.logits]), expected, atol=1e-4, rtol=0)
+
+
+def routing_of(model, ids):
+    """What each block's experts are given in the model's own forward."""
+    seen, blocks = [], [module for path, module in model.named_modules() if path.endswith(".experts")]
+    hooks = [each.register_forward_pre_hook(lambda _, args: seen.append(args[1])) for each in blocks]
+    model(torch.tensor([ids]))
+    for hook in hooks:
+        hook.remove()
+    return torch.stack(seen, 1).sort().values

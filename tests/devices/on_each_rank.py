@@ -68,6 +68,9 @@ def skips_the_other_ranks_experts(fast):
 def equals_the_whole_model(fast, whole):
     assert skips_the_other_ranks_experts(fast)
     assert_generates_as(fast, whole)
+    request = fast.engine.submit(BATCH[1], max_new_tokens=2, return_routed_experts=True)
+    assert len(list(request.stream())) == 2
+    assert torch.equal(request.routed_experts.sort().values, oracle.routing_of(whole, request.ids[:-1]))
     assert [kind.heads for kind in fast.engine.runner.program.kinds] == [2]  # of 4
     with torch.no_grad():
         ours, theirs = fast(PROMPTS), whole(PROMPTS)

@@ -32,16 +32,6 @@ def test_generate_batch_reports_logprobs_after_temperature():
     assert output.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
-def routing_of(model, ids):
-    """What each block's experts are given in the model's own forward."""
-    seen, blocks = [], [module for path, module in model.named_modules() if path.endswith(".experts")]
-    hooks = [each.register_forward_pre_hook(lambda _, args: seen.append(args[1])) for each in blocks]
-    model(torch.tensor([ids]))
-    for hook in hooks:
-        hook.remove()
-    return torch.stack(seen, 1).sort().values
-
-
 @pytest.mark.parametrize("name", ["deepseek_v3", "deepseek_v4"])
 def test_routed_experts_cover_prefix_hits_preemption_and_drafts(name, free_drafts):
     pages = 14 + 2 * compiled(name).engine.stats.pages_per_snapshot
@@ -58,7 +48,7 @@ def test_routed_experts_cover_prefix_hits_preemption_and_drafts(name, free_draft
     assert requests[1].cached_tokens and stats.preemptions and 0 < stats.accepted_draft_tokens < stats.draft_tokens
     assert plain.routed_experts is None
     for request in requests:
-        assert torch.equal(request.routed_experts.sort().values, routing_of(oracle(name), request.ids[:-1]))
+        assert torch.equal(request.routed_experts.sort().values, oracles.routing_of(oracle(name), request.ids[:-1]))
 
 
 def test_routed_experts_need_experts():
