@@ -42,8 +42,11 @@ class Slotted:
     __slots__ = ("gain",)
 
 
+STRENGTH, KNOBS = 1.0, {"by": 1.0}
+
+
 def gain():
-    return 1.0
+    return STRENGTH * KNOBS["by"]
 
 
 class Gained(torch.nn.Module):
@@ -82,6 +85,8 @@ CHANGES = {
     "partial": lambda mlp, _: setattr(mlp, "function", functools.partial(max, 2.0)),
     "class attribute": lambda _, patch: patch.setattr(Gained, "shared", 2.0),
     "user's function": lambda _, patch: patch.setattr(sys.modules[__name__], "gain", lambda: 2.0),
+    "global": lambda _, patch: patch.setattr(sys.modules[__name__], "STRENGTH", 2.0),
+    "global's member": lambda _, patch: patch.setitem(KNOBS, "by", 2.0),
     "library's forward": lambda mlp, patch: patch.setattr(type(mlp.inner), "forward", lambda self, x: x),
     "torch's forward": lambda _, patch: patch.setattr(torch.nn.Linear, "forward", lambda self, x: x @ self.weight.T),
     "library's function": lambda mlp, patch: patch.setattr(
@@ -98,6 +103,16 @@ def test_each_kind_of_change_is_seen(change, monkeypatch):
     assert Version(model) == before and before.guards.hold()
     CHANGES[change](mlp, monkeypatch)
     assert structure(model) != before.structure and not before.guards.hold()
+
+
+def test_a_hook_is_watched_for_what_it_reads_and_not_for_what_it_records():
+    model, strength, recorded = oracle.one_layer(), 1.0, []
+    model.model.norm.register_forward_hook(lambda _, __, out: recorded.append(out) or out * strength)
+    before = structure(model)
+    model(IDS)
+    assert recorded and structure(model) == before
+    strength = 2.0
+    assert structure(model) != before
 
 
 def test_what_is_seen_is_taken_up(monkeypatch):
@@ -132,10 +147,10 @@ def test_what_changes_no_forward_causes_no_trace():
 
 def test_compiling_again_cures_what_is_not_watched(monkeypatch, one_trace_for_each_model):
     monkeypatch.setattr(runner, "program_for", one_trace_for_each_model)
-    model, factor = oracle.one_layer(), 1.0
-    model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: out * factor)
+    model, factors = oracle.one_layer(), [[1.0]]
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: out * factors[0][0])
     fast = oracle.exact(model)
-    factor = 1.001  # too little for the probe
+    factors[0][0] = 1.001  # too little for the probe
     assert_alike(oracle.exact(fast), model)
 
 

@@ -1,5 +1,7 @@
 """Feed-forward blocks as researchers write them. `build(Block)` puts one in each layer of a tiny model."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -203,10 +205,10 @@ class CountsItsLoad(MoE):
 class Logs(MoE):
     def __init__(self):
         super().__init__()
-        self.log = []
+        self.notes = SimpleNamespace(log=[])
 
     def forward(self, hidden):
-        self.log.append(hidden.mean())
+        self.notes.log.append(hidden.mean())
         return super().forward(hidden)
 
 
@@ -238,7 +240,6 @@ def _places(x):
     return torch.arange(x.shape[1], device=x.device)[:, None]
 
 
-Shifts = _around_the_loop("Shifts", lambda _, x: x + _shifted(x))
 ShiftsByZero = _around_the_loop("ShiftsByZero", lambda self, x: x + self.share * _shifted(x), share=_zero)
 Convolves = _around_the_loop(
     "Convolves", lambda self, x: self.conv(x.mT)[..., :-2].mT, conv=lambda: nn.Conv1d(HIDDEN, HIDDEN, 3, padding=2)

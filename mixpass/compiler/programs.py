@@ -28,7 +28,7 @@ def _warn_of_hooks(model: Any, untraced: Iterable[str]) -> None:
         ):
             return warn_caller(
                 f"{path or 'The model'} has a forward hook. mixpass keeps what the hook does to tensors, but does not "
-                "call it in each step: it cannot record anything, and Python values that it reads are fixed now."
+                "call it in each step, so it cannot record anything."
             )
 
 

@@ -10,7 +10,7 @@ import gc
 import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from types import FunctionType, MethodType, SimpleNamespace
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from mixpass import torch_private
 from mixpass.hf.rope import is_cached_by_rope
 from mixpass.hf.transformers_private import HOOK, NOTES, UNHOOKED_FORWARD
-from mixpass.hf.wrappers import LIBRARIES, PLAIN_TYPES, closed_over, code_of, names_in, package_of
+from mixpass.hf.wrappers import LIBRARIES, PLAIN_TYPES, closed_over, code_of, globals_read_by, names_in, package_of
 from mixpass.torch_private import CALL, COMPILED_CALL, buffers_of, children_of, forward_hooks_of, parameters_of
 
 # transformers adds these for optional outputs, and whenever checkpointing is turned on, as TRL does after each rollout.
@@ -30,6 +30,7 @@ IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
 UNTRACED = {"generation_config", "use_cache", "gradient_checkpointing", "architectures", CALL, COMPILED_CALL, *NOTES}
 UNTRACED |= {"rope_deltas"}  # An image-text model notes there how far the last call's images moved the positions.
 UNTRACED |= vars(nn.Module()).keys()
+MOST_SETTINGS = 1024  # A variable with more members is data, and only its replacement is seen.
 # These classes' methods call a forward, load or save, and are no part of the forward itself.
 BASES = frozenset({*PreTrainedModel.__mro__, *GenerationMixin.__mro__})
 
@@ -200,6 +201,28 @@ class Walk:
         for each in closed_over(function) if function.__closure__ else ():
             if type(each := each.__func__ if type(each) is MethodType else each) is FunctionType:
                 self._function(each)
+        if not _is_library_scope(scope):
+            self._variables(function)
+
+    def _variables(self, function: FunctionType) -> None:
+        """Adds the globals and closed-over variables that a user's function reads, such as a steering strength."""
+        scope = function.__globals__
+        names = [name for name in globals_read_by(function.__code__) if name in scope and not callable(scope[name])]
+        if names:
+            self.readers.append(functools.partial(operator.itemgetter(*names), scope))
+        self.containers += function.__closure__ or ()
+        for each in (*map(scope.__getitem__, names), *closed_over(function)):
+            held = each if isinstance(each, dict | list | tuple) else getattr(each, "__dict__", None)
+            if type(each) in PLAIN_TYPES:
+                self.values.append(each)
+            elif callable(each):
+                continue
+            elif held is None or isinstance(each, ModuleType | Tensor) or len(held) > MOST_SETTINGS:
+                self.values.append(self._itself(each))
+            else:  # Only its plain members, since the rest may be what a hook has recorded.
+                self.containers.append(held)
+                members = held.items() if isinstance(held, dict) else enumerate(held)
+                self.values += [(key, item) for key, item in members if type(item) in PLAIN_TYPES]
 
 
 def walk_model(modules: Mapping[str, nn.Module]) -> Walk:

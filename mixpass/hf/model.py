@@ -1,29 +1,22 @@
 """What mixpass reads from a transformers model, and the copies on which it sets what no other caller may see."""
 
-import copy
 import itertools
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from types import SimpleNamespace
 from typing import Any, cast
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from mixpass.hf import transformers_private
+from mixpass.hf.notes import REGISTRIES, SMALL, copied_notes, rebind_members
 from mixpass.hf.packed.other_quantizers import use_packed_ops
 from mixpass.hf.placement import execution_devices
-from mixpass.hf.wrappers import LIBRARIES, PLAIN_TYPES, Rebinding, beneath_wrappers, package_of
+from mixpass.hf.wrappers import Rebinding, beneath_wrappers
 from mixpass.torch_private import COMPILED_CALL
 
 DEFAULT_CONTEXT = 32768
-SMALL = 1 << 16  # elements. A counter or a running mean has fewer.
-NOTES_DEPTH = 3  # as in `self.stats.by_layer[0].append(...)`
-# Where every module keeps its children, its tensors and its hooks.
-REGISTRIES = frozenset(name for name, item in vars(nn.Module()).items() if isinstance(item, dict | set))
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -56,40 +49,6 @@ def _configs(modules: Iterable[nn.Module]) -> list[Any]:
     return [config for config in held.values() if isinstance(config, PreTrainedConfig)]
 
 
-def _members(item: Any) -> Iterable[Any] | None:
-    """What is in a container or an object that a forward may write notes to. None for anything else."""
-    if isinstance(item, dict | list | set | deque):
-        return item.values() if isinstance(item, dict) else item
-    if isinstance(item, np.ndarray):
-        return () if item.size <= SMALL else None
-    is_plain_object = package_of(type(item)) not in LIBRARIES and type(item).__new__ is object.__new__
-    if (is_plain_object or isinstance(item, SimpleNamespace)) and not isinstance(item, nn.Module | PreTrainedConfig):
-        return getattr(item, "__dict__", {}).values()
-    return None
-
-
-def _notes(modules: Iterable[nn.Module]) -> list[Any]:
-    found: dict[int, Any] = {}
-    level = [item for module in modules for name, item in vars(module).items() if name not in REGISTRIES]
-    for _ in range(NOTES_DEPTH):
-        new = {id(item): item for item in level if type(item) not in PLAIN_TYPES and _members(item) is not None}
-        level = [member for key, item in new.items() if key not in found for member in _members(item) or ()]
-        found |= new
-    return list(found.values())
-
-
-def _rebind_members(item: Any, rebound: Rebinding) -> None:
-    if isinstance(item, list | set | deque):
-        members = list(map(rebound, item))
-        item.clear()
-        (item.update if isinstance(item, set) else item.extend)(members)
-    elif not isinstance(item, np.ndarray):
-        held = item if isinstance(item, dict) else getattr(item, "__dict__", {})
-        for key, member in list(held.items()):
-            del held[key]
-            held[rebound(key)] = rebound(member)
-
-
 def copy_in_eval_mode(model: nn.Module, own_notes: bool = False, tensors: Callable[[Tensor], Any] | None = None) -> Any:
     """New modules and configs on the same tensors. Wrappers and hooks that call a module call its copy.
 
@@ -98,11 +57,11 @@ def copy_in_eval_mode(model: nn.Module, own_notes: bool = False, tensors: Callab
     modules = list(model.modules())
     originals = [*modules, *_configs(modules)]
     copies = {id(original): object.__new__(type(original)) for original in originals}
-    notes = {id(item): copy.copy(item) for item in _notes(modules)} if own_notes else {}
+    notes = copied_notes(modules) if own_notes else {}
     copies |= notes
     rebound = Rebinding(lambda item: tensors(item) if tensors and isinstance(item, Tensor) else copies.get(id(item)))
     for item in notes.values():
-        _rebind_members(item, rebound)
+        rebind_members(item, rebound)
     for original in originals:
         state = vars(copies[id(original)])
         for name, item in list(vars(original).items()):

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mixpass.hf.fingerprint import UNTRACED, Walk
-from mixpass.hf.model import SMALL
+from mixpass.hf.fingerprint import UNTRACED, Walk, forward_hooks
+from mixpass.hf.notes import SMALL
 from mixpass.torch_private import buffers_of, parameters_of
 
 Entry = tuple[list[Any], list[Tensor]]
@@ -18,7 +18,8 @@ def _entries(module: nn.Module) -> dict[tuple[str, str], Entry]:
     for path, each in modules.items():
         own = {name: item for name, item in vars(each).items() if name not in UNTRACED}
         addresses = {name: item.data_ptr() for name, item in parameters_of(each).items() if item is not None}
-        for name, item in (own | buffers_of(each) | addresses | {"__class__": type(each)}).items():
+        code = {"__class__": type(each), "forward hooks": forward_hooks(each)}
+        for name, item in (own | buffers_of(each) | addresses | code).items():
             walk.values, walk.tensors = [], []
             walk.add(item)
             entries[path, name] = walk.values, [x.clone() for x in walk.tensors if x.numel() <= SMALL and not x.is_meta]

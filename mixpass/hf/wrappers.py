@@ -1,6 +1,7 @@
 """Functions around a module's forward: whose code they are, and copies of them that call another module."""
 
 import copy
+import dis
 import functools
 import inspect
 import sys
@@ -38,6 +39,19 @@ def names_in(code: CodeType) -> tuple[str, ...]:
     inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in names_in(constant))
     texts = (constant for constant in code.co_consts if isinstance(constant, str) and constant.isidentifier())
     return tuple(dict.fromkeys([*code.co_names, *texts, *inner]))
+
+
+@functools.lru_cache(maxsize=4096)
+def globals_read_by(code: CodeType) -> tuple[str, ...]:
+    """Less those that it also assigns, which are its own notes, such as a count of its calls."""
+    steps = list(dis.get_instructions(code))
+    inner = [
+        name for constant in code.co_consts if isinstance(constant, CodeType) for name in globals_read_by(constant)
+    ]
+    read, assigned = (
+        [step.argval for step in steps if step.opname == kind] for kind in ("LOAD_GLOBAL", "STORE_GLOBAL")
+    )
+    return tuple(name for name in dict.fromkeys(read + inner) if name not in assigned)
 
 
 def closed_over(function: FunctionType) -> list[Any]:

@@ -128,9 +128,13 @@ def test_a_top_k_excuses_no_branch_in_another_module():
     assert "model.layers.0.mlp: it takes another branch" in refusal(model)
 
 
-def test_a_weight_read_in_python():
+@pytest.mark.filterwarnings("ignore:.*runs untraced")
+def test_a_weight_read_in_python_is_read_in_each_step():
     weight = torch.ones(3)
-    assert "reads a weight's values in Python" in refusal(after_mlp(lambda x: x * weight.tolist()[0]))
+    engine = oracle.exact(model := after_mlp(lambda x: x * weight.tolist()[0])).engine
+    for _ in range(2):
+        oracle.assert_same(oracle.together(engine, [[3, 4]], [2]), [oracle.greedy(model, [3, 4], 2)])
+        weight.mul_(3)
 
 
 def test_embeddings_that_do_not_stand_for_ids():

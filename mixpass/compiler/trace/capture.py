@@ -216,9 +216,7 @@ def _attach_buffers(graph: Graph, weights: list[str | Tensor], model: nn.Module,
                 node.meta["tensor"] = placement.offloaded[weight](torch.device("cpu")) if tensor.is_meta else tensor
 
 
-def capture(
-    model: Any, placement: Placement, untraced: Mapping[str, Untraced] = {}, as_one_token: bool = False
-) -> Capture:
+def capture(model: Any, placement: Placement, untraced: Mapping[str, Untraced], as_one_token: bool = False) -> Capture:
     """Traces the model at a long example length, or at its context length if that fails.
 
     With `as_one_token`, it takes the branches that the model has for a single token.

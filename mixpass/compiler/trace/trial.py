@@ -26,12 +26,13 @@ from mixpass.hf.wrappers import LIBRARIES, package_of
 from mixpass.patterns.tokenwise import NO_NOISE
 
 CROWD = 4096  # tokens. No step gives an untraced module more at once.
-LARGEST_MENTIONED = 1 << 16
+LARGEST_MENTIONED = 1 << 14
 WATCHED = 37  # tokens: a count that no other axis is likely to have
 NUDGES = 32
 
 KEEP_APART = "Requests share a step, so outside attention a token's result must depend on that token alone."
 NO_CAPACITY = f"{KEEP_APART} Let each token choose its experts, and drop none in eval mode."
+OWN_MODULE = "Remove these lines, or move them to a module of their own that takes and returns a row for each token."
 NO_STATE = "Requests share the module. Keep state only `if self.training`."
 
 
@@ -80,6 +81,7 @@ class _NaNWatch(TorchFunctionMode):
         super().__init__()
         self._others = torch.arange(tokens) != row
         self.first: tuple[str, FrameSummary | None] | None = None
+        self.attends = False  # whether it had by then compared each token with each
 
     def has_spread(self, x: Tensor) -> bool:
         if type(x) is not Tensor or x.shape.count(tokens := len(self._others)) != 1:
@@ -89,8 +91,10 @@ class _NaNWatch(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         changed = args[0] if function is Tensor.__setitem__ else result
-        if self.first is None and "empty" not in spelling(function) and any(map(self.has_spread, tensors_in(changed))):
-            self.first = spelling(function), running_line()
+        if self.first is None and "empty" not in (name := spelling(function)):
+            tensors = tensors_in(changed)
+            self.attends |= "attention" in name or any(x.shape.count(len(self._others)) > 1 for x in tensors)
+            self.first = (name, running_line()) if any(map(self.has_spread, tensors)) else None
         return result
 
 
@@ -122,9 +126,10 @@ def row_errors(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> Tensor:
     """For each row, the largest relative error among the results [rows, width]."""
     errors = []
     for got, right in zip(actual, expected, strict=True):
-        got, right = got.cpu().double(), right.cpu().double()
+        got, right = (x.to("cpu", torch.promote_types(x.dtype, torch.float32)) for x in (got, right))
         difference = (got - right).masked_fill((got == right) | (got.isnan() & right.isnan()), 0)
-        errors.append(difference.norm(dim=1) / right.nan_to_num(0, 0, 0).norm(dim=1).clamp(min=1e-30))
+        norms = right.nan_to_num(0, 0, 0).norm(dim=1)  # In a row that nearly cancels, rounding is relatively large.
+        errors.append(difference.norm(dim=1) / norms.clamp(min=1e-30 + 0.1 * norms.median().item()))
     return torch.stack(errors).nan_to_num(math.inf, math.inf).amax(0)
 
 
@@ -230,6 +235,8 @@ class Trial:
             return
         new = (got.isnan() & ~alone[rows].isnan() for got, alone in zip(results, self._alone, strict=True))
         if watch.first and any(each[:row].any() or each[row + 1 :].any() for each in new):
+            if watch.attends:
+                raise TrialFailed("it holds attention", OWN_MODULE)
             function, line = watch.first
             raise TrialFailed(f"{function} brings one token's values to another", KEEP_APART, line)
 

@@ -12,12 +12,10 @@ from torch import Tensor, nn
 from mixpass import torch_private
 from mixpass.compiler.trace.identical_layers import find_layers
 from mixpass.compiler.trace.signature import NoSignature, Seen, Signature, observe, signature_of
-from mixpass.compiler.trace.trial import CROWD, NoSideEffects, Trial, TrialFailed, failures_explained
+from mixpass.compiler.trace.trial import CROWD, OWN_MODULE, NoSideEffects, Trial, TrialFailed, failures_explained
 from mixpass.hf import fingerprint
 from mixpass.hf.model import context_length, model_device, named_tensors
 from mixpass.patterns.graph import Scope
-
-OWN_MODULE = "Move these lines into a module of their own, which takes and returns a row for each token."
 
 
 @dataclass(frozen=True)
