@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from mixpass.hf import transformers_private
+from mixpass.hf.hub_kernels import without_hub_kernels
 from mixpass.hf.notes import REGISTRIES, SMALL, copied_notes, rebind_members
 from mixpass.hf.packed.other_quantizers import use_packed_ops
 from mixpass.hf.placement import execution_devices
@@ -84,6 +85,8 @@ def _ready_to_run(copied: Any, traced: bool) -> Any:
         if "rope_deltas" in vars(module):
             module.rope_deltas = None  # It belongs to the caller's last call.
     with beneath_wrappers(copied):
+        if traced:
+            without_hub_kernels(copied)
         use_packed_ops(copied, traced)
     return copied
 

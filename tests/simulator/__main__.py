@@ -9,7 +9,12 @@ import tempfile
 from pathlib import Path
 
 KERNELS = ["tests/kernels", "-k", "(triton or launchers) and not two_gigabytes"]
-REQUESTS = ["tests/gpu/test_on_device.py", "tests/gpu/test_graphs.py", "tests/simulator"]
+REQUESTS = [
+    "tests/gpu/test_on_device.py",
+    "tests/gpu/test_graphs.py",
+    "tests/hf/test_hub_kernels.py",
+    "tests/simulator",
+]
 
 
 def _parser():
