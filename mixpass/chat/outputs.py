@@ -44,9 +44,9 @@ def _rollout(delta: Delta) -> dict[str, Any]:
     if params.return_token_ids:
         fields |= {} if delta.tokens.start else {"prompt_token_ids": request.prompt}
         fields["token_ids"] = [request.ids[request.prompt_length + at] for at in delta.tokens]
-    if params.return_routed_experts and delta.finish_reason:
+    if delta.finish_reason and (routed := request.routed_experts) is not None:
         # The engine may have run drafts past a stop string. An answer's last token is never run.
-        experts = request.routed_experts[: request.prompt_length + max(0, delta.tokens.stop - 1)].cpu().numpy()
+        experts = routed[: request.prompt_length + max(0, delta.tokens.stop - 1)].numpy()
         np.save(file := io.BytesIO(), experts.astype(np.int32))
         fields["routed_experts"] = base64.b64encode(file.getbuffer()).decode()  # vLLM's form
     return fields

@@ -21,12 +21,13 @@ class CallLog:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        start, status, state = time.perf_counter(), 0, scope.setdefault("state", {})
+
         async def send_and_note(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
             await send(message)
 
-        start, status, state = time.perf_counter(), 0, scope.setdefault("state", {})
         try:
             await self._app(scope, receive, send_and_note)
         finally:

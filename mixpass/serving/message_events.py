@@ -29,7 +29,13 @@ class MessageReply:
     def opening(self) -> str:
         """What the cache holds of the prompt is not known until it runs. `message_delta` has the final counts."""
         usage = self._input_usage(cached=0) | {"output_tokens": 0}
-        message = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        message: dict[str, Any] = {
+            **self._head,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": usage,
+        }
         return named_event("message_start", message=message)
 
     def events(self, delta: Delta) -> str:

@@ -67,7 +67,7 @@ class Body(Fields):
 
 
 class GenerationBody(Body, Params):
-    labels = (
+    labels: ClassVar[tuple[str, ...]] = (
         "store",
         "verbosity",
         "service_tier",

@@ -113,8 +113,13 @@ class Worker:
 
     def _iterate(self) -> None:
         if not self._live:
-            with suppress(Empty):
-                self._tasks.get(timeout=IDLE_SECONDS)()
+            try:
+                task = self._tasks.get(timeout=IDLE_SECONDS)
+            except Empty:
+                if not self.fault:
+                    self._engine.use_idle_time()
+            else:
+                task()
         for _ in range(self._tasks.qsize()):
             self._tasks.get()()
         if self._live:

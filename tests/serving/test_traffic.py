@@ -112,6 +112,12 @@ def test_a_sequence_that_fails_ends_only_its_own_call(served, monkeypatch):
     assert served.http.get("/health").is_success
 
 
+def test_an_idle_server_lends_the_engine_its_time(served, monkeypatch):
+    lent = threading.Event()
+    monkeypatch.setattr(served.engine, "use_idle_time", lent.set)
+    assert lent.wait(60)
+
+
 def test_nothing_of_a_call_is_kept(served, monkeypatch):
     made, choice = [], inputs.Choice
     monkeypatch.setattr(inputs, "Choice", lambda *a, **k: (made.append(weakref.ref(new := choice(*a, **k))), new)[1])
