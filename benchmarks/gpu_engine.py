@@ -121,7 +121,8 @@ def graphs(report: Report, tiny: bool) -> None:
     model, context, steps = _model(report, tiny), *((2, 1) if tiny else (1024, 30))
     loads = [(1, 0), (1, 2)] if tiny else [(1, 0), (32, 0), (128, 0), (32, 96), (32, 480), (32, 740)]
     report.say(f"Each decode has {context:,} tokens of context or a few more. The median of {steps} steps.\n")
-    on, off = (_compile(model, tiny, cuda_graphs=choice).engine for choice in (model.device.type == "cuda", False))
+    off = _compile(model, tiny, cuda_graphs=False).engine
+    on = _compile(model, tiny, cuda_graphs=True).engine if model.device.type == "cuda" else off
     report.table("decodes", "prompt tokens", "ms with graphs", "ms without", "times as fast")
     for decodes, prompt in loads:
         with report.attempt(f"{decodes} decodes and {prompt} prompt tokens"):
