@@ -48,7 +48,8 @@ def _named_in_code(kinds: set[type]) -> set[int]:
 def _shallow_copy(item: Any) -> Any:
     if not _is_plain_object(item):
         return copy.copy(item)
-    clone = type(item).__new__(type(item))
+    kind: Any = type(item)
+    clone = kind.__new__(kind)
     vars(clone).update(vars(item))
     return clone
 

@@ -10,7 +10,7 @@ from mixpass import torch_private
 from mixpass.compiler import markers
 from mixpass.compiler.context import Context
 from mixpass.compiler.step_ops import sees_whole_step
-from mixpass.patterns.graph import COLLECTIVES, Refusal, arguments, op, op_name, shape, value, varies
+from mixpass.patterns.graph import COLLECTIVES, Refusal, Scope, arguments, op, op_name, shape, value, varies
 from mixpass.patterns.guards import excluded_lengths
 from mixpass.patterns.tokenwise import prove_tokenwise
 
@@ -38,7 +38,7 @@ def check_collectives(graph: Graph, context: Context) -> int:
 def check_guards(graph: Graph, context: Context) -> int:
     """The traced Python takes the same branches at every length, unless it only rebuilds a table that is too short."""
     captured = context.captured
-    failing: dict[str, list[tuple[sympy.Basic, str, list[int]]]] = {}
+    failing: dict[str, list[tuple[sympy.Basic, Scope, list[int]]]] = {}
     for guard, path in captured.guards:
         if lengths := excluded_lengths(guard, captured.length, context.paging.shortest(path), captured.longest):
             failing.setdefault(path, []).append((guard, path, lengths))

@@ -71,7 +71,8 @@ def _check_stateless(runner: Executor, model: Any, changed: list[tuple[str, str]
     for _ in range(2):
         with _undisturbed(runner.model) as other:
             fresh.append(_at_once(other, ids))
-    if not _error(logits, fresh[0], 1) <= 4 * _error(fresh[1], fresh[0], 1) + STATE_TOLERANCE:
+    drift, noise = (_error(each, fresh[0], quantile=1) for each in (logits, fresh[1]))
+    if not drift <= 4 * noise + STATE_TOLERANCE:
         path, name = changed[0]
         others = ", ".join(f"{at}.{each}" for at, each in changed[1:4])
         reason = f"on a probe, its logits depend on earlier calls, which change `{name}`"
@@ -90,7 +91,7 @@ def _model_logits(runner: Executor, whole: Tensor, stepwise: Tensor) -> list[Ten
     return [at_once, steps]
 
 
-def _error(actual: Tensor, expected: Tensor, quantile: float = 0.5) -> float:
+def _error(actual: Tensor, expected: Tensor, *, quantile: float = 0.5) -> float:
     """By default the median over rows, which forgives the odd token that rounding sends to another expert."""
     finite = expected.isfinite()
     expected, difference = expected.float().where(finite, 0), (actual.float() - expected).where(finite, 0)
