@@ -12,7 +12,7 @@ import copy
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from workloads import WORKLOADS, Workload, left_padded, lite, random_prompts
 import mixpass
 from mixpass.cli.demo import fastest_dtype
 
+LOOPS = ["generate_batch", "generate"]
 PEERS = ["transformers", "llama.cpp"]
 
 
@@ -36,16 +37,17 @@ def greedy(new_tokens: int) -> GenerationConfig:
     return GenerationConfig(max_new_tokens=new_tokens, do_sample=False, eos_token_id=-1, pad_token_id=0)
 
 
-def transformers_seconds(workload: Workload) -> dict[str, float]:
+def transformers_seconds(workload: Workload, loops: Sequence[str] = LOOPS) -> dict[str, float]:
     model, prompts, new_tokens = workload
     model = copy.deepcopy(model).to(fastest_dtype(model.device))
     pages = 2 * sum(len(prompt) + new_tokens + 64 for prompt in prompts) // 64  # unasked, it takes all the memory
     paging = ContinuousBatchingConfig(page_size=64, num_blocks=pages, max_batch_tokens=512)
     model.generate(**left_padded([prompts[0][:16]]), generation_config=greedy(2))
-    return {
-        "generate": timed(lambda: model.generate(**left_padded(prompts), generation_config=greedy(new_tokens))),
-        "generate_batch": timed(lambda: model.generate_batch(prompts, greedy(new_tokens), paging, warmup=False)),
+    runs = {
+        "generate": lambda: model.generate(**left_padded(prompts), generation_config=greedy(new_tokens)),
+        "generate_batch": lambda: model.generate_batch(prompts, greedy(new_tokens), paging, warmup=False),
     }
+    return {loop: timed(runs[loop]) for loop in loops}
 
 
 def mixpass_seconds(fast: Any, workload: Workload) -> float:

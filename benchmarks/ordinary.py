@@ -9,7 +9,7 @@ import argparse
 from typing import Any
 
 import torch
-from generate import greedy, machine, mixpass_seconds, transformers_seconds
+from generate import LOOPS, greedy, machine, mixpass_seconds, transformers_seconds
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from workloads import Workload, chat_prompts, left_padded
 
@@ -38,7 +38,7 @@ def accuracy(name: str, text: list[int]) -> None:
         del model, engine
 
 
-def speed(name: str, prompts: list[list[int]], new_tokens: int, rounds: int) -> None:
+def speed(name: str, prompts: list[list[int]], new_tokens: int, rounds: int, loops: list[str]) -> None:
     workload = Workload(AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).eval(), prompts, new_tokens)
     fast = mixpass.compile(workload.model, enable_prefix_caching=False)
     fast.generate(**left_padded([prompts[0][:16]]), generation_config=greedy(2))
@@ -46,8 +46,9 @@ def speed(name: str, prompts: list[list[int]], new_tokens: int, rounds: int) -> 
     if rounds:
         ours = [mixpass_seconds(fast, workload) for _ in range(rounds)]
         print(f"{'mixpass':32}{'':9}{', '.join(f'{seconds:.1f}' for seconds in ours)} s", flush=True)
-        for loop, seconds in transformers_seconds(workload).items():
-            print(f"transformers {loop:19}{seconds / ours[0]:6.2f}x  {seconds:.1f} s")
+        for loop in loops:
+            seconds = transformers_seconds(workload, [loop])[loop]
+            print(f"transformers {loop:19}{seconds / ours[0]:6.2f}x  {seconds:.1f} s", flush=True)
 
 
 def main() -> None:
@@ -57,12 +58,13 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=512, help="of prose, for the accuracy")
     parser.add_argument("--new-tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=1, help="of mixpass; 0 only compiles")
+    parser.add_argument("--loops", nargs="*", choices=LOOPS, default=LOOPS, help="of transformers")
     arguments = parser.parse_args()
     prose = AutoTokenizer.from_pretrained(arguments.model)(sample_prose(), verbose=False).input_ids
     if "accuracy" in arguments.parts:
         accuracy(arguments.model, prose[: arguments.tokens])
     if "speed" in arguments.parts:
-        speed(arguments.model, chat_prompts(prose), arguments.new_tokens, arguments.rounds)
+        speed(arguments.model, chat_prompts(prose), arguments.new_tokens, arguments.rounds, arguments.loops)
 
 
 if __name__ == "__main__":

@@ -161,6 +161,8 @@ def _compute(node: Node, index: Index) -> Any:
             return element(source, index)
         case aten._to_copy if value(node).dtype == torch.bool:
             return element(source, index)
+        case aten._to_copy if value(source).itemsize >= 4 and (whole := element(source, index)).is_integer:
+            return whole  # positions that were counted in floats
         case aten.permute:
             order = [dim % len(index) for dim in named["dims"]]
             return element(source, tuple(index[order.index(dim)] for dim in range(len(index))))

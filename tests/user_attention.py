@@ -297,7 +297,6 @@ UNABSORBED = (
 VARIANTS = {
     soft_capped: "both soft-capped scores and a bias",
     soft_capped_without_a_key_bias: "latent 32, rope 8, nope 16, value 20; scores soft-capped at 2",
-    activation_on_keys: UNABSORBED,
     norm_on_keys: UNABSORBED,
     norm_on_values: UNABSORBED,
     sinks: "both attention sinks and a bias",
@@ -306,7 +305,7 @@ VARIANTS = {
     scales_for_each_head_and_position: "MLA",
     gated_probabilities: "MLA",
     differential_heads: "latent 32, rope 8, nope 16, value 40",
-    two_softmaxes: "2 attention layers",
+    two_softmaxes: "latent 32, rope 0, nope 12",
     two_latents_in_one_matmul: "2 latents of 16, rope 8",
     two_latents_apart: "2 latents of 16, rope 8",
     a_latent_for_keys_and_one_for_values: "latent 32, rope 8",

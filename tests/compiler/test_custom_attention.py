@@ -14,11 +14,15 @@ def test_a_users_own_attention_is_served(spelling):
 @pytest.mark.parametrize("variant", user_attention.VARIANTS)
 def test_a_variant_equals_its_own_forward(variant):
     model = user_attention.build(variant)
-    report = mixpass.explain(model)
-    assert user_attention.VARIANTS[variant] in str(report)
     fast = mixpass.compile(model, **EXACT | {"backend": "cpu"})
+    assert user_attention.VARIANTS[variant] in str(fast.engine.runner.program.kinds[0])
     assert_agrees(fast, model)
     assert fast.engine.stats.mixed_steps
+
+
+def test_explain_gives_the_cost_of_a_latent_that_cannot_be_absorbed():
+    report = str(mixpass.explain(user_attention.build(user_attention.activation_on_keys)))
+    assert user_attention.UNABSORBED in report and "pass through silu" in report
 
 
 @pytest.mark.parametrize(

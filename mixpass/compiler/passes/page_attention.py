@@ -105,6 +105,7 @@ def _page(node: Node, paging: Paging) -> AttentionKind:
         columns = _joined(latent, -1)
         tail = shape(columns[1])[-1] if len(columns) == 2 and not (rope_width or expandable or rows) else 0
         spec = CacheSpec(rank, rope_width, value(latent).dtype, kind.space, tail, latents=latents)
+        kind = replace(kind, note=_note(node, spec, ordinary=not kind.nope))
         query, latent = (
             build.reshape(named["query"], queries, heads, width),
             build.reshape(latent, queries, *rows, rank),
@@ -119,7 +120,7 @@ def _page(node: Node, paging: Paging) -> AttentionKind:
         settings, caches = (named["scale"], window, top_k, tail), (cache, entry_cache, *paging.plan(kind))
         out = build(ops.split_attention, *activations, *weights, *settings, *caches, paging.backend, named["softcap"])
         node.replace_all_uses_with(build.reshape(out, *shape(node)))
-    return replace(kind, note=_note(node, spec, ordinary=not kind.nope))
+    return kind
 
 
 def page_attention(graph: Graph, context: Context) -> int:
