@@ -14,7 +14,8 @@ class Gating:
 
 
 @triton.jit
-def _activate(gate: tl.tensor, name: tl.constexpr) -> tl.tensor:
+def _activate(gate: tl.tensor, gating: tl.constexpr) -> tl.tensor:
+    name: tl.constexpr = gating.activation  # Triton 3.6 cannot pass a bare string to a function.
     if name == "silu":
         active = gate * tl.sigmoid(gate)
     elif name == "gelu_tanh":  # (1 + tanh(y)) / 2 is sigmoid(2 y)
@@ -33,4 +34,4 @@ def gated(tile: tl.tensor, gating: tl.constexpr) -> tl.tensor:
     gate, up = tile.reshape(2, tile.shape[0] // 2, tile.shape[1]).permute(1, 2, 0).split()
     gate = tl.where(gate > gating.limit, gating.limit, gate)
     up = tl.where(up > gating.limit, gating.limit, tl.where(up < -gating.limit, -gating.limit, up))
-    return _activate(gate, gating.activation) * up
+    return _activate(gate, gating) * up
