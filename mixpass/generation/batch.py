@@ -90,7 +90,7 @@ def _batching_settings(config: Any, settings: dict[str, Any]) -> dict[str, Any]:
 
 def _output(name: str, request: Request, record_timestamps: bool) -> Any:
     times = request.token_times[: request.new_tokens]
-    return transformers_private.GenerationOutput(
+    output = transformers_private.GenerationOutput(
         request_id=name,
         prompt_ids=request.prompt,
         generated_tokens=request.tokens,
@@ -103,3 +103,6 @@ def _output(name: str, request: Request, record_timestamps: bool) -> Any:
         lifespan=(request.submit_time, times[-1] if times else request.submit_time),
         timestamps=times if record_timestamps else None,
     )
+    if request.routing is not None:
+        output.routed_experts = request.routed_experts
+    return output

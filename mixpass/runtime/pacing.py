@@ -1,5 +1,6 @@
 """`max_step_seconds`: from the times of past steps to a budget in tokens, since the scheduler reads no clock."""
 
+from collections import deque
 from collections.abc import Sequence
 
 from mixpass.runtime.drafting.cost import StepCost
@@ -20,22 +21,24 @@ class Pacer:
     def __init__(self, seconds: float, cost: StepCost) -> None:
         self._seconds, self._cost = seconds, cost
         self._work = 0.0
-        self._decode_seconds = 0.0  # of the last step that only decoded
+        self._decode_seconds = deque[float](maxlen=4)  # of the last steps that only decoded; one may be a hiccup
 
-    def budget(self, prompts: Sequence[Job]) -> int:
-        """Tokens of these prompts for the next step. One that waits may turn out to be cached nearly whole."""
+    def budget(self, prompts: Sequence[Job], running: int) -> int:
+        """Tokens of these prompts for the next step. One that waits may turn out to be cached nearly whole.
+
+        Under a backlog no step only decodes, so their time is not known. A token for each keeps prefill from starving.
+        """
         context = max(job.computed or len(job.ids) for job in prompts)
-        return max(LEAST_TOKENS, int(min(self._work / self._weight(context), 2**31)))
+        return max(LEAST_TOKENS, running, int(min(self._work / self._weight(context), 2**31)))
 
     def observe(self, prefills: Sequence[tuple[int, int]], seconds: float) -> None:
         """`prefills` has the start and the size of each of the step's prefill chunks."""
         if not prefills:
-            self._decode_seconds = seconds
+            self._decode_seconds.append(seconds)
             return
-        wanted = max(self._seconds, self._decode_seconds / (1 - LEAST_SHARE))
+        wanted = max(self._seconds, min(self._decode_seconds, default=0) / (1 - LEAST_SHARE))
         work = sum(size * self._weight(start + size // 2) for start, size in prefills) * wanted / max(seconds, 1e-9)
         self._work = work if seconds > wanted else max(work, self._work)
-        self._decode_seconds = min(self._decode_seconds, seconds)
 
     def _weight(self, context: int) -> float:
         return 1 + self._cost.attention(context) * USUAL_CHUNK / self._cost.matmuls(USUAL_CHUNK)

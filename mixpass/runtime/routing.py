@@ -20,6 +20,8 @@ class Routing:
             raise RequestError(f"return_routed_experts cannot see into {path}, which runs untraced")
         if not (routers := program.routers):
             raise RequestError("return_routed_experts needs a model with routed experts")
+        if path := next((router.path for router in routers if not router.top_k), None):
+            raise RequestError(f"return_routed_experts finds no one tensor of expert ids [tokens, top-k] in {path}")
         if len(widths := {router.top_k for router in routers}) > 1:
             raise RequestError(f"return_routed_experts needs one top-k in all layers, not {sorted(widths)}")
         self._shape, self._bytes = (len(routers), routers[0].top_k), bytearray()

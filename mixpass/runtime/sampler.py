@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import ArrayLike
 
+from mixpass.ops.sparse import _ordinals
 from mixpass.runtime.execution.transfer import in_one_copy
 from mixpass.runtime.filters import merged
 from mixpass.runtime.grammar import as_bias
@@ -131,11 +132,12 @@ class _Drawing:
         if self._processed:
             reported[self._processed()] = scores[scored][self._processed()].float()
         logprobs = reported.log_softmax(-1)
-        top = logprobs.topk(max(counts.values()))
-        values = torch.cat([logprobs.gather(1, tokens[scored][:, None].clamp(min=0)), top.values], 1)
-        results = [tokens, top.indices.flatten(), values.double().view(torch.int64).flatten()]
+        most = max(counts.values())  # How topk breaks a tie depends on this, and so on the other rows.
+        top = (_ordinals(logprobs) if most else logprobs).topk(most).indices
+        values = logprobs.gather(1, torch.cat([tokens[scored][:, None].clamp(min=0), top], 1))
+        results = [tokens, top.flatten(), values.double().view(torch.int64).flatten()]
         drawn, top_ids, all_values = torch.cat(results).cpu().split([len(result) for result in results])
-        by_row = top_ids.view(top.indices.shape).numpy(), all_values.view(torch.float64).view(values.shape).numpy()
+        by_row = top_ids.view(top.shape).numpy(), all_values.view(torch.float64).view(values.shape).numpy()
         return drawn.tolist(), {
             index: (float(own[0]), dict(zip(ids[:count].tolist(), own[1 : count + 1].tolist(), strict=True)))
             for (index, count), ids, own in zip(counts.items(), *by_row, strict=True)

@@ -64,18 +64,18 @@ class Stepper:
     def _schedule(self) -> Scheduled:
         most_prefill = None
         if self._pacer and (prompts := self._queue.next_prompts()):
-            most_prefill = min(self._runner.ranks.gather("a step's budget", self._pacer.budget(prompts)))
+            own = self._pacer.budget(prompts, self._queue.stats.running_requests)
+            most_prefill = min(self._runner.ranks.gather("a step's budget", own))
         return self._queue.schedule(most_prefill)
 
     def _run_batch(self) -> tuple[int, int]:
-        runner, queue = self._runner, self._queue
+        runner, queue, start = self._runner, self._queue, time.perf_counter()
         draft(runner, queue, self.drafters)
         step = self._schedule()
         if not self._watcher.accepts_reused_pages():
             step = self._schedule()
         if not step.chunks:
             return 0, 0
-        start = time.perf_counter()
         try:
             with counting_experts(queue.stats):
                 logits, dequantized = runner.run(step.batch)
@@ -101,11 +101,11 @@ class Stepper:
         return step.prefill_tokens, step.decode_tokens
 
     def _record_routing(self, step: Scheduled) -> None:
-        """A token keeps the routing under which the next one was drawn, even if it is computed again."""
+        """Once an answer has begun, its tokens keep the routing that it was drawn under, even if they run again."""
         if wanted := [(request, request.routing) for request in step.chunks if request.routing is not None]:
             self._routing.write(step.batch.chunks, self._runner.program.routers, self._runner.routing)
         for request, routing in wanted:
-            chunk, known = step.chunks[request], min(len(routing), len(request.ids) - 1)
+            chunk, known = step.chunks[request], min(len(routing), len(request.ids) - 1) if request.new_tokens else 0
             if (end := chunk.start + len(chunk.tokens)) > known:
                 routing.write(known, self._routing.read(chunk.pages, known, end))
 

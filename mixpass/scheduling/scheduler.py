@@ -23,6 +23,7 @@ J = TypeVar("J", bound=Job)
 
 ARRIVAL = attrgetter("arrival")
 LOOKAHEAD = 4096  # waiting jobs that a step searches for short prompts
+UNLIKE = 1.5  # A short prompt passes only if one before it is so many times as long.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +52,7 @@ class Scheduler(Generic[J]):
 
     def __init__(self, limits: Limits) -> None:
         self.preemptions = self.forced_prefills = self.prefix_hit_tokens = 0
-        self._arrivals = self._overdue = 0  # The first `_overdue` arrivals have seen a step that prefills.
+        self._arrivals = 0
         self.restart(limits, [])
 
     def restart(self, limits: Limits, jobs: Iterable[J]) -> None:
@@ -230,41 +231,46 @@ class Scheduler(Generic[J]):
             return []
         oldest = self.next_prompts[0]
         passing = self._short_prompts(oldest, room)
-        if serve(oldest, room - room // 2):  # If it waits for pages, no later prompt may take them.
+        share = room if oldest.skips_prefix else min(room, scored)
+        if serve(oldest, share - share // 2):  # If it waits for pages, no later prompt may take them.
             for job in passing:
                 serve(job, room)
         for job in sorted(self.prefilling, key=ARRIVAL):
             serve(job, room)
         while self.waiting and not self.prefilling and serve(next(iter(self.waiting)), room):
             pass
-        self._overdue = self._arrivals
         return list(chunks.items())
 
     def _short_prompts(self, oldest: J, room: int) -> list[J]:
-        """The prompts that may pass the oldest: those that fit half of the room, in order, and then one more.
+        """The prompts that pass the oldest: those that fit half of the room, in order, and then one more.
 
-        That one fits half of a full step and is much shorter than the oldest, so a small room does not shut it out.
-        If this step can finish the oldest, new arrivals first wait a step, which keeps like prompts in order.
+        That one fits half of a full step, so that a room which is cut small does not shut it out.
         """
-        ahead, free = len(oldest.ids) - oldest.computed, float(room)
-        arrivals = self._arrivals if ahead > room else self._overdue
-        fitting, further = list[J](), list[J]()
+        fitting, further, free, longest = list[J](), list[J](), float(room), len(oldest.ids) - oldest.computed
         for job in chain(sorted(self.prefilling, key=ARRIVAL), islice(self.waiting, LOOKAHEAD)):
-            if free <= 0 or job.arrival >= arrivals:
-                break
-            short = room // 2 if further else max(room, min(self.limits.batch_max_tokens, ahead)) // 2
-            if job is not oldest and (tokens := self._uncached(job, short)) <= short:
-                (fitting if tokens <= room // 2 else further).append(job)
-                free -= tokens * (tokens <= room // 2)
+            if job is oldest:
+                continue
+            tokens = self._tokens_if_short(job, (room if further else self.limits.batch_max_tokens) // 2)
+            unlike = tokens * UNLIKE <= longest
+            if tokens <= room // 2:
+                if not unlike or free <= 0:  # Nor may a later short one pass this.
+                    break
+                fitting.append(job)
+                free -= tokens
+            elif unlike:
+                further.append(job)
+            else:
+                longest = max(longest, len(job.ids) - job.computed)
         return fitting + further
 
-    def _uncached(self, job: J, most: int) -> float:
-        """The tokens that the job needs in order to pass. Infinite if it cannot, and perhaps if they exceed `most`."""
-        if job in self.prefilling:
-            return len(job.ids) - job.computed
-        likely = job.may_pass and self.pool.may_hold(job, self.pool.pages_for(len(job.ids) - most))
-        found = self._admissible_prefix(job) if likely else None
-        return len(job.ids) - found[1] * self.limits.page_size if found else math.inf
+    def _tokens_if_short(self, job: J, most: int) -> float:
+        """Its uncached tokens, if they are at most `most` and it can run now. Otherwise infinity."""
+        tokens: float = len(job.ids) - job.computed
+        if job in self.waiting:
+            likely = job.may_pass and self.pool.may_hold(job, self.pool.pages_for(len(job.ids) - most))
+            found = self._admissible_prefix(job) if likely else None
+            tokens = tokens - found[1] * self.limits.page_size if found else math.inf
+        return tokens if tokens <= most else math.inf
 
     def _admissible_prefix(self, job: J) -> tuple[list[int], int] | None:
         """The waiting job's cached pages and how many it can resume after, if there are a state slot and pages."""

@@ -41,6 +41,10 @@ def test_otherwise_chunks_are_whole(monkeypatch, streams, seconds, tokens):
     assert timed_steps(monkeypatch, 0.2, streams, max_step_seconds=seconds)[0][0] == tokens
 
 
+def test_prefill_is_not_starved_by_many_streams(monkeypatch):
+    assert min(tokens for tokens, _ in timed_steps(monkeypatch, 0.2, 40, max_step_seconds=1)) >= 40
+
+
 def test_prefill_keeps_a_share_if_decodes_alone_take_longer(monkeypatch):
     steps = timed_steps(monkeypatch, 1.5, max_step_seconds=1)
     assert steps[0][0] == pacing.LEAST_TOKENS and steps[-1][0] > 25

@@ -83,3 +83,35 @@ def test_requests_share_pages_only_under_one_cache_salt(name):
 def test_invalid_settings_are_refused(setting):
     with pytest.raises(mixpass.RequestError, match=next(iter(setting))):
         new_engine().submit([1], **setting)
+
+
+def test_routed_experts_follow_weights_that_change_during_the_prefill():
+    model = oracles.one_layer(first_k_dense_replace=0)
+    engine = oracles.exact(model, batch_max_tokens=8).engine
+    request = engine.submit(prompt(20), max_new_tokens=1, return_routed_experts=True)
+    engine.step()
+    model.model.layers[0].mlp.gate.weight.detach().neg_()
+    drain(engine)
+    assert torch.equal(request.routed_experts.sort().values, oracles.routing_of(model, request.prompt))
+
+
+class BySlot(torch.nn.Module):
+    def __init__(self, pick):
+        super().__init__()
+        self.pick, self.weight = pick, torch.nn.Parameter(torch.randn(4, 64, 64) / 8)
+
+    def forward(self, x):
+        ids = x[0, :, :4].topk(2).indices
+        return sum(torch.bmm(self.weight[self.pick(ids, slot)], x[0, :, :, None])[None, :, :, 0] for slot in range(2))
+
+
+def test_routed_experts_of_a_loop_over_slots_are_right_or_refused():
+    model, seen = oracles.one_layer(), []
+    model.model.layers[0].mlp = BySlot(lambda ids, slot: ids[:, slot])
+    request = oracles.exact(model).generate_batch([prompt(6)], max_new_tokens=1, return_routed_experts=True)["req_0"]
+    hook = model.model.layers[0].mlp.register_forward_pre_hook(lambda _, args: seen.append(args[0][0, :, :4]))
+    model(torch.tensor([prompt(6)])), hook.remove()
+    assert torch.equal(request.routed_experts[:, 0], seen[0].topk(2).indices)
+    model.model.layers[0].mlp = BySlot(lambda ids, slot: ids[:, slot : slot + 1].flatten())
+    with pytest.raises(mixpass.RequestError, match="no one tensor of expert ids"):
+        oracles.exact(model).engine.submit([1], return_routed_experts=True)

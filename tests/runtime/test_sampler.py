@@ -6,6 +6,7 @@ import transformers as hf
 
 from mixpass.runtime import sampler
 from mixpass.runtime.filters import merged
+from mixpass.runtime.request import Request
 from mixpass.runtime.settings import SamplingSettings
 
 
@@ -42,3 +43,13 @@ def test_unlike_rows_go_through_their_filters_in_one_pass():
     for each in merged(rows, sampler._Outbox(scores.device).put_floats):
         scores = each(None, scores)
     assert torch.equal(scores, torch.cat(expected))
+
+
+def test_equal_top_logprobs_come_in_the_order_of_their_ids():
+    def row(count):
+        request = Request(engine=None, ids=[1], max_length=2, prompt_length=1, settings=None, shown_prompt=[1])
+        request.num_logprobs = count
+        return sampler.LogitsRow(request, SamplingSettings(), 1, None, ())
+
+    logits = torch.randint(3, (1, 600), generator=torch.Generator().manual_seed(0)).float().expand(2, -1)
+    assert list(sampler.sample(logits, [row(5), row(20)]).logprobs[0][1]) == (logits[0] == 2).nonzero()[:5, 0].tolist()

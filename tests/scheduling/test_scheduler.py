@@ -127,17 +127,27 @@ def test_short_prompts_pass_long_ones(mixed):
     unguarded = {"mixed": mixed, "prefill_interval": None}
     assert first_token_steps([16000, 20], **unguarded) == [32, 1]
     assert first_token_steps([2000, 2000, 256, 257], **unguarded) == [5, 9, 1, 9]
-    assert first_token_steps([*[500] * 9, 250], **unguarded)[-1] == 2
+    assert first_token_steps([*[500] * 9, 250], **unguarded)[-1] == 1
 
 
-@pytest.mark.parametrize("lengths", [[300, 250], [300, 300, 250], [200, 190] * 8, [600, 550] * 4])
+@pytest.mark.parametrize(
+    "lengths", [[300, 250], [262, 250, 257, 244] * 9, [*[110] * 9, 100, 400, 100], [200, 190] * 8, [600, 550] * 4]
+)
 def test_like_prompts_stay_in_order(lengths):
     steps = first_token_steps(lengths)
-    assert steps == sorted(steps)
+    like = [at for at, length in zip(steps, lengths, strict=True) if length < 1.5 * min(lengths)]
+    assert like == sorted(like)
 
 
 def test_a_small_budget_lets_a_question_pass_in_chunks_and_a_shorter_one_pass_that():
     assert first_token_steps([4000, 200, 20], most_prefill=64) == [66, 7, 1]
+
+
+def test_a_short_scored_prompt_passes_a_long_one():
+    scheduler = Scheduler(limits(batch_max_tokens=64, scored_tokens=12))
+    for length in 100, 5:
+        scheduler.add(job(length, skips_prefix=False))
+    assert [size for _, size in step(scheduler).prefills] == [7, 5]
 
 
 def test_the_budget_holds_only_while_something_decodes():
@@ -221,7 +231,6 @@ class Simulation:
         self.scheduler = Scheduler(self.limits)
         self.slots, self.live, self.trace, self.unserved = {}, [], [], Counter()
         self.decode_only = self.prefill_only = self.passed = 0
-        self.seen = set()  # the prompts of the last step that prefilled
 
     def run(self):
         for _ in range(100):
@@ -324,7 +333,7 @@ class Simulation:
             return
         room, left = sum(chunks.values()), {each: len(each.ids) - each.computed for each in self.live}
         prompts = [each for each in self.live if each not in scheduler.decoding]
-        oldest, seen, self.seen = prompts[0], self.seen, set(prompts)
+        oldest = prompts[0]
         if evicted:  # A prompt that was short by its cached pages may have lost them.
             return
         for each in chunks.keys() & waited:
@@ -337,10 +346,11 @@ class Simulation:
         short = [each for each in prompts[1:] if left[each] <= room // 2]
         # It may wait a step for a snapshot that this one saves.
         unsure = any(each.prefix_salt is not None and each in scheduler.waiting for each in short)
-        if sum(left[each] for each in short) <= room // 2 and not (unsure and self.limits.snapshot_pages):
-            for each in seen.intersection(short):
+        unlike = all(1.5 * left[each] <= left[oldest] for each in short)
+        if unlike and sum(left[each] for each in short) <= room // 2 and not (unsure and self.limits.snapshot_pages):
+            for each in short:
                 fits = scheduler.state_slots and scheduler.pool.pages_for(len(each.ids)) <= scheduler.pool.available
-                assert chunks.get(each) == left[each] or not fits, "a short one is served in its second step"
+                assert chunks.get(each) == left[each] or not fits, "a short one is served at once"
 
     def check_bounds(self, plan):
         scheduler, pool = self.scheduler, self.scheduler.pool
