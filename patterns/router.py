@@ -54,8 +54,8 @@ def _group_limit(masked: Node) -> dict[str, Any] | None:
     """The settings, if the experts outside each token's best groups are filled with a number."""
     if masked.target is not aten.masked_fill.Scalar:
         return None
-    ranked, mask, excluded = masked.args
-    steps = []
+    ranked, mask, excluded = (operand(masked, at) for at in range(3))
+    steps: list[Node] = []
     for kinds in (
         (aten.bitwise_not, aten.logical_not),
         (aten._to_copy,),

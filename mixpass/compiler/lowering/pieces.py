@@ -36,15 +36,15 @@ class Pieces:
     whole: bool  # whether one graph can hold an entire step
 
 
-def _root(node: Node) -> str | None:
-    """The argument of the main graph that the node is, or is an entry of."""
+def _root(node: Any) -> str:
+    """The argument of the main graph that the node is, or is an entry of, or nothing."""
     source = operand(node) if node.target is operator.getitem else node
-    return source.target if source.op == "placeholder" else None
+    return source.target if source.op == "placeholder" else ""
 
 
 def _is_capturable(call: Node, device: torch.device) -> bool:
     operands = list(zip(call.args[1:], call.meta["subgraph"].operands, strict=True))
-    rows = [each for source, each in operands if _root(source) not in FIXED]  # type: ignore[arg-type]
+    rows = [each for source, each in operands if _root(source) not in FIXED]
     rows += [result.meta["operand"] for result in call.users]
     return all(each.device == device for _, each in operands) and all(each.token_dim is not None for each in rows)
 
