@@ -26,6 +26,7 @@ from mixpass.hf.model import REGISTRIES, model_device
 from mixpass.hf.packed.other_quantizers import QuantizedElsewhere, naming_the_quantizer
 from mixpass.hf.transformers_private import FULL_PRECISION_FORWARD, HOOK, UNHOOKED_FORWARD
 from mixpass.ops.backends import BY_DEVICE
+from mixpass.ops.offloaded import with_few_experts
 from mixpass.runtime.engine import Engine
 from mixpass.runtime.execution.runner import Runner
 from mixpass.runtime.sharded import ShardedEngine
@@ -149,7 +150,7 @@ def _compiled(model: Any, options: Options) -> Any:
     if adapters.is_peft_model(model):
         inner = _compiled(_language_model(model), options)
         return _facade(model, peft=True, engine=inner.engine, _inner=inner)
-    with naming_the_quantizer(_language_model(model)):
+    with naming_the_quantizer(_language_model(model)), with_few_experts():
         runner = Runner(_language_model(model), options)
     return _facade(model, peft=False, engine=(ShardedEngine if runner.ranks else Engine)(runner))
 

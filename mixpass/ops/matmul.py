@@ -1,7 +1,6 @@
 """Matmuls with weights in any format. A weight is its stored tensor, its scales if any, and `str(WeightFormat)`."""
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from typing import Any
 
 import torch
@@ -80,16 +79,16 @@ def _by_batches(
     layer: OffloadedLayer, ids: Tensor, outputs: Tensor, compute: Callable[[Tensor, Tensor], Tensor]
 ) -> Tensor:
     """Fills row `p` of `outputs` with `compute(picks, their slots)`, once the expert `ids[p]` is in the cache."""
-    with layer.cache.lock, closing(layer.cache.batches(layer, _wanted(layer, ids))) as batches:
-        for batch in filter(None, batches):
+    with layer.cache.lock:
+        for batch in filter(None, layer.cache.batches(layer, _wanted(ids))):
             slots = _slots(batch, ids).to(outputs.device)
             picks = (slots >= 0).nonzero()[:, 0]
             outputs[picks] = compute(picks, slots[picks])
     return outputs
 
 
-def _wanted(layer: OffloadedLayer, ids: Tensor) -> list[int]:
-    return [each for each in sorted(set(ids.flatten().tolist())) if 0 <= each < layer.count]
+def _wanted(ids: Tensor) -> list[int]:
+    return sorted(set(ids.flatten().tolist()) - {-1})
 
 
 def _slots(batch: dict[int, int], ids: Tensor) -> Tensor:
@@ -101,7 +100,7 @@ def _routed_offloaded(x: Tensor, weight: Offloaded, experts: Tensor, idle: Tenso
     (near, backend), cached = _beside(layer, x, backend), layer.cache.weights[place]
     ids, out = experts if idle is None else experts.masked_fill(idle, -1), near.new_zeros(len(x), weight.shape[1])
     return _by_batches(
-        layer, ids.cpu(), out, lambda picks, slots: _routed(near[picks], cached, slots, None, backend)
+        layer, layer.picked(ids), out, lambda picks, slots: _routed(near[picks], cached, slots, None, backend)
     ).to(x.device)
 
 
@@ -124,8 +123,8 @@ def _fused_offloaded(
     """Each expert meets the same rows as it would in memory, so the result has the same bits."""
     (layer, first), (_, second) = map(find, weights)
     cache, (near, backend), top_k = layer.cache, _beside(layer, x, backend), ids.shape[1]
-    ids, routing, cached = ids.cpu(), routing.to(near.device), (cache.weights[first], cache.weights[second])
-    if len(wanted := _wanted(layer, ids)) <= cache.slots:
+    ids, routing, cached = layer.picked(ids), routing.to(near.device), (cache.weights[first], cache.weights[second])
+    if len(wanted := _wanted(ids)) <= cache.slots:
         with cache.lock:
             (batch,) = cache.batches(layer, wanted)
             return _fused(near, _slots(batch, ids).to(near.device), routing, cached, gating, backend).to(x.device)
@@ -134,7 +133,7 @@ def _fused_offloaded(
         return _fused(near[picks // top_k], slots[:, None], routing.new_ones(len(picks), 1), cached, gating, backend)
 
     results = _by_batches(layer, ids.flatten(), near.new_zeros(ids.numel(), x.shape[1]), unweighted)
-    whole = results.view(*ids.shape, -1), ((ids >= 0) & (ids < layer.count)).to(near.device), routing
+    whole = results.view(*ids.shape, -1), (ids >= 0).to(near.device), routing
     pieces = zip(*(each.split(max(1, PICKS_AT_ONCE // top_k)) for each in whole), strict=True)
     return torch.cat([_sum_picks(*piece, backend) for piece in pieces]).to(x.device)
 

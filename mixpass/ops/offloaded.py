@@ -4,12 +4,13 @@ An op takes such a weight as it takes a packed one, so the compiler sees no diff
 gets two int64 for each expert: the weight's key in this process, and the expert's number.
 """
 
+import functools
 import secrets
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
@@ -21,6 +22,7 @@ from mixpass.errors import MixpassError
 from mixpass.kernels.weights import Packed, Weight, WeightFormat
 
 OFFLOADED = "offloaded"  # The format is this word, and then a matrix's outputs and inputs.
+PROBED_EXPERTS = 3
 
 
 class Offloaded(NamedTuple):
@@ -58,23 +60,31 @@ class Counts(Protocol):
 
 
 _counts: ContextVar[Counts | None] = ContextVar("counts", default=None)
+_probing = ContextVar("probing", default=False)
 
 
 @contextmanager
-def counting_experts(counts: Counts) -> Iterator[None]:
-    token = _counts.set(counts)
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _counts.reset(token)
+        variable.reset(token)
+
+
+counting_experts = functools.partial(_setting, _counts)
+# Within it, a few experts stand in for all, in the program and in the model's own forward alike. The probe compares the
+# two, and would otherwise read most of the checkpoint several times.
+with_few_experts = functools.partial(_setting, _probing, True)
 
 
 def tensors_of(weight: Weight) -> tuple[Tensor, ...]:
     return (weight.codes, weight.scales) if isinstance(weight, Packed) else (weight,)
 
 
-# Gives each expert in turn: for each of the layer's weights, each part's tensors, as `tensors_of` orders them.
-Reader = Callable[[Sequence[int]], Any]
+# For each of the layer's weights, each part's tensors, as `tensors_of` orders them.
+Expert = Iterable[Sequence[Sequence[Tensor]]]
+Reader = Callable[[Sequence[int]], Iterator[Expert]]
 _layers: weakref.WeakValueDictionary[int, "OffloadedLayer"] = weakref.WeakValueDictionary()
 
 
@@ -88,6 +98,11 @@ class OffloadedLayer:
         first = secrets.randbits(62)  # A key that has strayed into another process names nothing there.
         self.keys = range(first, first + weights)
         _layers.update(dict.fromkeys(self.keys, self))
+
+    def picked(self, ids: Tensor) -> Tensor:
+        """The ids on the host, with -1 for those that are not this layer's."""
+        own = ((ids := ids.cpu()) >= 0) & (ids < self.count)
+        return (ids % PROBED_EXPERTS if _probing.get() else ids).where(own, -1)
 
     def __deepcopy__(self, memo: Any) -> "OffloadedLayer":
         return self  # Nothing writes to it.
@@ -107,6 +122,14 @@ def find(weight: Offloaded) -> tuple[OffloadedLayer, int]:
 def unfilled_bytes() -> int:
     """The host memory that the caches will yet take. The system counts a page as used once it is written to."""
     return sum(cache.unfilled_bytes for cache in {getattr(each, "cache", None) for each in _layers.values()} if cache)
+
+
+def _copy(target: Tensor, source: Tensor) -> None:
+    """On one thread where it can. torch's other threads would spin afterwards, and take the cores from the readers."""
+    if target.is_cpu and target.dtype == source.dtype and source.is_contiguous():
+        target.view(-1).view(torch.uint8).numpy()[:] = source.view(-1).view(torch.uint8).numpy()
+    else:
+        target.copy_(source)
 
 
 class ExpertCache:
@@ -132,7 +155,7 @@ class ExpertCache:
         slot = self._last_slots.get(owner)
         return slot if slot is not None and self._owners[slot] == owner else None
 
-    def _store(self, owner: tuple[int, int], expert: Sequence[Sequence[Sequence[Tensor]]]) -> int:
+    def _store(self, owner: tuple[int, int], expert: Expert) -> int:
         slot = next(iter(self._by_use))
         self._owners[slot] = None
         for weight, parts in zip(self.weights, expert, strict=True):
@@ -141,12 +164,12 @@ class ExpertCache:
                 parts = [tensors_of(Packed(codes, scales, weight.format).in_other_layout())]
             for tensor, own in zip(tensors_of(weight), zip(*parts, strict=True), strict=True):
                 for rows, part in zip(tensor[slot].chunk(len(own)), own, strict=True):
-                    rows.copy_(part)
+                    _copy(rows, part)
         self._by_use.move_to_end(slot)
         self._last_slots[owner], self._owners[slot] = slot, owner
         return slot
 
-    def batches(self, layer: OffloadedLayer, experts: Sequence[int]) -> Generator[dict[int, int], None, None]:
+    def batches(self, layer: OffloadedLayer, experts: Sequence[int]) -> Iterator[dict[int, int]]:
         """Brings in each expert once, as many at a time as fit, and gives their slots. The caller holds `lock`."""
         key, counts = layer.keys[0], _counts.get()
         batch = {each: slot for each in experts if (slot := self._slot_of((key, each))) is not None}
@@ -155,13 +178,12 @@ class ExpertCache:
             self._by_use.move_to_end(slot)
         if counts is not None:
             counts.expert_hits += len(batch)
-        with closing(layer.read(missing)) as arriving:
-            for number, expert in zip(missing, arriving, strict=False):
-                if len(batch) == self.slots:
-                    yield batch
-                    batch = {}
-                batch[number] = self._store((key, number), expert)
-                if counts is not None:
-                    counts.expert_misses += 1
-                    counts.expert_bytes_read += layer.stored_bytes
+        for number, expert in zip(missing, layer.read(missing), strict=True):
+            if len(batch) == self.slots:
+                yield batch
+                batch = {}
+            batch[number] = self._store((key, number), expert)
+            if counts is not None:
+                counts.expert_misses += 1
+                counts.expert_bytes_read += layer.stored_bytes
         yield batch

@@ -81,7 +81,7 @@ def logits(model, ids=PROMPTS):
 
 def test_an_engine_gives_the_same_bits_and_prefill_reads_each_expert_once(plain, fast):
     stats = fast.engine.stats
-    assert (stats.expert_hits, stats.expert_misses) == (0, 0)
+    assert (stats.expert_hits, stats.expert_misses) == (0, 0)  # The probe is not counted.
     fast.generate(torch.arange(100, 200)[None], max_new_tokens=1)
     assert EXPERTS < stats.expert_hits + stats.expert_misses <= 2 * EXPERTS
     assert stats.expert_bytes_read == stats.expert_misses * EXPERT_BYTES

@@ -4,7 +4,9 @@ import errno
 import functools
 import operator
 import os
-from collections.abc import Iterator
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
@@ -64,24 +66,16 @@ class WatchedFile:
         finally:
             os.close(descriptor)
 
-    def read(self, header: Header) -> Tensor:
+    def read_into(self, buffer: memoryview, offset: int, least: int) -> None:
         """Bypasses the page cache where it can, which is faster and keeps no second copy of what the caller caches."""
-        skipped = header.offset % SECTOR
-        length = -((skipped + header.nbytes) // -SECTOR) * SECTOR
-        room = length + SECTOR if length < HUGE_PAGE else -((length + SECTOR) // -HUGE_PAGE) * HUGE_PAGE
-        memory = on_huge_pages(torch.empty(room, dtype=torch.uint8, device="meta"))
-        aligned = memory[-memory.data_ptr() % SECTOR :][:length]
-        request = aligned.numpy().data, header.offset - skipped, skipped + header.nbytes
         with self.unchanged():
             try:
-                self._read_into(*request)
+                self._read_into(buffer, offset, least)
             except OSError as error:
                 if error.errno != errno.EINVAL:
                     raise
                 self._direct = 0  # The file system has no direct reads.
-                self._read_into(*request)
-        raw, dtype = aligned[skipped : skipped + header.nbytes], DTYPES[header.dtype]
-        return (raw.clone() if skipped % dtype.itemsize else raw).view(dtype).view(header.shape)
+                self._read_into(buffer, offset, least)
 
 
 @functools.cache
@@ -90,8 +84,36 @@ def _readers(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(READERS, "mixpass-reader")
 
 
-def read_soon(file: WatchedFile, header: Header) -> Future[Tensor]:
-    return _readers(os.getpid()).submit(file.read, header)
+class TensorReader:
+    """Reads tensors on other threads. A buffer is used again once its tensor is freed, since new pages are slow."""
+
+    def __init__(self, files: Iterable[str]) -> None:
+        self._files = {name: WatchedFile(name) for name in files}
+        self._spare: dict[int, list[Tensor]] = defaultdict(list)  # by size
+
+    def _buffer(self, length: int) -> Tensor:
+        unit = SECTOR if length < HUGE_PAGE else HUGE_PAGE
+        spare = self._spare[room := -((length + SECTOR) // -unit) * unit]
+        try:
+            memory = spare.pop()
+        except IndexError:
+            memory = on_huge_pages(torch.empty(room, dtype=torch.uint8, device="meta"))
+        aligned = memory.numpy()[-memory.data_ptr() % SECTOR :][:length]
+        weakref.finalize(aligned, spare.append, memory)
+        return torch.from_numpy(aligned)
+
+    def _read(self, header: Header) -> Tensor:
+        start, dtype = header.offset % SECTOR, DTYPES[header.dtype]
+        buffer = self._buffer(-((stop := start + header.nbytes) // -SECTOR) * SECTOR)
+        self._files[header.file].read_into(buffer.numpy().data, header.offset - start, stop)
+        return (
+            (buffer[start:stop].clone() if start % dtype.itemsize else buffer[start:stop])
+            .view(dtype)
+            .view(header.shape)
+        )
+
+    def submit(self, header: Header) -> Future[Tensor]:
+        return _readers(os.getpid()).submit(self._read, header)
 
 
 class _WatchedWeights(OffloadedWeightsLoader):

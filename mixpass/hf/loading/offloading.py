@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from mixpass.errors import ConfigError, warn_caller
 from mixpass.hf.loading.checkpoint import Header
 from mixpass.hf.loading.conversion import Conversion, matrix_parts
-from mixpass.hf.loading.files import WatchedFile, read_soon
+from mixpass.hf.loading.files import TensorReader
 from mixpass.hf.loading.footprint import free_bytes
 from mixpass.hf.packed.layout import on_huge_pages, wants_interleaving
 from mixpass.hf.packed.modules import CODES, RAW_BITS
@@ -66,10 +66,10 @@ def _empty_like(conversion: Conversion, dtype: torch.dtype, count: int, device: 
 class StoredExperts:
     """One module's experts in the checkpoint. `conversions` are by the paths of its weights."""
 
-    def __init__(self, conversions: dict[str, Conversion], dtype: torch.dtype, kernels: Callable[[], Any]) -> None:
-        self.conversions, self.dtype, self._kernels = conversions, dtype, kernels
-        names = {header.file for each in conversions.values() for header in each.headers}
-        self._files = {name: WatchedFile(name) for name in names}
+    def __init__(
+        self, conversions: dict[str, Conversion], dtype: torch.dtype, reader: TensorReader, kernels: Callable[[], Any]
+    ) -> None:
+        self.conversions, self.dtype, self._reader, self._kernels = conversions, dtype, reader, kernels
         self.count = next(iter(conversions.values())).shape[0]
         self.kind = dtype, *((each.shape[1:], each.held) for each in conversions.values())
         self.bytes_each = sum(each.nbytes for weight in self.empty(1, "meta") for each in tensors_of(weight))
@@ -77,19 +77,21 @@ class StoredExperts:
     def empty(self, count: int, device: Any) -> list[Weight]:
         return [_empty_like(each, self.dtype, count, device) for each in self.conversions.values()]
 
-    def _headers(self, expert: int) -> set[Header]:
+    def _headers(self, expert: int) -> list[Header]:
         parts = (each.source(part, expert) for each in self.conversions.values() for part in range(len(each.sources)))
-        return {header for source in parts for header in (source.data, source.scales) if header}
+        return list(dict.fromkeys(header for source in parts for header in (source.data, source.scales) if header))
 
-    def read(self, experts: Sequence[int]) -> Generator[list[Any], None, None]:
+    def _weights(self, expert: int, reads: dict[Header, Future[Tensor]]) -> Iterator[Any]:
+        for each in self.conversions.values():
+            yield matrix_parts(lambda header: reads[header].result(), each, expert, self._kernels)
+
+    def read(self, experts: Sequence[int]) -> Iterator[Iterator[Any]]:
         """Threads read into buffers of their own, so that one which outlives an interrupt can spoil nothing."""
         waiting: deque[dict[Header, Future[Tensor]]] = deque()
         for place, expert in enumerate(experts):
             for ahead in experts[place + len(waiting) : place + READ_AHEAD + 1]:
-                headers = sorted(self._headers(ahead), key=lambda each: each.offset)
-                waiting.append({each: read_soon(self._files[each.file], each) for each in headers})
-            arrived = {header: future.result() for header, future in waiting.popleft().items()}
-            yield [matrix_parts(arrived.__getitem__, each, expert, self._kernels) for each in self.conversions.values()]
+                waiting.append({header: self._reader.submit(header) for header in self._headers(ahead)})
+            yield self._weights(expert, waiting.popleft())
 
     def as_layer(self) -> OffloadedLayer:
         stored_bytes = sum(header.nbytes for header in self._headers(0))

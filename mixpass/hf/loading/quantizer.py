@@ -18,6 +18,7 @@ from mixpass.errors import ConfigError
 from mixpass.hf import transformers_private
 from mixpass.hf.loading.checkpoint import FLOATS, StoredWeight, declared_blocks, format_of, read_headers, stored_weights
 from mixpass.hf.loading.conversion import NOT_SAVED, Conversion, Packer
+from mixpass.hf.loading.files import TensorReader
 from mixpass.hf.loading.footprint import check_fits, is_sharded, shortfall
 from mixpass.hf.loading.offloading import Offloading, StoredExperts
 from mixpass.hf.loading.precision import INTEGER_CODES, Precision
@@ -93,6 +94,9 @@ def _stored_experts(
 ) -> Iterator[StoredExperts]:
     """One for each module of experts whose weights can all be read an expert at a time."""
     shapes = {path: torch.Size(shape) for path, shape in plain_shapes(model).items() if len(shape) == 3}
+    reader = TensorReader(
+        {h.file for parts in sources.values() for part in parts for each in part for h in each.headers}
+    )
     for owner, module in model.named_modules():
         paths = [path for path in shapes if path.rpartition(".")[0] == owner] if holds_experts(module) else []
         if paths and sources.keys() >= set(paths):
@@ -100,7 +104,7 @@ def _stored_experts(
                 _stored_format(path, shapes[path], sources[path], [])  # It checks the shapes.
             plain = {path: Conversion(sources[path], tuple(shapes[path]), PLAIN, PLAIN, PLAIN) for path in paths}
             dtype = getattr(module, paths[0].rpartition(".")[2]).dtype
-            yield StoredExperts({path: conversions.get(path, plain[path]) for path in paths}, dtype, kernels)
+            yield StoredExperts({path: conversions.get(path, plain[path]) for path in paths}, dtype, reader, kernels)
 
 
 def _for_shards(form: WeightFormat, model: Any, path: str, shape: torch.Size) -> WeightFormat:
