@@ -12,12 +12,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
+import sympy
 import torch
 from torch.fx import Node
 
 from mixpass.patterns.columns import Column, ColumnReader, Entry, Leaf
 from mixpass.patterns.evaluate import Path
-from mixpass.patterns.graph import Refusal, Size, shape
+from mixpass.patterns.graph import Refusal, Size, numel, shape
 from mixpass.patterns.latent import (
     check_is_latent,
     find_latent,
@@ -150,7 +151,8 @@ class Operands:
         node = find_latent([leaf.node for leaf in leaves], self.tokens)
         check_is_latent(node, self.queries)
         self._check_biases(scored, {node})
-        leaf = self.reader.leaf(node)
+        rank = int(sympy.cancel(sympy.sympify(numel(node)) / self.tokens))
+        leaf = Leaf(node, rank, rank)
         latent = tuple(Entry(leaf, at) for at in range(leaf.width))
         return Cached((Row(self.heads, latent, _entries(self._others(scored), 0), {(node, 0): latent}),), scored)
 

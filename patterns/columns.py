@@ -50,8 +50,8 @@ class ColumnReader:
         self.evaluator, self.batch, self.keys, self.any_join = evaluator, batch, keys, any_join
         self._leaves: dict[tuple[Node, int], Leaf] = {}
 
-    def leaf(self, node: Node, inner: int = 0) -> Leaf:
-        """By default, each key's numbers lie together."""
+    def _leaf(self, node: Node, inner: int) -> Leaf:
+        """A single key gives an `inner` of 0, and its numbers lie together."""
         width = math.prod(self.evaluator.shape(node)) // (self.batch * self.keys)
         return self._leaves.setdefault((node, inner or width), Leaf(node, width, inner or width))
 
@@ -62,7 +62,7 @@ class ColumnReader:
         labels = (labels.mT if keys_last else labels)[groups]  # [batch, heads, keys, width]
         sources, offsets = labels[0, :, 0] // LEAF_SPAN, labels[0, :, 0] % LEAF_SPAN
         steps = labels[0, :, min(1, self.keys - 1)] - labels[0, :, 0]
-        leaves = {at: self.leaf(nodes[at], int(steps[sources == at][0])) for at in sources.unique().tolist()}
+        leaves = {at: self._leaf(nodes[at], int(steps[sources == at][0])) for at in sources.unique().tolist()}
         if all(leaf.inner > 0 and leaf.width and leaf.width % leaf.inner == 0 for leaf in leaves.values()):
             sizes = [(leaves[at].width, leaves[at].inner) if at in leaves else (1, 1) for at in range(len(nodes))]
             width, inner = torch.tensor(sizes)[sources].unbind(2)

@@ -85,7 +85,8 @@ def match_indexer(scores: Node) -> IndexerMatch:
         if (found := _operands(total, keys, evaluator)) is None:
             raise refusal
         return IndexerMatch(found[0], None, found[1], lists, *found[2:], plain=True)
-    weights, terms, heads = parts[0] and Path.behind(parts[0]), Path.behind(parts[1]), shape(parts[1])[-2]
+    weights = Path.behind(parts[0]) if parts[0] else None
+    terms, heads = Path.behind(parts[1]), shape(parts[1])[-2]
     if lists != 1 or shape(parts[1])[-3:] != (queries, heads, keys) or not isinstance(heads, int):
         raise refusal
     found = _operands(Path.behind(operand(terms.source)), keys, evaluator)

@@ -162,7 +162,7 @@ def match_selection(bias: Node, trials: Trials) -> SelectionMatch:
     pool = _last_mask(before, _ranked(earlier[0])[0]) if len(earlier) == 1 and op(earlier[0]) else None
     if earlier and (pool is None or _behind(pool)[1] != earlier):
         raise refusal
-    match = SelectionMatch(ranking, scores, top_k, ratio, block, pool and match_selection(pool, trials))
+    match = SelectionMatch(ranking, scores, top_k, ratio, block, match_selection(pool, trials) if pool else None)
     if (block > 1 and ratio > 1) or (match.pool and ratio * block * match.lists * match.pool.block > 1):
         raise refusal
     mask = bias if match.lists == 1 else _last_mask(behind, scores)

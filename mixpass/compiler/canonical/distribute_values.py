@@ -24,8 +24,8 @@ def _weighted(build: Builder, weights: Node, values: Node) -> Node | None:
     kind, (*outer, queries, keys), width = op(weights), shape(weights), shape(values)[-1]
     if kind is aten._softmax:
         rows = build.reshape(build.cast(weights, value(values).dtype), math.prod(outer), queries, keys)
-        out = build(aten.bmm.default, rows, build.reshape(values, math.prod(outer), keys, width))
-        return build.reshape(out, *outer, queries, width)
+        weighted = build(aten.bmm.default, rows, build.reshape(values, math.prod(outer), keys, width))
+        return build.reshape(weighted, *outer, queries, width)
     if is_float_cast(weights):
         return _weighted(build, operand(weights), values)
     if kind is aten.reshape and shape(source := operand(weights))[-2:] == (queries, keys):

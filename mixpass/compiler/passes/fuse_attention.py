@@ -116,9 +116,8 @@ class _Fusion:
             matrix, bias = (part and self._times(part, weight) for part in self._affine(source, basis))
             return matrix or weight, self._sum(aten.add.Tensor, bias, self._row(added[0], node) if added else None)
         if op(node) in (aten.add, aten.sub):
-            left, right = (
-                self._affine(term, basis) if varies(term) else (None, self._row(term, node)) for term in node.args
-            )  # type: ignore[arg-type]
+            terms: Any = node.args
+            left, right = (self._affine(x, basis) if varies(x) else (None, self._row(x, node)) for x in terms)
             target = op(node).Tensor
             return self._sum(target, left[0], right[0]), self._sum(target, left[1], right[1])
         source, factor = node.args if varies(operand(node)) else node.args[::-1]
