@@ -2,7 +2,6 @@
 
 import argparse
 import gc
-import ipaddress
 import logging
 import os
 import resource
@@ -117,9 +116,9 @@ def run(arguments: argparse.Namespace) -> int:
     with _logging(arguments.log_level), listen(arguments.host, arguments.port) as listener:
         host, port = listener.getsockname()[:2]
         address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-        if api_key is None and not ipaddress.ip_address(host).is_loopback:
-            print(f"mixpass: with no --api-key, anyone who reaches port {port} can use the model", file=sys.stderr)
         with HttpServer(listener) as http:
+            if api_key is None and not http.is_loopback:
+                print(f"mixpass: with no --api-key, anyone who reaches port {port} can use the model", file=sys.stderr)
             log.info("Listening at %s; calls wait until the model has loaded", address)
             if "watchdog" in arguments:
                 arguments.watchdog.on_failure = lambda cause: http.close()

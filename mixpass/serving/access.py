@@ -1,11 +1,47 @@
 """Who may call the server."""
 
 import hmac
+import re
+import socket
 from collections.abc import Sequence
+from urllib.parse import urlsplit
 
+from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mixpass.serving.errors import ApiError
+
+LOCAL_NAMES = (
+    "localhost",
+    "*.localhost",
+    "*.internal",
+)  # Nobody can register these. Containers reach the host by the last.
+
+
+class HostCheck:
+    """A page can point its own name at a loopback address, and then read the server with no `Origin`.
+
+    Its `Host` has that name, and the server's own port. A proxy's has another port, and an address is no name.
+    """
+
+    def __init__(self, app: ASGIApp, allowed_origins: Sequence[str]) -> None:
+        named = [urlsplit(origin).hostname or "" for origin in allowed_origins if "*" not in origin]
+        hosts = ["*"] if "*" in allowed_origins else [*LOCAL_NAMES, socket.gethostname().lower(), *named]
+        self._app, self._checked = app, TrustedHostMiddleware(self._pass, hosts, www_redirect=False)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        host = Request(scope).headers.get("host", "")
+        name, port = re.findall(r"(?s)\A(.*?)(?::(\d+))?\Z", host)[0]
+        if (port or "80") != str(scope["server"][1]) or re.fullmatch(r"[\d.]*|\[.*]", name):
+            return await self._app(scope, receive, send)
+        cause = f"the host {host!r} is not this machine's: give --api-key, or name it in --allowed-origins"
+        scope["state"]["error"] = ApiError(cause, status=403)  # for the log, unless it passes
+        await self._checked(scope, receive, send)
+
+    async def _pass(self, scope: Scope, receive: Receive, send: Send) -> None:
+        del scope["state"]["error"]
+        await self._app(scope, receive, send)
 
 
 async def check_origin(allowed: Sequence[str], request: Request) -> None:

@@ -34,7 +34,7 @@ class CallLog:
             # An open connection keeps its last scope, which must not keep the call.
             call, error = state.pop("call", None), state.pop("error", None)
             level = logging.WARNING if error and error.status != 499 else logging.INFO  # A client may hang up.
-            if log.isEnabledFor(level) and (scope["path"] not in POLLED or status == 403):
+            if log.isEnabledFor(level) and (scope["path"] not in POLLED or (error and error.status == 403)):
                 client = (scope.get("client") or ["-"])[0]
                 line = f"{client} {scope['method']} {scope['path']} {status} in {time.perf_counter() - start:.2f} s"
                 line += (f": {_summary(call)}" if call else "") + (f": {error}" if error else "")

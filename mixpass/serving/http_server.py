@@ -1,6 +1,7 @@
 """HTTP in a thread of its own, from before the model loads until the last call has ended. It imports no torch."""
 
 import asyncio
+import ipaddress
 import socket
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -28,6 +29,7 @@ class HttpServer:
     """Until `open` gives it an app, `/health` gets 503 and every other call waits."""
 
     def __init__(self, listener: socket.socket) -> None:
+        self.is_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
         self._app: Future[ASGIApp] = Future()
         config = uvicorn.Config(
             self._handle,

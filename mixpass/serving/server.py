@@ -17,7 +17,7 @@ from starlette.requests import ClientDisconnect
 from mixpass.chat.choice import Choice, Delta
 from mixpass.chat.inputs import InputProcessor
 from mixpass.chat.params import FieldError
-from mixpass.serving.access import check_key, check_origin
+from mixpass.serving.access import HostCheck, check_key, check_origin
 from mixpass.serving.call_log import CallLog
 from mixpass.serving.errors import ApiError, speaks_anthropic
 from mixpass.serving.http_server import HttpServer
@@ -61,6 +61,8 @@ class Server:
         app: Any = self._routes(api_key, allowed_origins)
         if allowed_origins:  # It goes around the whole app, so that errors have its headers too.
             app = CORSMiddleware(app, allowed_origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+        if http.is_loopback and api_key is None:
+            app = HostCheck(app, allowed_origins)
         self.app = CallLog(app)
 
     def run(self) -> None:

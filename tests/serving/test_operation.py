@@ -103,6 +103,17 @@ def test_a_web_page_runs_nothing(served, origin):
     assert served.http.post("/v1/completions", headers={"Origin": ORIGIN}, json={"prompt": "a"}).is_success
 
 
+@pytest.mark.parametrize("route", ["/v1/models", "/metrics"])
+def test_a_page_that_points_its_name_here_reads_nothing(served, caplog, route):
+    def status(host):
+        return served.http.get(route, headers={"Host": host.format(served.address[1])}).status_code
+
+    own = ["localhost:{}", "[::1]:{}", "192.168.1.2:{}", "host.docker.internal:{}", socket.gethostname() + ":{}"]
+    assert {status(host) for host in [*own, "proxy.test", "proxy.test:443"]} == {200} and not caplog.messages
+    assert {status(name + ":{}") for name in ("rebound.test", "127.0.0.1.rebound.test", "a_b.test")} == {400}
+    wait_until(lambda: sum("is not this machine's" in line for line in caplog.messages) == 3)
+
+
 @pytest.mark.parametrize(
     ("route", "body", "field"),
     [
