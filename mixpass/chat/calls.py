@@ -9,7 +9,7 @@ from functools import cached_property
 from json import JSONDecodeError
 from typing import Any, NamedTuple, Protocol
 
-import regex  # type: ignore[import-untyped]
+import regex
 from transformers.utils.chat_parsing import parse_response
 from transformers.utils.chat_parsing.response_templates import load_response_template
 

@@ -25,6 +25,8 @@ from mixpass.errors import RequestError
 # docs/limits.md has the table of these.
 MOST_CHOICES, MOST_LOGPROBS, MOST_STOPS, LONGEST_STOP = 128, 100, 64, 1024
 MOST_ITEMS, MOST_KEYS, MOST_TOOLS = 2**15, 256, 1024
+VLLM_MODES = {"raw_logprobs": "raw", "processed_logprobs": "processed"}
+INPUT = "input"  # the one argument of the function that stands for a custom tool
 TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 
 
@@ -194,7 +196,7 @@ class RolloutParams(Params):
 
     logprobs_mode: Annotated[
         Literal["raw", "processed"],
-        BeforeValidator(lambda given: given.removesuffix("_logprobs") if isinstance(given, str) else given),
+        BeforeValidator(lambda given: VLLM_MODES.get(given, given) if isinstance(given, str) else given),
     ] = "raw"
     return_token_ids: bool = False
     return_routed_experts: bool = False
@@ -221,6 +223,7 @@ class Function(Fields):
     description: Text | None = None
     parameters: dict[str, Any] = {}
     strict: bool = False
+    input_grammar: Text | None = None  # in Lark, for the one string of a function that stands for a custom tool
 
 
 class Tool(Fields):
@@ -238,7 +241,8 @@ class Tool(Fields):
 
     def as_given(self) -> dict[str, Any]:
         """The known keys in their original order. A template prints them, so that order is part of the prompt."""
-        function = {key: value for key, value in self._given["function"].items() if key in _keys(Function)}
+        shown = _keys(Function) - {"input_grammar"}
+        function = {key: value for key, value in self._given["function"].items() if key in shown}
         return {
             key: function if key == "function" else value for key, value in self._given.items() if key in _keys(Tool)
         }

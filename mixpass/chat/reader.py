@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import regex  # type: ignore[import-untyped]
+import regex
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
 from mixpass.chat.arguments import Schema
@@ -87,7 +87,7 @@ class ReplyFormat:
     prefix: str  # the part of the answer that the prompt holds, such as <think>
     name_call: Callable[[str, int], str]
     most_calls: int | None  # With 0, whatever looks like a call is content.
-    withheld: frozenset[str] = frozenset()  # Tools that the client has, and would run, but has not allowed.
+    permits: Callable[[str, str], bool]  # by its name and arguments. Any other call is content.
     calls_come_first: bool = False  # A grammar allows calls or an answer, so a call within an answer is a quotation.
 
     @property
@@ -229,7 +229,7 @@ class MessageReader:
         except NoCall as failure:
             end = failure.end
         self._checked = None
-        if not calls or end <= self._prompted or any(name in self._format.withheld for name, _ in calls):
+        if not calls or end <= self._prompted or not all(self._format.permits(*each) for each in calls):
             self._pass_text(max(end, self._at + 1))
         elif self._in_reasoning:
             if self._draft and self._draft.sequel.strip():

@@ -6,8 +6,10 @@ from typing import Any
 
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
-from mixpass.chat.params import ChatParams, FieldError, Function, Params, Tool, blaming
+from mixpass.chat.input_grammar import json_string_rule
+from mixpass.chat.params import INPUT, ChatParams, FieldError, Function, Params, Tool, blaming
 from mixpass.chat.reader import Layout, ReplyFormat
+from mixpass.chat.strict import fits_schema
 from mixpass.errors import RequestError
 from mixpass.hf.tool_formats import REASONING_MARKS, ToolFormat, check_response_template
 from mixpass.runtime.grammar import NEWLINES
@@ -74,9 +76,19 @@ class AnswerSpec:
             layout, tail = Layout.of_template(template, schemas), self._tail(prompt)
             answer = load_response_template(template).truncate_past_last_anchor(tail)
             prefix = prefix if answer == tail else answer
-        first, withheld = self._earlier_calls, frozenset(schemas) - {function.name for function in self._functions}
+        first, allowed, is_forced = (
+            self._earlier_calls,
+            {each.name: each for each in self._functions},
+            bool(self.grammar),
+        )
+
+        def permits(name: str, arguments: str) -> bool:
+            if name not in allowed:  # The client would run a tool that it has, and reports one that it lacks.
+                return name not in schemas
+            return is_forced or not allowed[name].strict or fits_schema(allowed[name], arguments)
+
         return ReplyFormat(
-            layout, prefix, lambda name, at: calling.id_of(name, first + at), most_calls, withheld, bool(self.grammar)
+            layout, prefix, lambda name, at: calling.id_of(name, first + at), most_calls, permits, is_forced
         )
 
     def _prefix(self, prompt: list[int]) -> str:
@@ -97,9 +109,11 @@ class AnswerSpec:
             for place, (rule, lead) in enumerate((("first", calling.opening), ("later", calling.between))):
                 # The lexer does not go back, so texts that begin alike must not be split.
                 before, after = calling.around_arguments(function.name, self._earlier_calls + place)
+                if function.input_grammar:
+                    before, after = f'{before}{{"{INPUT}": "', '"}' + after
                 options[rule].append(f"{text(lead + before)} arguments{number} {text(after)}")
             with blaming("tools"):
-                rules.append(f"arguments{number}: {json_rule(_arguments_schema(function), not function.strict)}")
+                rules.append(f"arguments{number}: {_arguments_rule(function)}")
         later = "" if self._single else f"later{{0,{MOST_FORCED_CALLS - 1}}}"
         calls = f"first {later} {text(calling.closing)}"
         if self._schema is not None:
@@ -110,9 +124,12 @@ class AnswerSpec:
         return "\n".join([start, *(f"{rule}: {' | '.join(each)}" for rule, each in options.items()), *rules])
 
 
-def _arguments_schema(function: Function) -> dict[str, Any]:
+def _arguments_rule(function: Function) -> str:
+    if function.input_grammar:
+        return json_string_rule(function.input_grammar)
     if "object" not in str(function.parameters.get("type", "object")):
         raise RequestError(f"the parameters of {function.name} must describe an object")
     takes_none = function.parameters.keys() <= {"type", "title", "description", "properties", "required"}
     takes_none &= not (function.parameters.get("properties") or function.parameters.get("required"))
-    return function.parameters | {"type": "object"} | ({"additionalProperties": False} if takes_none else {})
+    closed = {"additionalProperties": False} if takes_none else {}
+    return json_rule(function.parameters | {"type": "object"} | closed, lenient=not function.strict)

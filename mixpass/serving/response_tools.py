@@ -7,10 +7,9 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import Field
 
-from mixpass.chat.params import MOST_TOOLS, FieldError, Fields, Function, Text, ToolName, check_size, items
+from mixpass.chat.params import INPUT, MOST_TOOLS, FieldError, Fields, Function, Text, ToolName, check_size, items
 from mixpass.chat.unsupported import log_no_effect
 
-INPUT = "input"  # the one argument of the function that stands for a custom tool
 OWN_TYPES = ("function", "custom")
 F = TypeVar("F", bound=Fields)
 
@@ -30,12 +29,14 @@ class CustomTool(Fields):
 
     def as_function(self) -> dict[str, Any]:
         text, rule = {"type": "string", "description": "The tool's input, as plain text."}, self.format
+        function = self.model_dump(include={"name", "description"}, exclude_none=True)
         if rule.type == "grammar" and rule.syntax == "regex":
             text["pattern"] = f"^(?:{rule.definition})$"
         elif rule.type == "grammar":
             text["description"] += f" It must follow this Lark grammar:\n{rule.definition}"
+            function["input_grammar"] = rule.definition
         parameters = {"type": "object", "properties": {INPUT: text}, "required": [INPUT], "additionalProperties": False}
-        return self.model_dump(include={"name", "description"}, exclude_none=True) | {"parameters": parameters}
+        return function | {"parameters": parameters}
 
 
 class Namespace(Fields):

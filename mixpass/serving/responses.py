@@ -7,9 +7,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from mixpass.chat.inputs import InputProcessor
-from mixpass.chat.params import MOST_TOOLS, ChatParams, Content, Count, FieldError, Fields, Text, items
+from mixpass.chat.params import INPUT, MOST_TOOLS, ChatParams, Content, Count, FieldError, Fields, Text, items
 from mixpass.serving.protocol import FORMAT, TranslatedBody, thinking_hints
-from mixpass.serving.response_tools import INPUT, ToolSet
+from mixpass.serving.response_tools import ToolSet
 
 Tools = Annotated[list[dict[str, Any]], items(MOST_TOOLS)]
 

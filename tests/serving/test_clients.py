@@ -116,11 +116,14 @@ def test_the_model_is_told_of_namespaces_and_grammars():
     assert 'start: "a"' in patch["parameters"]["properties"]["input"]["description"]
 
 
-def test_a_random_model_is_forced_to_call_a_custom_tool(served):
-    tool = PATCH | {"format": {"type": "grammar", "syntax": "regex", "definition": "yes|no"}}
+@pytest.mark.parametrize(
+    ("syntax", "definition"), [("regex", r'yes\n|"no"'), ("lark", 'start: "yes" LF | /"no"/\n%import common.LF')]
+)
+def test_a_random_model_is_forced_to_call_a_custom_tool(served, syntax, definition):
+    tool = PATCH | {"format": {"type": "grammar", "syntax": syntax, "definition": definition}}
     asked = {"tools": [FIND, tool], "tool_choice": {"type": "custom", "name": "patch"}, "max_tokens": 200}
     (item,) = post(served, "responses", **asked).json()["output"]
-    assert item["type"] == "custom_tool_call" and item["input"] in ("yes", "no")
+    assert item["type"] == "custom_tool_call" and item["input"] in ("yes\n", '"no"')
 
 
 SIGNS = {"responses": "event: response.in_progress", "messages": "event: ping"}

@@ -353,6 +353,81 @@ def test_a_pattern_that_cannot_be_enforced_fails_only_a_strict_tool(hard):
         accepted(spec(True))
 
 
+@each_template
+def test_a_free_call_that_breaks_a_strict_schema_is_content(name, caplog):
+    properties = {"a": {"type": "number", "multipleOf": 0.01}, "b": {"$ref": "#/$defs/B"}}
+    schema = {"properties": properties, "required": ["a"], "additionalProperties": False}
+    schema |= {"$defs": {"B": {"pattern": r"^(?!x)\p{L}+$"}}, "patternProperties": {"^n": {"type": "integer"}}}
+    strict, lax = (
+        shape_of(name, tools=[{"function": {"name": "f", "parameters": schema, "strict": each}}]) for each in (1, 0)
+    )
+    good = {"n1": 2.0, "b": "é", "a": 0.07}
+    assert read(strict, printed(name, [("f", good)]))[2] == [("f", json.dumps(good, ensure_ascii=False))]
+    assert not caplog.messages
+    for bad in ({}, good | {"a": 0.075}, good | {"b": "x"}, good | {"c": 1}, good | {"n1": 1.5}):
+        text = printed(name, [("f", bad)])
+        assert read(strict, text) == (text, "", []) and read(lax, text)[2]
+    assert "strict tool 'f' breaks its schema at 'required'" in caplog.messages[0]
+
+
+@pytest.mark.parametrize(
+    "rule", [{"$ref": "other.json"}, {"type": "str"}, {"pattern": "^(a|a)+$"}, {"$ref": "#/$defs/0"}]
+)
+def test_a_strict_schema_that_cannot_be_followed_loses_no_call(rule, caplog, monkeypatch):
+    monkeypatch.setattr("mixpass.chat.strict.MOST_SECONDS", 0.02)
+    doubling = {str(at): {"allOf": [{"$ref": f"#/$defs/{at + 1}"}] * 2} for at in range(40)} | {"40": {}}
+    schema = {"properties": {"a": rule}, "$defs": doubling}
+    shape = shape_of("mistral", tools=[{"function": {"name": "f", "parameters": schema, "strict": True}}])
+    assert read(shape, printed("mistral", [("f", {"a": "a" * 60 + "!"})]))[2] and "could not be checked" in caplog.text
+
+
+PATCH_GRAMMAR = r"""start: "*** Begin" LF line+ "*** End" LF?  // a "comment" with a /
+line: ("+" | "-") /(.*)/ LF -> line
+%import common.LF"""
+
+
+@pytest.mark.parametrize(
+    ("grammar", "good", "bad"),
+    [
+        (
+            PATCH_GRAMMAR,
+            ['*** Begin\n+a "b" \\n\té\n-\n*** End', "*** Begin\n+\n*** End\n"],
+            ["*** Begin\n+a\nb\n*** End"],
+        ),
+        (r'start: /[^a-c\n]{2}\/(?s:.)./ "x\""i', ['"\\/\n\tX"', 'é /a"x"'], ['a\\/\n\tX"', 'dd/\n\nx"', '"/aax"']),
+        (
+            '?start: (Q | "!".."#") WS INT\n%import common (INT, WS)\n%import common.ESCAPED_STRING -> Q',
+            ['"a\\"b"\n2', '" 1'],
+            ["#\\n2"],
+        ),
+        ('start: "(" start ")" | /[0-9]+/ "\\n"\n%ignore " "', ["(( 12\n) )"], ["(1\n", "(1)"]),
+    ],
+)
+@pytest.mark.parametrize("calling", ["hermes", "deepseek_v32"])
+def test_a_forced_custom_tool_follows_its_lark_grammar(calling, grammar, good, bad):
+    tools, calling = [{"function": {"name": "f", "input_grammar": grammar}}], FORMATS[calling]
+    accepts = accepted(AnswerSpec(body(tools=tools, tool_choice="required"), TOKENIZER, calling))
+    for text in good + bad:
+        assert accepts(calling.spell([("f", json.dumps({"input": text}, ensure_ascii=False))])) == (text in good), text
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        "start: %json {}",
+        "start: <|a|>",
+        "start: /(?x)a b/",
+        "start: missing",
+        "start: /./ start?",
+        'start: /./\n%ignore " "',
+    ],
+)
+def test_a_lark_grammar_that_cannot_be_enforced_is_refused(grammar):
+    tools = [{"function": {"name": "f", "input_grammar": grammar}}]
+    with pytest.raises(ValueError, match="grammar cannot be"):
+        accepted(AnswerSpec(body(tools=tools, tool_choice="required"), TOKENIZER, FORMATS["hermes"]))
+
+
 @pytest.mark.parametrize(
     ("prompt", "prefill", "text", "expected"),
     [
