@@ -135,7 +135,7 @@ def _fused_offloaded(
     results = _by_batches(layer, ids.flatten(), near.new_zeros(ids.numel(), x.shape[1]), unweighted)
     whole = results.view(*ids.shape, -1), (ids >= 0).to(near.device), routing
     pieces = zip(*(each.split(max(1, PICKS_AT_ONCE // top_k)) for each in whole), strict=True)
-    return torch.cat([_sum_picks(*piece, backend) for piece in pieces]).to(x.device)
+    return torch.cat([_sum_picks(own, used, shares, backend) for own, used, shares in pieces]).to(x.device)
 
 
 @define(_routed_fake)

@@ -120,7 +120,7 @@ class _WatchedWeights(OffloadedWeightsLoader):
     """The weights that a `device_map` leaves on disk, where accelerate would read whatever is there by now."""
 
     def __init__(self, theirs: Any) -> None:
-        vars(self).update(vars(theirs))
+        super().__init__(theirs.state_dict, theirs.save_folder, theirs.index, theirs.device)
         self.files = {
             key: WatchedFile(entry.get("safetensors_file") or os.path.join(self.save_folder, f"{key}.dat"))
             for key, entry in self.index.items()

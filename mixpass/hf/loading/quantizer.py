@@ -157,6 +157,7 @@ def _compressed_tensors_config(model: Any, formats: dict[str, WeightFormat]) -> 
 class PackingQuantizer(HfQuantizer):
     quantization_config: PackingConfig
     is_trainable = True  # through adapters
+    _offloading: Offloading | None = None  # until the other weights are loaded
     _activation_scales: Mapping[
         str, torch.Tensor
     ] = {}  # They are not used, but the config that is saved promises them.
@@ -287,7 +288,8 @@ class PackingQuantizer(HfQuantizer):
         return stored if savable and stored.per_byte >= wanted.per_byte else wanted
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
-        if offloading := vars(self).pop("_offloading", None):
+        offloading, self._offloading = self._offloading, None
+        if offloading:
             offloading.allocate(model)
             model.offloaded_layers = offloading.layers  # They last as long as the model.
         if self._formats:
