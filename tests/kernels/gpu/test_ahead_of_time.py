@@ -83,4 +83,5 @@ def test_kernels_compile_once_and_fit_the_card(card, size, types, operations, do
             pipelined = types != "fp32" and size != "dots3-window"
             assert (kernel["tensor_core"], kernel["async_loads"]) == (dots, pipelined), kernel
     linears = [(kernel["tensor_core"], kernel["async_loads"]) for kernel in kernels if kernel["kernel"] == "linear"]
-    assert linears == [("mma.sync", True), (dots, True)] * (len(linears) // 2)  # the tiles for few rows and for many
+    # The tiles for few rows and for many take turns. Joined weights have only the first.
+    assert linears == [(dots if at % 2 else "mma.sync", True) for at in range(len(linears))]
