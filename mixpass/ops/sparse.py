@@ -26,7 +26,7 @@ class Ranking(NamedTuple):
     pool_ratio: int = 1  # keys in each group that a pool lists
 
 
-def _ordinals(scores: Tensor) -> Tensor:
+def ordinals(scores: Tensor) -> Tensor:
     """Integers in the order of the scores, with no two equal: the earlier of equal scores gets the greater."""
     bits = (scores + 0.0).view(torch.int32)  # -0 becomes 0
     return ((bits ^ (bits >> 31 & 0x7FFFFFFF)).long() << 32) - torch.arange(scores.shape[1], device=scores.device)
@@ -51,7 +51,7 @@ def _best(scores: Tensor, counts: Tensor, candidates: Tensor, pool: Tensor | Non
         scores = scores.masked_fill(
             ((numbers < rule.first) | (numbers >= ends - rule.last)) & (numbers < ends), torch.inf
         )
-    chosen = (_ordinals(scores) if rule.stable else scores).topk(top_k, sorted=False).indices
+    chosen = (ordinals(scores) if rule.stable else scores).topk(top_k, sorted=False).indices
     return chosen.int().where(scores.gather(1, chosen) != -torch.inf, -1)
 
 

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import ArrayLike
 
-from mixpass.ops.sparse import _ordinals
+from mixpass.ops.sparse import ordinals
 from mixpass.runtime.execution.transfer import in_one_copy
 from mixpass.runtime.filters import merged
 from mixpass.runtime.grammar import as_bias
@@ -133,7 +133,7 @@ class _Drawing:
             reported[self._processed()] = scores[scored][self._processed()].float()
         logprobs = reported.log_softmax(-1)
         most = max(counts.values())  # How topk breaks a tie depends on this, and so on the other rows.
-        top = (_ordinals(logprobs) if most else logprobs).topk(most).indices
+        top = (ordinals(logprobs) if most else logprobs).topk(most).indices
         values = logprobs.gather(1, torch.cat([tokens[scored][:, None].clamp(min=0), top], 1))
         results = [tokens, top.flatten(), values.double().view(torch.int64).flatten()]
         drawn, top_ids, all_values = torch.cat(results).cpu().split([len(result) for result in results])
