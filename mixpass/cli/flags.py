@@ -140,3 +140,9 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         help="for the weights under --device-map, such as 0=40GiB or cpu=100GiB; give one for each device to use",
     )
     parser.add_argument("--offload-folder", metavar="FOLDER", help="for weights that --device-map leaves on disk")
+    parser.add_argument(
+        "--offload-experts",
+        choices=["auto", "cpu", "disk", "off"],
+        help="where the experts' weights stay; default: auto, which offloads them if the model does not fit",
+    )
+    parser.add_argument("--max-expert-memory", metavar="SIZE", help="the most for offloaded experts, such as 12GB")

@@ -33,6 +33,11 @@ def _placement(arguments: argparse.Namespace) -> dict[str, Any]:
     return {"device_map": device_map, "max_memory": dict(limits) if limits else None, "offload_folder": folder}
 
 
+def _offloading(arguments: argparse.Namespace) -> dict[str, Any]:
+    given = {name: vars(arguments).get(name) for name in ("offload_experts", "max_expert_memory")}
+    return {name: False if setting == "off" else setting for name, setting in given.items() if setting is not None}
+
+
 def _sharding(arguments: argparse.Namespace) -> dict[str, Any]:
     """The keywords of `from_pretrained` that spread a model over all ranks."""
     from transformers.distributed import DistributedConfig
@@ -75,7 +80,7 @@ def load_model(arguments: argparse.Namespace) -> Any:
     """Loads the model as `mixpass.load` does, and does not compile it."""
     placement = _sharding(arguments) if "watchdog" in arguments else _placement(arguments)
     placement = placement or {"device_map": _device(arguments)}
-    return _load(arguments.model, arguments, vars(arguments).get("weights"), placement)
+    return _load(arguments.model, arguments, vars(arguments).get("weights"), placement | _offloading(arguments))
 
 
 def compile_model(model: Any, options: dict[str, Any]) -> Any:

@@ -4,7 +4,7 @@ import logging
 import pytest
 import transformers
 
-from mixpass.cli import main
+from mixpass.cli import loading, main
 from mixpass.cli.arguments import compile_options, parse
 from tests import zoo
 from tests.cli.support import QUICK, expected_text
@@ -96,6 +96,16 @@ def test_cuda_graphs_can_be_compared_on_auto():
     assert parse(["bench", "M", "--compare", "cuda_graphs=auto,off"]).compare == [
         ("cuda_graphs", {"auto": "auto", "off": False})
     ]
+
+
+def test_the_flags_for_experts_reach_the_loader(monkeypatch):
+    def keywords(*flags):
+        given = loading.load_model(parse(["explain", "M", *flags]))
+        return given.get("offload_experts"), given.get("max_expert_memory")
+
+    monkeypatch.setattr(loading.pretrained, "load_model", lambda *_, **given: given)
+    assert keywords() == (None, None) and keywords("--offload-experts", "off") == (False, None)
+    assert keywords("--offload-experts", "disk", "--max-expert-memory", "12GB") == ("disk", "12GB")
 
 
 def test_torchs_notice_about_cuda_is_dropped_and_no_other(caplog):
