@@ -9,7 +9,7 @@ from mixpass.cli.tables import folded
 from mixpass.cli.terminal import note
 from mixpass.errors import RequestError
 
-SETTINGS = {*FIELDS, "system"}
+SETTINGS = {*FIELDS, "system_prompt"}
 # By a key's folded name, the setting that it is. "N" is as often a count of something else.
 SYNONYMS = {name: name for name in SETTINGS - {"prompt", "messages", "n"}} | {
     "max_new_tokens": "max_tokens",
@@ -17,21 +17,22 @@ SYNONYMS = {name: name for name in SETTINGS - {"prompt", "messages", "n"}} | {
     "num_return_sequences": "n",
     "stop_sequences": "stop",
     "stop_strings": "stop",
-    "system_message": "system",
-    "system_prompt": "system",
+    "system_message": "system_prompt",
 }
-# Keys that people expect to set something, but whose values mean something else, by the setting that does it.
+# Keys that people expect to set something, but that are as often data or take other values, by the setting for it.
 NEAR_MISSES = {
     "do_sample": "temperature",
     "enable_thinking": "chat_template_kwargs",
     "guided_json": "response_format",
-    "instructions": "system",
+    "instructions": "system_prompt",
     "json_schema": "response_format",
     "max_length": "max_tokens",
     "n": "n",
+    "system": "system_prompt",
     "thinking": "chat_template_kwargs",
 }
 FOR_CHOICES = 'name it "num_return_sequences" for the number of choices'
+FEW_ROWS, FEW_CHOICES = 4, 16  # Within both, rows that each ask for their own number are likelier than an excerpt.
 
 
 def _numbers_the_rows(rows: list[Row]) -> bool:
@@ -41,16 +42,16 @@ def _numbers_the_rows(rows: list[Row]) -> bool:
     for each in given:
         with suppress(ValueError):
             numbers.append(int(plain_number("n", str(each))))
-    distinct = set(numbers)
-    if len(distinct) < (
-        2 if all(isinstance(each, str) for each in given) else 3
-    ):  # A program may well ask for 1 and 2.
+    distinct, in_cells = set(numbers), all(isinstance(each, str) for each in given)
+    if len(distinct) < (2 if in_cells else 3):  # A program may well ask for 1 and 2.
         return False
-    if numbers == list(range(numbers[0], numbers[0] + len(numbers))):
-        return True
-    if len(distinct) > max(2, len(rows) / 2):
+    counting = list(range(min(numbers), min(numbers) + len(numbers)))
+    from_the_start = counting[0] <= 1 and sorted(numbers) == counting
+    if not from_the_start and len(distinct) <= FEW_ROWS and max(distinct) <= FEW_CHOICES:
+        return False
+    if numbers != counting and len(distinct) > max(2, len(rows) / 2):
         raise RequestError(f'"n" differs in most rows: name it "id" if it numbers them, or {FOR_CHOICES}')
-    return False
+    return numbers == counting
 
 
 def with_settings_named(rows: list[Row]) -> list[Row]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mixpass.cli.tables import Header, find_header, folded, read_table
+from mixpass.cli.tables import Header, find_header, folded, looks_tab_delimited, read_table
 from mixpass.cli.terminal import note
 from mixpass.errors import RequestError
 
@@ -134,8 +134,7 @@ def read_rows(path: Path, encoding: str | None = None, prompt_column: str | None
     if header := find_header(text, column, may_be_prose=not is_table):
         return list(_table_rows(text, name, header, column))
     lines = lines_of(text, name)
-    tabs = {line.lstrip().count("\t") for line, _ in lines}
-    if lines and (is_table or (len(lines) > 1 and len(tabs) == 1 and tabs != {0})):
+    if lines and (is_table or looks_tab_delimited([line for line, _ in lines])):
         raise RequestError(
             f'{name} is a table with no column named "{column}", and its first line is {lines[0][0][:200]!r}. Name '
             'the column by --prompt-column, or add a header line: just "prompt", if each line is one'

@@ -40,17 +40,17 @@ def read_params(
     if not fields.keys() & {"prompt", "messages"}:
         raise RequestError("the prompt is empty")
     if raw or not tokenizer.chat_template:
-        for key in sorted(fields.keys() & {"messages", "system"}):
+        for key in sorted(fields.keys() & {"messages", "system_prompt"}):
             raise RequestError(f'"{key}" needs a chat template, which the tokenizer lacks or --raw turned off')
         return CompletionParams.of(fields)
     if "prompt" in fields:
         fields["messages"] = [{"role": "user", "content": fields.pop("prompt")}]
-    own, params = fields.pop("system", None), RowChat.of(fields)
+    own, params = fields.pop("system_prompt", None), RowChat.of(fields)
     if params.messages[0].role == "system":
         if own:
-            raise RequestError('"system" and the first of "messages" are both a system message: keep one of them')
+            raise RequestError('"system_prompt" and the first of "messages" are both a system message: keep one')
     elif own or system:
-        with blaming("system"):
+        with blaming("system_prompt"):
             params.messages.insert(0, RowMessage.of({"role": "system", "content": own or system}))
     return params
 

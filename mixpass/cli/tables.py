@@ -14,6 +14,7 @@ DELIMITERS = "\t,;|"
 ONE_COLUMN = "\0"  # a delimiter that no text holds, so that a comma in a table of one column is only text
 MOST_TITLE_ROWS = 10
 SEPARATOR_LINE = re.compile(r'\s*"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)  # Excel's hint
+COLUMN_NAME = re.compile(r"\s*([\w#%()/-]+( [\w#%()/-]+){0,2})?\s*")  # a few words, and no sentence
 
 
 class Record(NamedTuple):
@@ -63,6 +64,15 @@ def find_header(text: str, column: str, may_be_prose: bool) -> Header | None:
                     continue
             found.append(Header(line, delimiter if len(cells) > 1 else ONE_COLUMN, spaced, titles))
     return min(found, key=lambda header: (header.line, header.delimiter == ONE_COLUMN), default=None)
+
+
+def looks_tab_delimited(lines: list[str]) -> bool:
+    """Whether text with no known header is a table all the same. Prompts may hold tabs too, so it takes two signs."""
+    rows = [line.lstrip().split("\t") for line in lines]
+    if len(rows) < 2 or len(rows[0]) < 2 or len(set(map(len, rows))) > 1:
+        return False
+    has_numbers = any(all(cell.strip().isdecimal() for cell in column) for column in zip(*rows[1:], strict=True))
+    return has_numbers or all(map(COLUMN_NAME.fullmatch, rows[0]))
 
 
 def read_table(text: str, header: Header) -> tuple[list[str], list[Record]]:

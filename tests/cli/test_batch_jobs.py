@@ -79,11 +79,12 @@ def test_a_quoted_marker_is_text_unless_it_is_allowed(command):
 
 def test_a_system_message_comes_from_the_flag_unless_the_row_has_its_own(command, capsys):
     chat = [{"role": "system", "content": "c"}, {"role": "user", "content": "one"}]
-    write([{"Frage": "one"}, {"Frage": "one", "System Prompt": "b"}, {"Frage": chat}, {"Frage": chat, "system": "b"}])
+    own = {"System Prompt": "b"}
+    write([{"Frage": "one", "system": "billing"}, {"Frage": "one"} | own, {"Frage": chat}, {"Frage": chat} | own])
     assert command(*JOB, "--system", "a", "--prompt-column", "frage") == 1
     *answered, twice = stored()
     assert [each["text"] for each in answered] == [answer(f"{system}><one") for system in "abc"]
-    assert "keep one" in twice["error"] and answered[0]["input"] == {"Frage": "one"}
+    assert "keep one" in twice["error"] and answered[0]["input"] == {"Frage": "one", "system": "billing"}
     assert command("generate", "one", "--system", "a", "--raw") == 2 and "--system needs" in capsys.readouterr().err
 
 

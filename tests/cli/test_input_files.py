@@ -60,12 +60,13 @@ def test_files_as_people_have_them(save, monkeypatch, name, text):
         ("a", "[INST] a\n{b}", ["[INST] a", "{b}"]),
         ("a.txt", "Be quick, prompt, and polite", ["Be quick, prompt, and polite"]),
         ("a.txt", "quick\nprompt\n\tpolite", ["quick", "prompt", "\tpolite"]),
+        ("a.txt", "Translate:\tHello\ndef f():\treturn", ["Translate:\tHello", "def f():\treturn"]),
         ("a.txt", '{"a": 1}', ['{"a": 1}']),
         ("a.csv", "prompt\na, b\n" + "c" * 200_000, ["a, b", "c" * 200_000]),
         ("a.txt", 'Prompt\n"a ""b"""', ['a "b"']),
         ("a.jsonl", '{"Prompt": "a"}\n"b"', ["a", "b"]),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_text_stays_text(save, name, text, prompts):
     assert [record["prompt"] for _, record in read_prompts(save(text, name))] == prompts
@@ -91,7 +92,8 @@ def test_the_prompts_may_be_in_another_column(save):
     [
         ("a.csv", "question,id\na,1", "--prompt-column"),
         ("a.csv", "question\na", "--prompt-column"),
-        ("a.txt", "id\tquestion\n1\ta", "--prompt-column"),
+        ("a.txt", "topic\tquestion\nart\ta", "--prompt-column"),
+        ("a.txt", "1\tWho?\n2\tWhy?", "--prompt-column"),
         ("a.csv", 'title\nprompt,id\na,1\n"b,2\nc,3', "a.csv, line 4 is not CSV"),
         ("a.csv", "sep=,\nprompt,id\nc,2\na,b,1", "line 4: the row has more cells"),
         ("a.csv", "prompt,Prompt\na,b", "two columns"),
@@ -132,5 +134,7 @@ def test_a_column_that_numbers_the_rows_asks_for_no_choices(save):
 
     assert choices(1, 2) == [1, 1] and choices(0, 1, 2) == choices(200, 201, 202) == [1, 1, 1]
     assert choices(4, 4, 2, "") == [4, 4, 2, 1] and choices(1, 2, column="num_return_sequences") == [1, 2]
-    with pytest.raises(RequestError, match='name it "id"'):
-        choices(3, 1, 7)
+    assert choices(2, 3) == [2, 3] and choices(4, 2, 8) == [4, 2, 8]
+    for sorted_or_filtered in (3, 1, 2), (3, 1, 70), (1, 2, 4, 5, 7):
+        with pytest.raises(RequestError, match='name it "id"'):
+            choices(*sorted_or_filtered)
