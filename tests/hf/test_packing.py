@@ -122,9 +122,12 @@ def test_no_write_is_lost_and_nothing_unreadable_is_saved(tmp_path):
         fast.lm_head.weight = new.data
     with pytest.raises(mixpass.MixpassError, match="frozen"):
         torch.neg(new.data, out=fast.lm_head.weight)
-    for view in fast.lm_head.weight[0], fast.lm_head.weight.data[:, :3], fast.lm_head.weight.T[0]:
+    for view in fast.lm_head.weight[0], fast.lm_head.weight.data[:, :3], fast.lm_head.weight.T[0].detach():
         with pytest.raises(mixpass.MixpassError, match="frozen"):
             view.zero_()
+    for target in fast.lm_head.weight, fast.lm_head.weight[-2:]:
+        with pytest.raises(mixpass.MixpassError, match="frozen"):
+            torch.nn.init.normal_(target)
     with pytest.raises(mixpass.ConfigError, match="save_original_format"):
         fast.save_pretrained(tmp_path / "packed", save_original_format=False)
 
@@ -204,6 +207,15 @@ def test_lora_on_a_packed_base(tmp_path, kind):
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
     with pytest.raises(mixpass.MixpassError, match="frozen"):
         fast.merge_and_unload()
+
+
+def test_a_packed_base_takes_a_second_adapter(tmp_path):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(load_model(write(tmp_path, "int4")[0]), peft.LoraConfig(target_modules=["o_proj"]))
+    before = model(PROMPTS).logits
+    model.add_adapter("second", peft.LoraConfig(target_modules=["o_proj"], init_lora_weights=False))
+    model.set_adapter("second")
+    assert not torch.allclose(model(PROMPTS).logits, before)
 
 
 def test_an_adapter_brings_whole_modules_in_place_of_packed_ones(tmp_path):

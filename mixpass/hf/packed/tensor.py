@@ -24,7 +24,7 @@ FROZEN = (
 METADATA = {"shape", "size", "ndim", "dim", "numel", "stride", "dtype", "device", "layout", "element_size", "__len__"}
 METADATA |= {"requires_grad", "grad", "grad_fn", "is_leaf", "is_floating_point", "is_complex", "is_meta", "is_cuda"}
 VIEWS = {"__getitem__", "view", "reshape", "flatten", "unflatten", "T", "mT", "t", "transpose", "permute", "data"}
-VIEWS |= {"select", "narrow", "chunk", "split", "unbind", "diagonal"}
+VIEWS |= {"select", "narrow", "chunk", "split", "unbind", "diagonal", "detach", "squeeze", "unsqueeze"}
 READS = ("__iter__", "__int__", "__index__", "__invert__")
 
 
@@ -44,13 +44,18 @@ def _writes(name: str) -> bool:
     )
 
 
+def _subject(args: Any, kwargs: Any) -> Any:
+    """The tensor that an op would write to. `nn.init` passes it by name."""
+    return args[0] if args else (kwargs or {}).get("tensor")
+
+
 class _FrozenView(Tensor):
     """A slice or other view of a dequantized weight. A write to it would be lost, so it raises."""
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
-        first, kwargs = args[0] if args else None, kwargs or {}
+        first, kwargs = _subject(args, kwargs), kwargs or {}
         if (isinstance(first, cls) and _writes(name)) or isinstance(kwargs.get("out"), cls):
             raise MixpassError(FROZEN)
         with torch_private.DisableTorchFunctionSubclass():
@@ -86,7 +91,7 @@ class PackedTensor(Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs, first = function.__name__, kwargs or {}, args[0] if args else None
+        name, kwargs, first = function.__name__, kwargs or {}, _subject(args, kwargs)
         name = function.__self__.__name__ if name == "__get__" else name
         if function is F.linear and isinstance(args[1], cls) and args[1].ndim == 2:
             return _linear(*args, **kwargs)
@@ -96,6 +101,8 @@ class PackedTensor(Tensor):
                     return function(*args, **kwargs)
             if name in ("data", "detach") or (name == "requires_grad_" and args[1:] == (False,)):
                 return first
+            if name == "__set__" and function.__self__.__name__ == "requires_grad" and not args[1]:
+                return None  # PEFT restores the flag when it adds a second adapter.
             if function is torch.baddbmm and kwargs.get("beta", 1) == 1:
                 added = LowRank(args[1], args[2], kwargs.get("alpha", 1))
                 return cls(first.packed, first.dtype, first.backend, (*first.low_rank, added))
