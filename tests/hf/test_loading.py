@@ -170,8 +170,10 @@ def test_a_loaded_model_does_not_depend_on_its_files(plain, name):
     torch.testing.assert_close(state, before, atol=0, rtol=0)
 
 
-def test_a_device_map_never_reads_a_file_that_has_changed(plain, tmp_path):
-    model = load_model(plain, device_map={"model": "cpu", "lm_head": "disk"}, offload_folder=tmp_path / "offload")
+def test_a_device_map_never_reads_a_file_that_has_changed(plain, tmp_path, monkeypatch):
+    monkeypatch.chdir(plain)
+    model = load_model(".", device_map={"model": "cpu", "lm_head": "disk"}, offload_folder=tmp_path / "offload")
+    monkeypatch.chdir(plain.parent)
     model(PROMPTS)
     shutil.copyfile(shutil.copy(plain / "model.safetensors", tmp_path), plain / "model.safetensors")
     with pytest.raises(mixpass.MixpassError, match=r"model\.safetensors has changed"):

@@ -126,6 +126,11 @@ class _WatchedWeights(OffloadedWeightsLoader):
             for key, entry in self.index.items()
             if key not in self.state_dict
         }
+        # The file that is read must be the one that is watched, even after a change of the working directory.
+        self.save_folder = self.save_folder and os.path.abspath(self.save_folder)
+        for key, file in self.files.items():
+            if self.index[key].get("safetensors_file"):
+                self.index[key]["safetensors_file"] = file.path
 
     def __getitem__(self, key: str) -> Any:
         if key not in self.files:
