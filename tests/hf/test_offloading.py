@@ -150,7 +150,7 @@ def test_auto_offloads_only_what_does_not_fit_and_says_so(plain, monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=free))
     with pytest.warns(UserWarning, match="experts are read from the checkpoint") as said:
         assert load_model(plain).offloaded_layers
-    assert len(said) == 1
+    assert len(said) == 1 and load_model(plain, offload_experts="cpu").offloaded_layers
     with pytest.raises(mixpass.ConfigError, match="its weights need"):
         load_model(plain, offload_experts=False)
 

@@ -158,9 +158,7 @@ class PackingQuantizer(HfQuantizer):
     quantization_config: PackingConfig
     is_trainable = True  # through adapters
     _offloading: Offloading | None = None  # until the other weights are loaded
-    _activation_scales: Mapping[
-        str, torch.Tensor
-    ] = {}  # They are not used, but the config that is saved promises them.
+    _activation_scales: Mapping[str, torch.Tensor] = {}  # unused, but the config that is saved promises them
     _origins: Mapping[str, object] = {}  # by path: an object that only the module which was loaded there holds
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
@@ -235,7 +233,7 @@ class PackingQuantizer(HfQuantizer):
         place, most = config.offload_experts, config.max_expert_memory
         lacking = shortfall(model, device_map)
         on_cpu = not isinstance(device_map, str) and set(map(str, (device_map or {}).values())) <= {"cpu", "disk"}
-        if not place or (most is None and (not lacking if place == "auto" else place == "cpu" and on_cpu)):
+        if not place or (most is None and not lacking and (place == "auto" or (place == "cpu" and on_cpu))):
             return None
         stored = [] if is_sharded(model) else list(_stored_experts(model, sources, conversions, kernels))
         if not stored and (place != "auto" or most):
