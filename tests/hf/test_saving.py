@@ -16,6 +16,7 @@ import mixpass
 from mixpass.hf.loading import staging
 from mixpass.hf.loading.prediction_layer import load_prediction_layer
 from mixpass.hf.loading.pretrained import load_model
+from mixpass.hf.loading.saving import save_pretrained
 from tests import zoo
 from tests.agreement import EXACT
 from tests.hf import released
@@ -158,3 +159,16 @@ def test_a_packed_layer_that_has_moved_is_refused(release, tmp_path):
         del model.model.layers[0]
         with pytest.raises(mixpass.ConfigError, match=r"layers\.0\..* has moved"):
             model.save_pretrained(tmp_path / "pruned")
+
+
+def test_a_variant_leaves_no_old_index_and_stacked_experts_no_stray_keys(tmp_path, monkeypatch):
+    stacked = {"variant": "v", "save_original_format": False, "max_shard_size": "200KB"}
+    zoo.build("deepseek_v3", **released.SIZES).save_pretrained(tmp_path, **stacked)
+    model = load_model(tmp_path, "int4", variant="v")
+    save_pretrained(model, model.save_pretrained, {"save_directory": tmp_path, "variant": "v"})
+    assert [name for name in os.listdir(tmp_path) if name.startswith("model")] == ["model.v.safetensors"]
+    assert "model.layers.1.mlp.experts.down_proj_shape" in load_file(tmp_path / "model.v.safetensors")
+    reports = []
+    monkeypatch.setattr("transformers.modeling_utils.log_state_dict_report", lambda **given: reports.append(given))
+    load_model(tmp_path, variant="v")
+    assert [each["loading_info"].unexpected_keys for each in reports] == [set()]

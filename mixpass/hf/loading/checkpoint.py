@@ -22,7 +22,7 @@ DTYPES = SCALE_DTYPES | {"F8_E4M3": torch.float8_e4m3fn, "U8": torch.uint8, "I8"
 DTYPES |= {"I16": torch.int16, "F64": torch.float64}
 FLOATS = ("F64", "F32", "BF16", "F16")
 # What may lie beside a packed weight, and is not needed. Activations are never quantised to its scales.
-UNREAD = ("weight_shape", "input_scale", "input_zero_point", "activation_scale")
+UNREAD = ("input_scale", "input_zero_point", "activation_scale")
 UNSUPPORTED = {
     "_zero_point": "a zero point",
     "_g_idx": "reordered groups",
@@ -117,7 +117,7 @@ def stored_weights(headers: Mapping[str, Header]) -> list[StoredWeight]:
         for suffix, what in UNSUPPORTED.items() if scales else ():
             if name + suffix in headers:
                 raise ConfigError(f"{key} is stored with {what}, {name + suffix}. mixpass reads {KNOWN_FORMATS}")
-        unread = tuple(headers[stem + each] for each in UNREAD if stem + each in headers)
+        unread = tuple(headers[each] for each in (f"{name}_shape", *(stem + end for end in UNREAD)) if each in headers)
         weights.append(StoredWeight(name, header, scales, unread) if scales else StoredWeight(name, header))
     taken = {weight.scales.key for weight in weights if weight.scales}
     return [weight for weight in weights if weight.data.key not in taken]

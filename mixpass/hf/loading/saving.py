@@ -47,7 +47,9 @@ def _outdated(folder: Path, new: Path, variant: str | None) -> Iterator[Path]:
     if not (new / "config.json").exists():
         return
     infix, shard = re.escape(f".{variant}" if variant else ""), r"(-\d+-of-\d+)?"
-    weights = re.compile(rf"(pytorch_)?model{infix}{shard}\.(safetensors|bin)(\.index\.json)?")
+    weights = re.compile(
+        rf"(pytorch_)?model({infix}{shard}\.(safetensors|bin)|\.(safetensors|bin)\.index{infix}\.json)"
+    )
     yield from (Path(name) for name in os.listdir(folder) if weights.fullmatch(name))
     with suppress(ValueError, KeyError):  # a damaged index
         yield from (Path(file.name) for file in weight_files(folder, variant) if file.parent == folder)
