@@ -7,6 +7,7 @@ import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -74,12 +75,10 @@ def test_a_failure_or_a_kill_at_each_step_leaves_the_old_files_or_the_new(tmp_pa
     assert outcomes.count(0) > 10 and outcomes.count(1) > 10
 
 
-def test_a_file_system_with_no_links(tmp_path, monkeypatch):
-    def refuse(*_):
-        raise OSError(errno.EPERM, "not permitted")
-
+def test_a_file_system_with_no_links_and_no_flushing(tmp_path, monkeypatch):
     fill(tmp_path, OLD)
-    monkeypatch.setattr(os, "link", refuse), monkeypatch.setattr(os, "symlink", refuse)
+    for name, code in {"link": errno.EPERM, "symlink": errno.EPERM, "fsync": errno.EINVAL}.items():
+        monkeypatch.setattr(os, name, Mock(side_effect=OSError(code, os.strerror(code))))
     replace(tmp_path)
     assert visible(tmp_path) == NEW | {"tokenizer": "kept"} and not list(tmp_path.glob(".*"))
 

@@ -43,7 +43,11 @@ def _locked(folder: Path, wait: bool = True) -> Iterator[bool]:
 def _flush(folder: Path) -> None:
     for path in *folder.rglob("*"), folder:
         with _opened(path) as descriptor:
-            os.fsync(descriptor)
+            try:
+                os.fsync(descriptor)
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network shares cannot flush a folder.
+                    raise
 
 
 def _files(folder: Path) -> set[Path]:
