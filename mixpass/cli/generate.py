@@ -4,6 +4,7 @@ import argparse
 import os
 import shlex
 import stat
+import sys
 from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -94,8 +95,8 @@ def _run_rows(
     """Runs the rows that are not in `outcomes` yet, and records them there."""
     options, flags = compile_options(arguments), answer_settings(arguments)
     tokenizer, parsing, as_json = load_tokenizer(arguments), parsers(arguments), arguments.json or arguments.file
-    # Results that are redirected to a file may be resumed too, unless there is only one.
-    stamp = _stamp(arguments, tokenizer, flags, parsing) if results or (as_json and len(rows) > 1) else {}
+    resumable = results or (as_json and len(rows) > 1 and not sys.stdout.isatty())  # It may be redirected to a file.
+    stamp = _stamp(arguments, tokenizer, flags, parsing) if resumable else {}
     if results:
         results.require(stamp["made_with"])
     if not (todo := deque(index for index in range(len(rows)) if index not in outcomes)):

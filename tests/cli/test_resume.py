@@ -118,3 +118,10 @@ def test_a_flag_is_part_of_a_job_unless_it_is_exempt():
     arguments.added_later = "x"
     flags = job.flags_of(arguments, {"json_schema": {"const": 1}})
     assert flags == {"--seed": 0, "--json-schema": {"const": 1}, "--thinking": False, "--added-later": "x"}
+
+
+def test_no_file_is_hashed_for_results_on_a_terminal(command, capsys, monkeypatch):
+    write(ROWS[:2])
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    assert command("generate", "--file", "in.jsonl") == 0
+    assert ["job" in json.loads(line) for line in capsys.readouterr().out.splitlines()] == [False, False]
