@@ -179,7 +179,8 @@ def test_special_tokens_reach_the_parser(monkeypatch):
     monkeypatch.setattr("tests.serving.support.tokenizer", lambda: marked)
     with serving() as served:
         script(monkeypatch, "A<hidden>" + CALLS.replace("coats", 'x": "<hidden>", "coats'))
-        choice = chat(served, tools=TOOLS)
+        lax = [{"type": "function", "function": {"name": name}} for name in ("Paint", "Dry")]
+        (choice,) = served.chat(messages=ASK, tools=lax).choices
     assert ids_of("<tool_call>") == [257] and (choice.message.content, json.loads(calls_of(choice)[1][1])) == (
         "A",
         {"fast": True},
