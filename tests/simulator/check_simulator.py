@@ -73,6 +73,15 @@ def test_a_replay_may_overwrite_what_a_later_graph_of_its_pool_made():
     assert results[1].isnan().all()
 
 
+def test_a_graph_keeps_its_cublas_workspace_when_others_are_freed(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "Stream", lambda *_, shared=device.Stream(): shared)  # noqa: B008
+    x, out = torch.ones(2, 2, device=CUDA), torch.zeros(2, 2, device=CUDA)
+    freed, kept = (GraphPool(CUDA).capture(lambda: out.copy_(x @ x))[0] for _ in range(2))
+    del freed
+    kept()
+    assert (out == 2).all()
+
+
 def test_devices_do_not_mix_and_unwritten_memory_is_nan():
     with pytest.raises(RuntimeError, match="same device"):
         torch.ones(3, device=CUDA) + torch.ones(3)

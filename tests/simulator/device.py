@@ -5,6 +5,7 @@ addresses and host values, and owns none of the memory that was allocated outsid
 """
 
 import threading
+import weakref
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -20,11 +21,12 @@ class Event(NamedTuple):
 
 class _Thread(threading.local):
     def __init__(self):
-        self.capture, self.stream, self.blas_streams = None, None, set()
+        self.capture, self.stream, self.has_blas = None, None, False
 
 
 this_thread = _Thread()
 _logs = []
+_blas_workspaces = {}  # by stream, the pool that each came from
 dry = False  # Triton's kernels are then logged but not run, and unwritten memory holds zeros.
 generator_is_capturing = False  # torch leaves it so after a capture that failed
 
@@ -66,10 +68,19 @@ def wait(name):
 
 
 def use_blas():
-    """cuBLAS allocates when a thread first uses it on a stream."""
-    if this_thread.stream not in this_thread.blas_streams:
+    """Each thread makes a handle. Each stream has a workspace, until any graph that was captured on it is freed."""
+    if not this_thread.has_blas:
         refuse_in_capture("cuBLAS is not set up")
-        this_thread.blas_streams.add(this_thread.stream)
+        this_thread.has_blas = True
+    graph = this_thread.capture
+    pool = _blas_workspaces.setdefault(this_thread.stream, graph.pool if graph else Pool())
+    if graph:
+        graph.borrowed.append(("cuBLAS", _PoolRef(pool)))
+
+
+class _PoolRef(weakref.ref):
+    def expired(self):
+        return self() is None
 
 
 def enqueue(kind, name, work, tensors):
@@ -145,7 +156,7 @@ class Graph:
         if this_thread.stream is None:
             raise RuntimeError("CUDA graphs must be captured on a non-default stream")
         self.launches, self.borrowed, self.allocations, self.invalidated = [], [], {}, False
-        self._pool, this_thread.capture, generator_is_capturing = pool or Pool(), self, True
+        self.pool, this_thread.capture, generator_is_capturing = pool or Pool(), self, True
         _note("capture", "")
 
     def capture_end(self):
@@ -154,9 +165,10 @@ class Graph:
         if self.invalidated:
             raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
         generator_is_capturing = False
-        self._pool.results.append([each for each in self.allocations.values() if not each[0].expired()])
-        self._number = len(self._pool.results)
-        for _, host in self._pool.results[-1]:
+        weakref.finalize(self, _blas_workspaces.pop, this_thread.stream, None)
+        self.pool.results.append([each for each in self.allocations.values() if not each[0].expired()])
+        self._number = len(self.pool.results)
+        for _, host in self.pool.results[-1]:
             poison(host)
 
     def replay(self):
@@ -167,7 +179,7 @@ class Graph:
                 raise RuntimeError(
                     f"CUDA error: an illegal memory access: {name} in a graph uses memory that was freed"
                 )
-        later = [each for results in self._pool.results[self._number :] for each in results]
+        later = [each for results in self.pool.results[self._number :] for each in results]
         for _, host in *self.allocations.values(), *later:
             poison(host)
         with torch.no_grad():
