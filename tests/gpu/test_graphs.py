@@ -142,6 +142,23 @@ def test_graphs_outlive_a_call_but_not_their_weights_or_caches(graphs):
     assert replays_in_a_call() == 2 + 1
 
 
+def test_an_idle_engine_leaves_a_released_cache_alone(graphs):
+    model = oracle.one_layer().to(DEVICE)
+    engine, norm = with_graphs(model).engine, model.model.norm
+    norm.weight = torch.nn.Parameter(norm.weight * 2)
+    assert_answers(engine, model, [3], [2])
+    engine.release_cache()
+    assert not any(engine.use_idle_time() for _ in range(3)) and not engine.runner.memory._caches
+
+
+def test_memory_may_be_limited_in_inference_mode(graphs):
+    model = oracle.one_layer().to(DEVICE)
+    engine = with_graphs(model).engine
+    with torch.inference_mode():
+        engine.limit_memory(0.5)
+    assert_answers(engine, model, [3], [2])
+
+
 def stale(replay):
     """It runs only once, as if its inputs were part of the graph."""
     runs = [replay]

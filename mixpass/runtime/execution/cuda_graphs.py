@@ -59,6 +59,7 @@ class CudaGraphs(ReplayCache):
         """The pieces stay, as they never touch the cache."""
         super().clear()
         self._missed: set[tuple[int, int]] = set()
+        self._pieces.missed.clear()  # An idle capture would allocate the cache again.
         self._just_cleared = True
 
     def covers(self, batch: Batch) -> bool:

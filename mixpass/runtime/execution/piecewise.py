@@ -38,10 +38,11 @@ def _own_rows(padded: Tensor, like: Operand, tokens: int) -> Tensor:
 class PiecewiseGraphs:
     def __init__(self, plan: Pieces, device: torch.device, most_tokens: int) -> None:
         self.plan, self._device, self.most_tokens = plan, device, min(most_tokens, MOST_TOKENS)
-        self._buffers = [
-            torch.zeros(math.prod(like.shape) * self.most_tokens, dtype=like.dtype, device=device)
-            for like in plan.buffers
-        ]
+        with torch.inference_mode(False):  # Steps write to them outside the caller's mode.
+            self._buffers = [
+                torch.zeros(math.prod(like.shape) * self.most_tokens, dtype=like.dtype, device=device)
+                for like in plan.buffers
+            ]
         self._addresses = {buffer.data_ptr() for buffer in self._buffers}
         self._views: dict[tuple[int, int], Tensor] = {}
         self.clear()
