@@ -67,15 +67,17 @@ def make_request(
             raise RequestError(f"{name} must be a {kind.__name__}, not {type(given).__name__}")
     shown = as_ids(token_ids) if inputs_embeds is None else []
     prompt = checked_prompt(engine, shown if inputs_embeds is None else inputs_embeds)
-    if seed is not None and not isinstance(seed, Integral):
-        raise RequestError(f"seed must be a whole number, not {seed!r}")
-    check_limit(int(seed or 0).bit_length(), SEED_BITS, "the number of bits in seed")
-    if logprobs_mode not in ("raw", "processed"):
-        raise RequestError(f'logprobs_mode must be "raw" or "processed", not {logprobs_mode!r}')
     if prompt_logprobs is not None and inputs_embeds is not None:
         raise RequestError("prompt_logprobs needs token ids, not inputs_embeds")
 
     with invalid_settings_refused():
+        if seed is not None and not isinstance(seed, Integral):
+            raise RequestError(f"seed must be a whole number, not {seed!r}")
+        check_limit(int(seed or 0).bit_length(), SEED_BITS, "the number of bits in seed")
+        if logprobs_mode not in ("raw", "processed"):
+            raise RequestError(f'logprobs_mode must be "raw" or "processed", not {logprobs_mode!r}')
+        logprobs = _count("logprobs", logprobs, vocab_size)
+        prompt_logprobs = _count("prompt_logprobs", prompt_logprobs, vocab_size)
         if fields.get("output_scores") or fields.get("output_logits"):
             fields["return_dict_in_generate"] = True  # or transformers warns that they are ignored
         constraints = {"json_schema": json_schema, "regex": regex, "grammar": grammar}
@@ -124,8 +126,7 @@ def make_request(
     request.seed, request.streamer = None if seed is None else int(seed), streamer
     request.cache_salt, request.processed_logprobs = cache_salt, logprobs_mode == "processed"
     request.routing = engine.new_routing() if return_routed_experts else None
-    request.num_logprobs = _count("logprobs", logprobs, vocab_size)
-    request.num_prompt_logprobs = _count("prompt_logprobs", prompt_logprobs, vocab_size)
+    request.num_logprobs, request.num_prompt_logprobs = logprobs, prompt_logprobs
     if request.num_prompt_logprobs is not None:
         request.prompt_logprobs, request.top_prompt_logprobs = [None], [None]
     entries = (request.num_logprobs or 0) * new_tokens + (request.num_prompt_logprobs or 0) * len(prompt)

@@ -150,7 +150,7 @@ def names_what_differs(fast, whole):
 
 
 def refuses_on_every_rank(fast):
-    tolerance, message = ({4: -1}, "on a probe") if dist.get_rank() else ({}, "on rank 1: .* on a probe")
+    tolerance, message = ({4: -1}, "on a probe") if dist.get_rank() else ({}, "(?s)on rank 1: .* on a probe")
     with mock.patch.dict(probe.TOLERANCE, tolerance), pytest.raises(mixpass.UnsupportedModelError, match=message):
         oracle.exact(fast, backend="cpu")
 

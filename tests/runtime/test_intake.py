@@ -107,17 +107,16 @@ def test_whatever_a_request_holds_it_fails_alone():
 
 
 def test_a_draw_that_raises_ends_only_its_own_request(monkeypatch):
-    def unlucky(scores, rows):
-        rows = list(rows)
-        if any(row.request.seed == 13 for row in rows):
+    def unlucky(scores, noise):
+        if scores.isinf().any():
             raise OverflowError("unlucky")
-        return seeded(scores, rows)
+        return draw(scores, noise)
 
-    engine, seeded, settings = support.new_engine(), sampler._seeded, {"max_new_tokens": 3, "logprobs": 2}
+    engine, draw, settings = support.new_engine(), sampler._by_blocks, {"top_k": 0, "max_new_tokens": 3, "logprobs": 2}
     alone = engine.submit(PROMPT, do_sample=True, seed=1, **settings)
     support.drain(engine)
-    monkeypatch.setattr(sampler, "_seeded", unlucky)
-    bad, good = (engine.submit(PROMPT, do_sample=True, seed=seed, **settings) for seed in (13, 1))
+    monkeypatch.setattr(sampler, "_by_blocks", unlucky)
+    bad, good = (engine.submit(PROMPT, do_sample=True, seed=1, **settings | {"top_k": k}) for k in (5, 0))
     support.drain(engine)
     assert (type(bad.error), good.tokens) == (OverflowError, alone.tokens)
     assert good.logprobs == pytest.approx(alone.logprobs, abs=1e-4)

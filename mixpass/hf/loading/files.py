@@ -119,6 +119,8 @@ class TensorReader:
 class _WatchedWeights(OffloadedWeightsLoader):
     """The weights that a `device_map` leaves on disk, where accelerate would read whatever is there by now."""
 
+    save_folder: Any
+
     def __init__(self, theirs: Any) -> None:
         super().__init__(theirs.state_dict, theirs.save_folder, theirs.index, theirs.device)
         self.files = {
