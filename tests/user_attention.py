@@ -272,6 +272,11 @@ def keys_that_are_the_values(m, nope, rope, latent, place, mask):
     return F.pad(attend(nope.transpose(1, 2), tied, tied), (0, VALUE - NOPE))
 
 
+def an_adapter_on_the_keys_latent(m, nope, rope, latent, place, mask):
+    adapted = latent + F.linear(latent, m.squeeze.weight[:, :RANK])
+    return _attend_to(m, nope, rope, torch.cat([by_head(m.to_key(adapted)), by_head(m.to_value(latent))], -1), place)
+
+
 def keys_mixed_with_the_last_tokens(m, *parts):
     return attend(*expanded(m, *parts[:-1], key=lambda k: k + F.pad(k, (0, 0, 0, 0, 1, -1))))
 
@@ -310,6 +315,7 @@ VARIANTS = {
     two_latents_apart: "2 latents of 16, rope 8",
     a_latent_for_keys_and_one_for_values: "latent 32, rope 8",
     kv_heads_on_an_axis_of_their_own: "grouped-query attention, dense causal; 4 heads, 2 KV heads, key 8, value 20",
+    an_adapter_on_the_keys_latent: "latent 32, rope 8",
     keys_that_are_the_values: "2 latents of 16, rope 0",
 }
 SPELLINGS = [

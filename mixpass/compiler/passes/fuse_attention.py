@@ -117,13 +117,18 @@ class _Fusion:
             return matrix or weight, self._sum(aten.add.Tensor, bias, self._row(added[0], node) if added else None)
         if op(node) in (aten.add, aten.sub):
             terms: Any = node.args
-            left, right = (self._affine(x, basis) if varies(x) else (None, self._row(x, node)) for x in terms)
+            left, right = (self._term(x, basis) if varies(x) else (None, self._row(x, node)) for x in terms)
             target = op(node).Tensor
             return self._sum(target, left[0], right[0]), self._sum(target, left[1], right[1])
         source, factor = node.args if varies(operand(node)) else node.args[::-1]
         factor = self._row(factor, node) if isinstance(factor, Node) else factor
-        matrix, bias = self._affine(source, basis)  # type: ignore[arg-type]
-        return build(op(node).Tensor, matrix or self._identity(), factor), bias and build(op(node).Tensor, bias, factor)
+        matrix, bias = self._term(source, basis)  # type: ignore[arg-type]
+        return build(op(node).Tensor, matrix, factor), bias and build(op(node).Tensor, bias, factor)
+
+    def _term(self, node: Node, basis: Basis) -> tuple[Node, Node | None]:
+        """As `_affine`, with I written out: in a sum, None stands for 0."""
+        matrix, bias = self._affine(node, basis)
+        return matrix or self._identity(), bias
 
     def _times(self, matrix: Node, weight: Node) -> Node:
         return self.build(aten.mm.default, self.build.cast(matrix, value(weight).dtype), weight)
