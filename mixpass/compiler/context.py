@@ -28,6 +28,8 @@ class Context:
     fused_for_one_token: Callable[[], Capture | None] = field(default=lambda: None, kw_only=True)
     # Given a module's path, short lengths and a long one: the modules like it, if they only rebuild a table for that.
     growing_tables: Callable[[str, list[int], int], list[str]] = field(default=lambda *_: [], kw_only=True)
+    # Given a block's size: the layers that do the same for whole blocks of tokens, but for padding.
+    layers_that_only_pad: Callable[[int], list[str]] = field(default=lambda _: [], kw_only=True)
     # The passes fill these in for the program.
     collectives: tuple[str, ...] = ()
     takes_embeddings: bool = False

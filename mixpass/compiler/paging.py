@@ -42,14 +42,15 @@ class Paging:
         """Lets this node's module ask whether the length is whole blocks of `size`, to pad it or to cut it back."""
         self._padded.append((node.meta["scope"], size))
 
-    def is_padding_test(self, guard: sympy.Basic, path: str) -> bool:
-        """Whether the guard is such a question: it names no larger number, and fails only for whole blocks."""
+    def blocks_asked_about(self, guard: sympy.Basic, path: str) -> list[int]:
+        """The sizes that the guard may ask about: it names no larger number, and fails only for whole blocks."""
         largest = max((abs(number) for number in guard.atoms(sympy.Number)), default=0)
         sizes = {size for scope, size in self._padded if scope == path and size >= max(2, largest)}
-        return any(
-            all(guard.xreplace({self.length: sympy.Integer(at)}) for at in range(size, 4 * size) if at % size)
-            for size in sizes
-        )
+        return [
+            size
+            for size in sorted(sizes)
+            if all(guard.xreplace({self.length: sympy.Integer(at)}) for at in range(size, 4 * size) if at % size)
+        ]
 
     def shortest(self, path: str) -> int:
         """The length from which this module must always take the same branch."""

@@ -32,7 +32,7 @@ from mixpass.compiler.passes.prove import check_collectives, check_guards, check
 from mixpass.compiler.passes.route_linears import route_linears
 from mixpass.compiler.passes.trim_logits import admit_embeddings, trim_logits
 from mixpass.compiler.report import PassRecord, Report, graph_text
-from mixpass.compiler.trace.capture import Capture, CaptureError, capture
+from mixpass.compiler.trace.capture import Capture, CaptureError, capture, layers_that_only_pad
 from mixpass.compiler.trace.host_calls import HostCall
 from mixpass.compiler.trace.trial import TrialFailed
 from mixpass.compiler.trace.untraced import Untraced, growing_tables, leave_untraced
@@ -191,6 +191,9 @@ def _rewrite(
     graph = captured.graph
     context = Context(captured, backend, placement, ranks, report, fused_for_one_token=fused_for_one_token)
     context.growing_tables = functools.partial(growing_tables, model)
+    context.layers_that_only_pad = functools.cache(
+        functools.partial(layers_that_only_pad, model, placement, untraced, captured)
+    )
     record("trace", captured.copied_layers, graph)
     for each in passes:
         record(_name(each), _run(each, graph, context), graph)

@@ -128,6 +128,19 @@ def test_a_top_k_excuses_no_branch_in_another_module():
     assert "model.layers.0.mlp: it takes another branch" in refusal(model)
 
 
+def test_an_indexer_that_does_more_than_skip_its_padding_for_whole_blocks(monkeypatch):
+    model = oracle.one_layer("minimax_m3_vl", layer_types=["indexed_attention"], mlp_layer_types=["dense"])
+    indexer = model.model.layers[0].self_attn.indexer
+    forward = type(indexer).forward
+
+    def changed(self, hidden_states, *args, **kwargs):
+        whole = hidden_states.shape[1] % self.block_size == 0
+        return forward(self, hidden_states.abs() if whole else hidden_states, *args, **kwargs)
+
+    monkeypatch.setattr(type(indexer), "forward", changed)
+    assert "indexer: it takes another branch at 20 tokens" in refusal(model)
+
+
 @pytest.mark.filterwarnings("ignore:.*runs untraced")
 def test_a_weight_read_in_python_is_read_in_each_step():
     weight = torch.ones(3)

@@ -131,6 +131,5 @@ def page_attention(graph: Graph, context: Context) -> int:
         except Refusal as refusal:
             report.refuse(scope(node), refusal.reason, refusal.advice)
     report.findings.sort(key=lambda finding: [int(part) for part in finding.path.split(".") if part.isdecimal()])
-    context.captured.guards[:] = [each for each in context.captured.guards if not context.paging.is_padding_test(*each)]
     prune(graph)
     return sum(finding.kind is not None for finding in report.findings)

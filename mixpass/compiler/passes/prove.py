@@ -36,11 +36,12 @@ def check_collectives(graph: Graph, context: Context) -> int:
 
 
 def check_guards(graph: Graph, context: Context) -> int:
-    """The traced Python takes the same branches at every length, unless it only rebuilds a table that is too short."""
+    """The traced Python takes the same branches at every length, unless it only pads or rebuilds a table."""
     captured = context.captured
     failing: dict[str, list[tuple[sympy.Basic, Scope, list[int]]]] = {}
     for guard, path in captured.guards:
-        if lengths := excluded_lengths(guard, captured.length, context.paging.shortest(path), captured.longest):
+        lengths = excluded_lengths(guard, captured.length, context.paging.shortest(path), captured.longest)
+        if lengths and not _only_pads(guard, path, context):
             failing.setdefault(path, []).append((guard, path, lengths))
     tables: set[tuple[Any, ...]] = set()
     for (guard, path, (length, *_)), *_ in failing.values():
@@ -54,6 +55,11 @@ def check_guards(graph: Graph, context: Context) -> int:
             context.report.refuse(path, reason)
             break
     return len(captured.guards)
+
+
+def _only_pads(guard: sympy.Basic, path: str, context: Context) -> bool:
+    sizes = context.paging.blocks_asked_about(guard, path)
+    return any(f"{path}.".startswith(f"{layer}.") for size in sizes for layer in context.layers_that_only_pad(size))
 
 
 def _is_threshold(guard: sympy.Basic, beyond: dict[sympy.Symbol, sympy.Integer]) -> bool:

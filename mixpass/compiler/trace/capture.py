@@ -24,7 +24,7 @@ from mixpass.compiler.trace.branches import BranchRecorder, Untraceable
 from mixpass.compiler.trace.collectives import FunctionalCollectives, sharding_unguarded
 from mixpass.compiler.trace.copy_layers import TracedLayer, copy_layer
 from mixpass.compiler.trace.host_calls import HostCall, install_host_calls
-from mixpass.compiler.trace.identical_layers import ShapeOnlyTrace, find_layers, tensors_in
+from mixpass.compiler.trace.identical_layers import LayerCall, ShapeOnlyTrace, find_layers, tensors_in
 from mixpass.compiler.trace.out_of_place import out_of_place
 from mixpass.compiler.trace.scopes import Scopes
 from mixpass.compiler.trace.source import raising_line
@@ -33,7 +33,7 @@ from mixpass.compiler.trace.untraced import Untraced
 from mixpass.hf.adapters import use_traceable_adapters
 from mixpass.hf.model import borrowed, context_length, named_tensors, use_traceable_code
 from mixpass.hf.placement import Placement, drop_moving_hooks
-from mixpass.patterns.graph import Scope, aten, op
+from mixpass.patterns.graph import Scope, arguments, aten, dynamic_dims, op, shape, size
 from mixpass.torch_private import local_part, pytree
 
 LONG = 1 << 17
@@ -71,6 +71,7 @@ class Capture:
     calls: list[HostCall]
     copied_layers: int = 0  # identical to an earlier one, and so not traced
     one_token_tests: list[tuple[sympy.Basic, Scope]] = field(default_factory=list)  # which `guards` do not cover
+    layer_calls: list[LayerCall] = field(default_factory=list)  # at the length `longest`
 
 
 def _polar(magnitude: Tensor, angle: Tensor) -> Tensor:
@@ -230,6 +231,49 @@ def capture(model: Any, placement: Placement, untraced: Mapping[str, Untraced], 
         return _capture(model, placement, untraced, context, as_one_token)
 
 
+def _logits(model: Any, scopes: Scopes, input_ids: Tensor) -> Tensor:
+    with FunctionalCollectives(), scopes:
+        logits: Tensor = model(input_ids=input_ids, use_cache=False, return_dict=True).logits
+    return logits
+
+
+def _trace_shapes(
+    model: Any, placement: Placement, untraced: Mapping[str, Untraced], length: int
+) -> tuple[ShapeOnlyTrace, dict[str, Tensor]]:
+    """The trace at one length, and the weights that it saw."""
+    trace, fixed = ShapeOnlyTrace(length), torch_private.FakeTensorMode(allow_non_fake_inputs=True)
+    scopes, example = Scopes(ShapeEnv()), torch.zeros(1, length, dtype=torch.long, device=placement.main)
+    with _instrumented(model, placement, untraced, fixed, scopes, trace.layer) as (clone, _):
+        weights, fake = named_tensors(clone), fixed.from_tensor(example)
+        with trace, _NoWeightReads():
+            _logits(clone, scopes, fake)
+    return trace, weights
+
+
+def layers_that_only_pad(
+    model: Any, placement: Placement, untraced: Mapping[str, Untraced], captured: Capture, block: int
+) -> list[str]:
+    """The layers that run the same ops for whole blocks of tokens as in the trace, but for padding."""
+    blocks = captured.longest // block
+    try:
+        whole, _ = _trace_shapes(model, placement, untraced, blocks * block)
+    except CaptureError:
+        return []
+    return [
+        usual.path
+        for usual, other in zip(captured.layer_calls, whole.calls, strict=False)
+        if usual.ops_but_padding(blocks - 1) == other.ops_but_padding(blocks - 1)
+    ]
+
+
+def _check_tables(graph: Graph, length: sympy.Symbol, tokens: int) -> None:
+    """`table[:length]` raises nothing for too short a table, nor does a fake tensor for an index past its end."""
+    for node in graph.find_nodes(op="call_function", target=aten.slice.Tensor):
+        if size((named := arguments(node))["end"]) == length and not dynamic_dims(node):
+            reason = f"it reads a table of {shape(node)[named['dim']]:,} rows, too few for {tokens:,} tokens"
+            raise ModelRaised(node.meta["scope"], reason, TOO_LONG)
+
+
 def _capture(
     model: Any, placement: Placement, untraced: Mapping[str, Untraced], longest: int, as_one_token: bool
 ) -> Capture:
@@ -237,17 +281,9 @@ def _capture(
     example = torch.zeros(1, sympy.prevprime(max(longest, 8)), dtype=torch.long, device=placement.main)
 
     def logits(input_ids: Tensor) -> Tensor:
-        with FunctionalCollectives(), scopes:
-            return clone(input_ids=input_ids, use_cache=False, return_dict=True).logits
+        return _logits(clone, scopes, input_ids)
 
-    shape_trace, fixed = ShapeOnlyTrace(example.shape[1]), torch_private.FakeTensorMode(allow_non_fake_inputs=True)
-    scopes = Scopes(ShapeEnv())
-    with _instrumented(model, placement, untraced, fixed, scopes, shape_trace.layer) as (clone, _):
-        first_seen = named_tensors(clone)
-        fake = fixed.from_tensor(example)
-        with shape_trace, _NoWeightReads():
-            logits(fake)
-
+    shape_trace, first_seen = _trace_shapes(model, placement, untraced, example.shape[1])
     shape_env, reuse = BranchRecorder(as_one_token), _LayerReuse(shape_trace)
     scopes = shape_env.scopes
     mode = torch_private.FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True, static_shapes=True)
@@ -268,6 +304,7 @@ def _capture(
     if fixing := [scope for guard, scope in scopes.guards if guard == sympy.Eq(length, example.shape[1])]:
         raise CaptureError(fixing[0], "it holds for one number of tokens only")
     graph = module.graph
+    _check_tables(graph, length, longest)
     (ids,) = graph.find_nodes(op="placeholder")
     ids.name = ids.target = "input_ids"
     ids.meta.update(source=("step", "input_ids"), varies=True)
@@ -283,5 +320,5 @@ def _capture(
     _attach_buffers(graph, weights.sources, model, placement)
     weights.sources += [tensor for each in untraced.values() for tensor in each.constants]  # The version watches them.
     copied = len(reuse.originals) - len(set(reuse.originals))
-    tests = shape_env.one_token_tests
-    return Capture(graph, length, scopes.guards, example.shape[1], weights.sources, calls, copied, tests)
+    tests, layers = shape_env.one_token_tests, shape_trace.calls
+    return Capture(graph, length, scopes.guards, example.shape[1], weights.sources, calls, copied, tests, layers)

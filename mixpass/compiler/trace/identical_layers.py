@@ -19,6 +19,7 @@ from mixpass.patterns.graph import aten
 from mixpass.torch_private import pytree
 
 MOST_PIECES = 64
+PADDING = {aten.constant_pad_nd, aten.slice, aten.alias, aten.clone, aten.view, aten._unsafe_view}
 
 
 @dataclass
@@ -31,6 +32,19 @@ class LayerCall:
     weights: list[Tensor] = field(default_factory=list)
     returned: set[int] = field(default_factory=set)
     self_contained: bool = True  # it shares tensors with other layers only through its arguments and results
+
+    def ops_but_padding(self, size_from: int) -> list[Any]:
+        """The ops that do more than pad or cut, each with its constants. Integers from `size_from` on are sizes."""
+
+        def is_setting(leaf: Any) -> bool:
+            return isinstance(leaf, tuple) and not (leaf[0] is int and abs(leaf[1]) >= size_from)
+
+        ops = (step for step in self.steps if isinstance(step, tuple) and hasattr(step[0], "overloadpacket"))
+        return [
+            (function, given if isinstance(given, str) else list(filter(is_setting, given)))
+            for function, given in ops
+            if function.overloadpacket not in PADDING and function.namespace != "prim"
+        ]
 
 
 def find_layers(model: nn.Module) -> dict[str, nn.Module]:

@@ -59,7 +59,7 @@ def _token_by_token(model: Any, ids: Tensor) -> Tensor | None:
     given = {cache_argument(model) or "past_key_values": cache, "use_cache": True, "return_dict": True}
     try:
         steps = [model(input_ids=token, **given).logits[0] for token in ids.split(1, dim=1)]
-    except (AttributeError, TypeError, AssertionError):  # It was written for an older transformers, or has no cache.
+    except (AttributeError, TypeError, AssertionError, IndexError):  # It is for an older transformers, or has no cache.
         return None
     is_filled = cache.layers and not any(getattr(layer, "keys", True) is None for layer in cache.layers)
     return torch.cat(steps) if is_filled else None
