@@ -165,6 +165,37 @@ class FixedCapacity(MoE):
         return token[: self.capacity], slot[: self.capacity]
 
 
+class CapacityOfOneExpert(MoE):
+    def mix(self, x, weights, chosen):
+        dropped = (chosen[:, 0] == 3).nonzero()[max(100, len(x) * 9 // 10) :, 0]
+        return super().mix(x, weights.index_fill(0, dropped, 0), chosen)
+
+
+class ReusesASimilarToken(MoE):
+    def forward(self, hidden):
+        out, near = super().forward(hidden), F.cosine_similarity(hidden[0, 1:], hidden[0, :-1], dim=-1) > 0.99
+        for token in near.nonzero().flatten().tolist():
+            out[0, token + 1] = out[0, token]
+        return out
+
+
+class LeavesNotes(MoE):
+    busiest = 0
+
+    def forward(self, hidden, side):
+        side["gate"], self.busiest = self.gate(hidden)[..., :1], hidden.max().item()
+        return super().forward(hidden)
+
+
+class ReadsNotes(nn.Module):
+    def __init__(self, read):
+        super().__init__()
+        self.moe, self.read = LeavesNotes(), read
+
+    def forward(self, hidden):
+        return self.moe(hidden, side := {}) * (1 + 1e-3 * self.read(self.moe, side))
+
+
 class ExpertChoice(MoE):
     def mix(self, x, weights, chosen):
         out, (scores, tokens) = torch.zeros_like(x), self.gate(x).softmax(-1).topk(max(1, len(x) // 2), dim=0)
@@ -249,6 +280,8 @@ RescalesOutliers = _around_the_loop("RescalesOutliers", lambda _, x: x / x.abs()
 ByPlace = _around_the_loop("ByPlace", lambda _, x: x + 1e-6 * _places(x))
 ByPlaceTimesZero = _around_the_loop("ByPlaceTimesZero", lambda self, x: x + self.share * _places(x), share=_zero)
 AtOneLength = _around_the_loop("AtOneLength", lambda _, x: 2 * x if x.shape[1] == 300 else x)
+AtAFewTokens = _around_the_loop("AtAFewTokens", lambda _, x: 2 * x if 8 < x.shape[1] < 12 else x)
+MixesAtAWidth = _around_the_loop("MixesAtAWidth", lambda _, x: x.flip(1) if x.shape[1] == 64 else x)
 Noisy = _around_the_loop("Noisy", lambda _, x: x + 1e-9 * torch.randn_like(x))
 
 

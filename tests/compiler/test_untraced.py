@@ -50,6 +50,13 @@ def test_the_module_around_one_that_fails_is_tried():
     assert list(tried(blocks.build(blocks.SortsInItsRouter), f"{MLP}.router")) == [MLP]
 
 
+def test_a_module_whose_notes_reach_the_logits_is_not_left_untraced():
+    by_token = blocks.build(lambda: blocks.ReadsNotes(lambda _, side: side.get("gate", 0)))
+    assert list(tried(by_token, f"{MLP}.moe")) == [MLP]
+    with pytest.raises(TrialFailed, match="the logits depend on what it leaves on itself"):
+        tried(blocks.build(lambda: blocks.ReadsNotes(lambda moe, _: moe.busiest)), f"{MLP}.moe")
+
+
 FAILURES = [
     (blocks.CapacityFactor, "among 4,096 equal tokens", None),
     (blocks.FixedCapacity, "among 6,001 equal tokens", None),
@@ -64,7 +71,11 @@ FAILURES = [
     (blocks.BatchMean, "brings one token's values to another", "x.mean(1"),
     (blocks.RescalesOutliers, "other tokens are multiplied", None),
     (blocks.ByPlace, "a token's result changes", None),
-    (blocks.AtOneLength, "among 300 equal tokens", None),
+    (blocks.AtOneLength, "among 300 tokens", None),
+    (blocks.AtAFewTokens, "among 9 tokens", None),
+    (blocks.MixesAtAWidth, "among 64 tokens", None),
+    (blocks.CapacityOfOneExpert, "among 256 equal tokens", None),
+    (blocks.ReusesASimilarToken, "other tokens are multiplied", None),
     (blocks.Noisy, "draws random numbers", "randn_like"),
 ]
 
@@ -140,6 +151,23 @@ def test_a_model_written_as_the_releases_are():
     model = release_model.build(release_model.Doubling)
     model(torch.tensor(oracle.prompts(11)))  # Its tables now end at a length that the trace must not depend on.
     assert_served_right(model, oracle.exact(model, batch_max_tokens=7).engine)
+
+
+class FixedTables(torch.nn.Module):
+    def __init__(self, rotary, rows):
+        super().__init__()
+        self.cos, self.sin = (torch.nn.Buffer(each[0]) for each in rotary(torch.zeros(1), torch.arange(rows)[None]))
+
+    def forward(self, x, position_ids):
+        return self.cos[: x.shape[1]][position_ids], self.sin[: x.shape[1]][position_ids]
+
+
+def test_a_table_as_long_as_a_short_context():
+    model = oracle.one_layer(max_position_embeddings=64)
+    model.model.rotary_emb = FixedTables(model.model.rotary_emb, 64).eval()
+    assert_served_right(model, oracle.exact(model, batch_max_tokens=7).engine)
+    model.config.max_position_embeddings = 200_000
+    assert "a table of 64 rows, too few for 200,000 tokens" in str(mixpass.explain(model))
 
 
 def test_a_table_whose_rows_change_as_it_grows():

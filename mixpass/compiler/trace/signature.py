@@ -122,6 +122,21 @@ class Seen(NamedTuple):
         return [leaf for leaf in self.arguments[0] if isinstance(leaf, Tensor)]
 
 
+def wrapped_copy(original: Any, paths: Collection[str], wrapper: Callable[..., Any]) -> Callable[[int], Tensor]:
+    """Gives logits for so many random tokens, with `wrapper(path, call, *arguments)` in place of these modules."""
+    model, generator = isolated(original, clone_buffers=True), random.Random(0)
+    for path in paths:
+        module = model.get_submodule(path)
+        setattr(module, torch_private.CALL, functools.partial(wrapper, path, getattr(module, torch_private.CALL)))
+
+    def logits(tokens: int) -> Any:
+        ids = [[generator.randrange(embedding_shape(model)[0]) for _ in range(tokens)]]
+        input_ids = torch.tensor(ids, device=model_device(original))
+        return model(input_ids=input_ids, use_cache=False, return_dict=True).logits
+
+    return logits
+
+
 def observe(original: Any, paths: Collection[str]) -> dict[str, list[Seen]]:
     """The calls of these modules while a copy of the model runs on `FEW` random tokens, and then on `SAMPLED`."""
     seen: dict[str, list[Seen]] = defaultdict(list)
@@ -133,13 +148,9 @@ def observe(original: Any, paths: Collection[str]) -> dict[str, list[Seen]]:
         seen[path].append(Seen(tokens, pytree.tree_flatten(arguments), pytree.tree_flatten(result)))
         return result
 
-    model, generator = isolated(original, clone_buffers=True), random.Random(0)
-    for path in paths:
-        module = model.get_submodule(path)
-        setattr(module, torch_private.CALL, functools.partial(record, path, getattr(module, torch_private.CALL)))
+    run = wrapped_copy(original, paths, record)
     for tokens in FEW, SAMPLED:
-        ids = [[generator.randrange(embedding_shape(model)[0]) for _ in range(tokens)]]
-        model(input_ids=torch.tensor(ids, device=model_device(original)), use_cache=False, return_dict=True)
+        run(tokens)
     return seen
 
 

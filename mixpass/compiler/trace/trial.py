@@ -4,7 +4,7 @@ A row's result alone is the reference. Every run is on a copy of the module that
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from traceback import FrameSummary
 from types import CodeType
@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from mixpass import torch_private
 from mixpass.compiler.trace.identical_layers import tensors_in
 from mixpass.compiler.trace.scopes import spelling
-from mixpass.compiler.trace.signature import SAMPLED, NoSignature, Signature
+from mixpass.compiler.trace.signature import SAMPLED, NoSignature, Signature, wrapped_copy
 from mixpass.compiler.trace.source import attribute_line, raising_line, running_line
 from mixpass.hf.fingerprint import Walk
 from mixpass.hf.model import isolated, named_tensors
@@ -27,6 +27,7 @@ from mixpass.patterns.tokenwise import NO_NOISE
 
 CROWD = 4096  # tokens. No step gives an untraced module more at once.
 LARGEST_MENTIONED = 1 << 14
+CHEAP = 256  # tokens. A larger number that is also a weight's width is taken to be only that.
 WATCHED = 37  # tokens: a count that no other axis is likely to have
 NUDGES = 32
 
@@ -91,7 +92,9 @@ class _NaNWatch(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         changed = args[0] if function is Tensor.__setitem__ else result
-        if self.first is None and "empty" not in (name := spelling(function)):
+        if "empty" in (name := spelling(function)) and isinstance(result, Tensor):
+            result.zero_()  # Its memory may hold NaN by chance.
+        elif self.first is None:
             tensors = tensors_in(changed)
             self.attends |= "attention" in name or any(x.shape.count(len(self._others)) > 1 for x in tensors)
             self.first = (name, running_line()) if any(map(self.has_spread, tensors)) else None
@@ -146,7 +149,7 @@ def mentioned_lengths(module: nn.Module) -> list[int]:
     ]
     numbers += [number for code in walk.values if isinstance(code, CodeType) for number in code.co_consts]
     numbers += [x.item() for x in (*tensors, *walk.tensors) if x.numel() == 1 and not x.is_meta]
-    widths = {extent for tensor in tensors for extent in tensor.shape}
+    widths = {extent for tensor in tensors for extent in tensor.shape if extent > CHEAP}
     whole = {int(n) for n in numbers if type(n) in (int, float) and SAMPLED < n <= LARGEST_MENTIONED}
     return sorted({length for number in whole - widths for length in (number, number + 1)})
 
@@ -241,14 +244,18 @@ class Trial:
             raise TrialFailed(f"{function} brings one token's values to another", KEEP_APART, line)
 
     def _check_beside(self, others: list[Tensor], when: str) -> None:
-        """A leak that is tiny, or that only an outlier sets off, shows beside extreme rows."""
+        """A leak that is tiny, or that only an outlier or a similar token sets off, shows between such rows."""
+
+        def between(x: Tensor, other: Tensor, dim: int) -> Tensor:
+            return torch.stack([other, x, other], dim + 1).flatten(dim, dim + 1)
+
         rows = torch.arange(SAMPLED)
         pairs = zip(self._samples, others, self._signature.operand_dims, strict=True)
         try:
-            results = self._run([x if dim is None else torch.cat([other, x, other], dim) for x, other, dim in pairs])
+            results = self._run([x if dim is None else between(x, other, dim) for x, other, dim in pairs])
         except TrialFailed:  # It may rightly reject such rows.
             return
-        own = [result[SAMPLED : 2 * SAMPLED] for result in results]
+        own = [result[1::3] for result in results]
         if any((got.isnan() & ~alone.isnan()).any() for got, alone in zip(own, self._alone, strict=True)):
             raise TrialFailed(f"a token's result turns to NaN {when}", KEEP_APART)
         if not any(x.isnan().any() for x in (*others, *results)):  # After a NaN, `if weights.sum() > 0` skips experts.
@@ -278,7 +285,7 @@ class Trial:
         self._check(every.flip(0), "when the tokens are reordered")
         for tokens in 2, 3, 7, 4 * SAMPLED + 3:
             self._check(self._drawn(tokens), f"when it runs among {tokens} tokens", NO_CAPACITY)
-        for factor in -1, 0, 30, 1e4, math.nan:
+        for factor in -1, 0, 1.01, 1.1, 30, 1e4, math.nan:
             self._check_beside(self._scaled(factor), f"when the other tokens are multiplied by {factor:g}")
         if any(map(are_positions, self._samples)):
             # On a GPU, an index past a table's end is fatal to the process.
@@ -288,9 +295,14 @@ class Trial:
 
     def check_many(self) -> None:
         """Equal tokens all pick the same experts, which overflows any capacity."""
-        for tokens in [CROWD, *mentioned_lengths(self._original)]:
-            self._check(self._drawn(1).expand(tokens), f"among {tokens:,} equal tokens, as at a capacity", NO_CAPACITY)
-        self._check(self._drawn(CROWD), f"when it runs among {CROWD:,} tokens", NO_CAPACITY)
+        counts = sorted({*range(4, SAMPLED), *mentioned_lengths(self._original)} - {CROWD})
+        # Only some experts may have one, so each row has a turn.
+        crowds = [CROWD, CROWD, *[CROWD // SAMPLED] * SAMPLED, *(count for count in counts if count > CROWD)]
+        for turn, tokens in enumerate(crowds):
+            rows = torch.full([tokens], turn % SAMPLED, device="cpu")
+            self._check(rows, f"among {tokens:,} equal tokens, as at a capacity", NO_CAPACITY)
+        for tokens in [*(count for count in counts if count < CROWD), CROWD]:
+            self._check(self._drawn(tokens), f"when it runs among {tokens:,} tokens", NO_CAPACITY)
 
     def is_growing_table(self, short: Sequence[int], long: int) -> bool:
         """Whether it rebuilds something for `long` tokens, and then gives the same first rows as for the `short`."""
@@ -309,6 +321,29 @@ class Trial:
         return has_grown and all(
             row_errors(run(tokens)[0], [table[:tokens] for table in rebuilt]).max() <= tolerance for tokens in short
         )
+
+
+def check_nothing_on_the_side(model: Any, paths: Collection[str]) -> None:
+    """A step runs copies of these modules, so the model sees only what they return. That must give the same logits."""
+
+    def apart(path: str, _: Any, /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = torch_private.pytree.tree_map(lambda leaf: leaf, (args, kwargs))  # new lists and dicts
+        return isolated(model.get_submodule(path), clone_buffers=True)(*args, **kwargs)
+
+    def logits(hidden: Collection[str]) -> list[Tensor]:
+        return [wrapped_copy(model, hidden, apart)(SAMPLED)[0]]
+
+    advice = "Return that value with its result, and pass it on as an argument."
+    with failures_explained("in the model's own forward"):
+        expected = logits(())
+    try:
+        with failures_explained("without that"):
+            drift = row_errors(logits(paths), expected).median()
+    except TrialFailed as failure:
+        reason = f"the model reads what it leaves on itself or in an argument, and {failure.reason}"
+        raise TrialFailed(reason, advice, failure.line) from failure
+    if drift > 1e-6 and drift > 4 * row_errors(logits(()), expected).median():  # A GPU's sums vary from run to run.
+        raise TrialFailed("the logits depend on what it leaves on itself or in an argument", advice)
 
 
 def are_positions(operand: Tensor) -> bool:

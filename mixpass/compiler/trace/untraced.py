@@ -12,7 +12,15 @@ from torch import Tensor, nn
 from mixpass import torch_private
 from mixpass.compiler.trace.identical_layers import find_layers
 from mixpass.compiler.trace.signature import NoSignature, Seen, Signature, observe, signature_of
-from mixpass.compiler.trace.trial import CROWD, OWN_MODULE, NoSideEffects, Trial, TrialFailed, failures_explained
+from mixpass.compiler.trace.trial import (
+    CROWD,
+    OWN_MODULE,
+    NoSideEffects,
+    Trial,
+    TrialFailed,
+    check_nothing_on_the_side,
+    failures_explained,
+)
 from mixpass.hf import fingerprint
 from mixpass.hf.model import context_length, model_device, named_tensors
 from mixpass.patterns.graph import Scope
@@ -109,15 +117,16 @@ def leave_untraced(model: Any, untraced: dict[str, Untraced], scope: Scope, reas
         for path, twins in candidates.items():
             try:
                 passed = {path: trials.passed(path)}
+                for twin in twins[1:]:
+                    with suppress(NoSignature, TrialFailed):  # If its own trace fails, that is reported then.
+                        passed[twin] = trials.passed(twin)
+                check_nothing_on_the_side(model, passed)
             except NoSignature as error:
                 failures.append(TrialFailed(str(error), OWN_MODULE))
                 continue
             except TrialFailed as failure:
                 failures.insert(sum(each.advice != OWN_MODULE for each in failures), failure)
                 continue
-            for twin in twins[1:]:
-                with suppress(NoSignature, TrialFailed):  # If its own trace fails, that is reported then.
-                    passed[twin] = trials.passed(twin)
             added = {
                 at: Untraced(
                     trials.signature(at), scope, reason, each.constants, weights_stamp(model.get_submodule(at))
