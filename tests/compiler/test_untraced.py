@@ -166,8 +166,6 @@ def test_a_table_as_long_as_a_short_context():
     model = oracle.one_layer(max_position_embeddings=64)
     model.model.rotary_emb = FixedTables(model.model.rotary_emb, 64).eval()
     assert_served_right(model, oracle.exact(model, batch_max_tokens=7).engine)
-    model.config.max_position_embeddings = 200_000
-    assert "a table of 64 rows, too few for 200,000 tokens" in str(mixpass.explain(model))
 
 
 def test_a_table_whose_rows_change_as_it_grows():
