@@ -13,7 +13,7 @@ _ATTENTION = (
 _SAME_CODE = "A step holds any number of tokens, from many requests. Run the same code for every length."
 
 BY_PASS = {
-    "page_groups": "Group the tokens as DeepSeek-V4's compressor does. docs/families.md has the forms that are paged.",
+    "page_groups": "Compress whole groups of a fixed number of tokens. docs/families.md has the forms that are paged.",
     "fuse_latent_attention": _ATTENTION,
     "check_one_token": _SAME_CODE,
     "page_attention": (

@@ -30,6 +30,8 @@ def _same(old: Entry, new: Entry) -> bool:
     """A GPU's sums may differ in their last bits from run to run."""
 
     def close(x: Tensor, y: Tensor) -> bool:
+        if x.itemsize == 1:  # torch has no arithmetic for fp8.
+            return torch.equal(x.view(torch.uint8), y.view(torch.uint8))
         return torch.allclose(x, y, 1e-5 if x.is_floating_point() else 0, 0, equal_nan=True)
 
     return old[0] == new[0] and all(map(close, old[1], new[1]))

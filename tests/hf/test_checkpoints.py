@@ -95,8 +95,7 @@ REMOTE_CODE = """
             self.model.layers[0].mlp.register_forward_pre_hook(self.count_tokens)
 
         def count_tokens(self, module, inputs):
-            # As DeepSeek's own code does, to loop over its experts.
-            self.counts = inputs[0].argmax(-1).flatten().bincount().cpu().numpy()
+            return inputs[0] / inputs[0].argmax(-1).flatten().bincount().cpu().numpy().max()
 """
 
 
@@ -108,6 +107,6 @@ def test_remote_code_is_told_the_way_to_the_built_in_class(tmp_path, monkeypatch
     model.save_pretrained(tmp_path / "model")
     (tmp_path / "model/remote.py").write_text(textwrap.dedent(REMOTE_CODE))
     remote = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "model", trust_remote_code=True)
-    with pytest.raises(mixpass.UnsupportedModelError, match=r"layers\.0\.mlp: .*without trust_remote_code"):
+    with pytest.raises(mixpass.UnsupportedModelError, match=r"(?s)layers\.0\.mlp: .*without trust_remote_code"):
         mixpass.compile(remote, **EXACT)
     assert type(hf.AutoModelForCausalLM.from_pretrained(tmp_path / "model", trust_remote_code=False)) is type(model)

@@ -287,6 +287,7 @@ def _capture(
     shape_env, reuse = BranchRecorder(as_one_token), _LayerReuse(shape_trace)
     scopes = shape_env.scopes
     mode = torch_private.FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True, static_shapes=True)
+    mode.cache_enabled = False  # With a symbolic length, keeping an op's result costs more than its few hits save.
     dynamic: Any = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.STATIC, DimDynamic.DYNAMIC])
     input_ids = mode.from_tensor(example, static_shapes=False, symbolic_context=dynamic)
     length = input_ids.shape[1].node.expr
