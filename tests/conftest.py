@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 from importlib.metadata import version
 from importlib.util import find_spec
 
@@ -25,6 +26,17 @@ NEED_NEWER_TRANSFORMERS = {
     "glm5_next": "its config has other layer types",
 }
 NEED_PACKAGES = {"serving": ("fastapi", "uvicorn", "openai"), "hf/test_adapters.py": ("peft",)}
+# Further cases of what other tests cover, each of which takes a trace or a build. `pytest --all` runs them too.
+FURTHER_CASES = (
+    r"own_attention_is_served\[(rope_|expanded_|keys_before|learned_)",
+    r"equals_its_own_forward\[(norm_on_values|soft_capped_without|two_latents_apart|two_softmaxes|multi_query|a_latent)",
+    r"cannot_be_paged_is_refused\[(only_a_part|a_scale)",
+    r"test_backends_and_compilers\[.*triton-eager",
+    r"prediction_layer_loads_from_fp8.*glm4",
+    r"test_each_kind_of_attention\[.*reference",
+    r"test_sparse_family_on_triton\[deepseek_v32",
+    r"fit_the_card\[(few-heads|rank-1024|fp32|sm_100-fp4|sm_80-int4)",
+)
 collect_ignore = [path for path, packages in NEED_PACKAGES.items() if not all(map(find_spec, packages))]
 
 
@@ -44,6 +56,20 @@ def one_trace_for_each_model():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runner, "program_for", program_for)
         yield real
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the further cases, which take some minutes more")
+
+
+def pytest_collection_modifyitems(config, items):
+    further = list(FURTHER_CASES)
+    if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
+        further.append(r"test_cpu_kernels.py.*[-\[]portable")  # a second build of the kernels
+    if not config.getoption("all"):
+        left_out = {item for item in items if re.search("|".join(further), item.nodeid)}
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_collection_finish():

@@ -107,6 +107,6 @@ def test_remote_code_is_told_the_way_to_the_built_in_class(tmp_path, monkeypatch
     model.save_pretrained(tmp_path / "model")
     (tmp_path / "model/remote.py").write_text(textwrap.dedent(REMOTE_CODE))
     remote = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "model", trust_remote_code=True)
-    with pytest.raises(mixpass.UnsupportedModelError, match=r"(?s)layers\.0\.mlp: .*without trust_remote_code"):
+    with pytest.raises(mixpass.UnsupportedModelError, match=r"(?s)layers\.0\.mlp: .*Without trust_remote_code"):
         mixpass.compile(remote, **EXACT)
     assert type(hf.AutoModelForCausalLM.from_pretrained(tmp_path / "model", trust_remote_code=False)) is type(model)

@@ -23,7 +23,7 @@ KERNELS = {
     "prefill-expanded": ["prefill"],
     "index": ["index_scores"],
     # Two tiles, for a weight and for its transpose.
-    "experts": ["group_rows", "linear", "sum_parts", "linear", "linear", "linear"],
+    "experts": ["group_rows", *["linear", "sum_parts", "linear"] * 2],
     "moe-fp8": ["group_rows", "linear", "linear", "linear", "linear", "sum_experts"],
     "moe-fp4": ["group_rows", "linear", "linear", "linear", "linear", "sum_experts"],
     "dense-int4": ["linear", "sum_parts", "linear"],
