@@ -33,7 +33,7 @@ def causal_window(attention: Node, bias: Node | None) -> int:
     for side in comparisons.values():
         slope = side.coeff(DISTANCE)
         if not (slope.is_number and (side - slope * DISTANCE).is_number):
-            raise Refusal(attention, "its mask is not causal: it depends on more than the distance between tokens")
+            raise Refusal(attention, "its mask depends on more than the distance between tokens")
         if slope:
             root = int(sympy.floor(DISTANCE - side / slope))
             distances |= {root - 1, root, root + 1}

@@ -27,7 +27,7 @@ MOST_CHOICES, MOST_LOGPROBS, MOST_STOPS, LONGEST_STOP = 128, 100, 64, 1024
 MOST_ITEMS, MOST_KEYS, MOST_TOOLS = 2**15, 256, 1024
 VLLM_MODES = {"raw_logprobs": "raw", "processed_logprobs": "processed"}
 INPUT = "input"  # the one argument of the function that stands for a custom tool
-TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
+TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 
 
 class FieldError(RequestError):
@@ -70,15 +70,15 @@ def _prompts(given: Any) -> Any:
     return prompts
 
 
+def _text_of(part: Any) -> str:
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind in TEXT_PARTS and isinstance(text := part.get("refusal" if kind == "refusal" else "text"), str):
+        return text
+    raise ValueError('each part must be like {"type": "text", "text": ...}: images, audio and files are not served')
+
+
 def _joined(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        if not (isinstance(part, dict) and part.get("type") in TEXT_PARTS and isinstance(part.get("text"), str)):
-            raise ValueError(
-                'each part must be like {"type": "text", "text": ...}: images, audio and files are not served'
-            )
-    return "\n".join(part["text"] for part in content)
+    return "\n".join(map(_text_of, content)) if isinstance(content, list) else content
 
 
 Text = Annotated[str, AfterValidator(_unicode)]

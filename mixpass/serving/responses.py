@@ -4,14 +4,17 @@ import json
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from mixpass.chat.inputs import InputProcessor
 from mixpass.chat.params import INPUT, MOST_TOOLS, ChatParams, Content, Count, FieldError, Fields, Text, items
+from mixpass.chat.unsupported import log_no_effect
 from mixpass.serving.protocol import FORMAT, TranslatedBody, thinking_hints
 from mixpass.serving.response_tools import ToolSet
 
 Tools = Annotated[list[dict[str, Any]], items(MOST_TOOLS)]
+# A history that began at OpenAI has these. They only record that a hosted tool ran: the answer after them is text.
+HOSTED_ITEMS = ("web_search_call", "file_search_call", "mcp_list_tools")
 
 
 class Item(Fields):
@@ -35,6 +38,14 @@ class Item(Fields):
     input: Text = ""
     output: Content = None
     tools: Tools = Field([])
+
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_out_hosted(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("type") in HOSTED_ITEMS:
+            log_no_effect("hosted tool's item", given["type"])
+            return {"type": "additional_tools"}  # With no tools it adds nothing, and the later items keep their places.
+        return given
 
 
 class TextOptions(Fields):

@@ -102,6 +102,16 @@ def test_a_round_trip_with_custom_tools_and_namespaces(served, monkeypatch, capl
     assert sum("'web_search'" in line for line in caplog.messages) == 1
 
 
+def test_a_history_that_began_at_openai_goes_on(served, monkeypatch, caplog):
+    search = {"type": "web_search_call", "id": "ws_1", "status": "completed", "action": {"type": "search"}}
+    refusal = {"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]}
+    prompts = script(monkeypatch, "")
+    assert post(served, "responses", input=[*ASK, search, refusal, *ASK]).is_success
+    assert prompts == ["<user>Q<assistant>No.<user>Q<assistant>"]
+    (line,) = caplog.messages
+    assert "'web_search_call'" in line
+
+
 @pytest.mark.parametrize(("effort", "opening"), [("medium", "<think>"), ("none", "")])
 def test_an_effort_sets_the_templates_switch(served, monkeypatch, effort, opening):
     prompts = script(monkeypatch, "")
