@@ -111,7 +111,7 @@ void round_groups(const float* values, Index groups, RoundedRow& to) {
 
 // The tiles of one call.
 struct Tiles {
-  Tile tiles[STREAMS];
+  Tile tiles[STRIP_TILES];
   Index count, groups;
   ScaleType scale_type;
   Index scale_size, groups_per_scale;
@@ -124,6 +124,15 @@ struct Tiles {
   template <class Kind>
   INLINE Words word(Index tile, Index group, int j, int v) const {
     return load<Words>(tiles[tile].codes + ((group * Kind::BITS + j) * TILE_ROWS + v * LANES) * 4);
+  }
+
+  // The next tile follows this one in memory, so the lead may reach into it.
+  template <class Kind>
+  INLINE void prefetch_beyond(Index tile, Index group, Index scale_offset) const {
+    constexpr Index GROUP_BYTES = Kind::BITS * TILE_ROWS * 4, CODE_LEAD = 8192, SCALE_LEAD = 1024;
+    const char* codes = tiles[tile].codes + group * GROUP_BYTES;
+    UNROLL for (Index i = 0; i < GROUP_BYTES; i += 64) prefetch_stream(codes + i, CODE_LEAD);
+    prefetch_stream(tiles[tile].scales + scale_offset, SCALE_LEAD);
   }
 
   INLINE Floats scales(Index tile, Index offset, int v) const {
@@ -154,16 +163,20 @@ INLINE void add_group(const Term<Kind>* const* terms, Index term, const Tiles& t
   }
 }
 
-// It leaves prefetching to the hardware, which follows these streams better than prefetch instructions do.
+// It reads the tiles one after another, or else all at once, as streams that the hardware prefetches best by itself.
 template <class Kind, int ROWS>
 __attribute__((noinline)) void multiply_streamed(const RoundedRow* const* x, const Tiles& given, StripRow* c) {
   const Tiles tiles = given;
   const Term<Kind>* terms[ROWS];
   UNROLL for (int i = 0; i < ROWS; ++i) terms[i] = Term<Kind>::of(*x[i]);
-  for (Index group = 0; group < tiles.groups; ++group) {
-    const Index offset = tiles.scale_offset(group);
-    _Pragma("GCC unroll 1") for (Index tile = 0; tile < tiles.count; ++tile) {
-      add_group<Kind, ROWS>(terms, group, tiles, tile, group, offset, c);
+  const Index streams = READS_IN_ORDER ? 1 : tiles.count;
+  for (Index first = 0; first < tiles.count; first += streams) {
+    for (Index group = 0; group < tiles.groups; ++group) {
+      const Index offset = tiles.scale_offset(group);
+      if (READS_IN_ORDER) tiles.prefetch_beyond<Kind>(first, group, offset);
+      _Pragma("GCC unroll 1") for (Index tile = first; tile < first + streams; ++tile) {
+        add_group<Kind, ROWS>(terms, group, tiles, tile, group, offset, c);
+      }
     }
   }
 }

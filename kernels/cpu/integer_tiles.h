@@ -22,18 +22,17 @@ void round_row(Code code, const float* values, Index groups, RoundedRow& to);
 // The most rows for which codes are unpacked in registers, as they stream past. More share a panel of unpacked codes.
 constexpr Index STREAMED_INTEGER_ROWS = REGISTERS / 4;
 
-// A core reads about a quarter faster from four places at once than from one.
-constexpr Index STREAMS = 4, STRIP_OUTPUTS = STREAMS * TILE_ROWS;
+constexpr Index STRIP_TILES = 4, STRIP_OUTPUTS = STRIP_TILES * TILE_ROWS;
 
 // A row of results. Its size is a constant, so that one register addresses all of a tile's.
 using StripRow = Floats[padded_stride(STRIP_OUTPUTS) / LANES];
 
-// Up to STREAMS tiles of a matrix: the first one's row, and the rows from one to the next.
+// Up to STRIP_TILES tiles of a matrix: the first one's row, and the rows from one to the next.
 struct TileSet {
   Index first, spacing, count;
 };
 
-// c[i][TILE_ROWS * t + j] = sum over k of x[i][k] * (row j of tile t)[k]. `room` needs STREAMS times `tile_bytes`.
+// c[i][TILE_ROWS * t + j] = sum over k of x[i][k] * (row j of tile t)[k]. `room` needs `tile_bytes` for each tile.
 void integer_matmul(const RoundedRow* const* x, Index rows, const PackedMatrix& weights, TileSet tiles, StripRow* c,
                     char* room);
 

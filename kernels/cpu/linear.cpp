@@ -89,22 +89,23 @@ class IntegerWorker {
       tile_bytes = std::max(tile_bytes, PackedMatrix(each.weights, 0).tile_bytes());
     }
     results_.stride = sizeof(StripRow) / sizeof(float);
-    scratch({{&room_, STREAMS * tile_bytes / 4}, {&results_.data, BLOCK_ROWS * results_.stride}});
+    scratch({{&room_, STRIP_TILES * tile_bytes / 4}, {&results_.data, BLOCK_ROWS * results_.stride}});
   }
 
-  // For few rows, a strip trades its tiles for one from each quarter of the matrix. The strips that follow it then
-  // continue four long streams.
+  // A spread strip trades its tiles for one from each quarter of the matrix. The strips that follow it then continue
+  // four long streams.
   void run(const Block& block, const Strip& strip) {
     const RoundedRow* rows[BLOCK_ROWS];
     for (Index i = 0; i < block.rows; ++i) rows[i] = &x_[matmul_.source(block, i)];
     const PackedMatrix weights(strip.projection->weights, block.matrix);
-    const bool spread = block.rows <= STREAMED_INTEGER_ROWS && strip.outputs == STRIP_OUTPUTS;
-    const TileSet tiles = spread ? TileSet{strip.first / STREAMS, weights.rows() / STRIP_OUTPUTS * TILE_ROWS, STREAMS}
-                                 : TileSet{strip.first, TILE_ROWS, ceil_div(strip.outputs, TILE_ROWS)};
+    const bool spread = !READS_IN_ORDER && block.rows <= STREAMED_INTEGER_ROWS && strip.outputs == STRIP_OUTPUTS;
+    const TileSet tiles =
+        spread ? TileSet{strip.first / STRIP_TILES, weights.rows() / STRIP_OUTPUTS * TILE_ROWS, STRIP_TILES}
+               : TileSet{strip.first, TILE_ROWS, ceil_div(strip.outputs, TILE_ROWS)};
     integer_matmul(rows, block.rows, weights, tiles, reinterpret_cast<StripRow*>(results_.data),
                    reinterpret_cast<char*>(room_));
     if (!spread) return save(matmul_, block, strip, results_);
-    for (Index t = 0; t < STREAMS; ++t) {
+    for (Index t = 0; t < STRIP_TILES; ++t) {
       const Strip tile{strip.projection, tiles.first + t * tiles.spacing, TILE_ROWS};
       save(matmul_, block, tile, results_.from(0, t * TILE_ROWS));
     }

@@ -225,17 +225,18 @@ void arrange_for_dot(Type type, float* row, Index depth) {
 }
 
 void dot(Stored a, Matrix b, Matrix c, Index rows, Index columns, Index depth) {
-  // In one pass, a tile's rows come from as many parts of `a`: the hardware prefetches several streams faster than one.
-  // Several passes over neighbouring rows share out the prefetching of later ones, so that memory is busy all the time.
+  // A spread tile takes its rows from as many parts of `a`, as streams for the hardware to prefetch. Otherwise its
+  // passes over neighbouring rows share out the prefetching of later ones, so that memory is busy all the time.
   constexpr Index LEAD = 4096;
   const Index passes = ceil_div(columns, DOT_COLUMNS), tiles = ceil_div(rows, DOT_ROWS);
-  const Index spacing = passes == 1 ? tiles : 1, tile_bytes = DOT_ROWS * a.stride, share = tile_bytes / passes;
-  const Index pace = passes == 1 ? 0 : DOT_ROWS * DOT_STEP * size_of(a.type) / passes;
+  const bool spread = passes == 1 && !READS_IN_ORDER;
+  const Index spacing = spread ? tiles : 1, tile_bytes = DOT_ROWS * a.stride, share = tile_bytes / passes;
+  const Index pace = spread ? 0 : DOT_ROWS * DOT_STEP * size_of(a.type) / passes;
   with_type(a.type, [&](auto element) {
     for (Index tile = 0; tile < tiles; ++tile) {
-      const Index i = passes == 1 ? tile : tile * DOT_ROWS;
+      const Index i = spread ? tile : tile * DOT_ROWS;
       const Stored own{a.from(i).data, a.type, spacing * a.stride};
-      const char* upcoming = own.data + std::max(tile_bytes, LEAD);
+      const char* upcoming = own.data + (READS_IN_ORDER ? tile_bytes + LEAD : std::max(tile_bytes, LEAD));
       for (Index j = 0, width; j < columns; j += width, upcoming += share) {
         width = even_piece(columns - j, DOT_COLUMNS);
         with_constant<DOT_COLUMNS>(width, [&](auto tile_columns) {

@@ -52,6 +52,11 @@ INLINE Stored stored(Matrix matrix, Type type) {
   return {reinterpret_cast<const char*>(matrix.data), type, matrix.stride * 4};
 }
 
+// How weights are read when few rows leave a matmul waiting for memory. Zen 4 and later read fastest in order, with
+// prefetch instructions: on Zen 5, four streams give half the rate. Zen 3 reads a quarter faster from four than from
+// one.
+constexpr bool READS_IN_ORDER = MULTIPLIES_PAIRS;
+
 INLINE void prefetch_bytes(const char* first, Index bytes) {
   for (Index i = 0; i < bytes; i += 64) __builtin_prefetch(first + i, 0, 2);
 }
