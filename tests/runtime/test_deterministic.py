@@ -84,6 +84,12 @@ def test_packed_experts_with_every_default(tmp_path, free_drafts):
     assert not differing(packed(tmp_path), deterministic=True)
 
 
+def test_complex_rope_with_inductor():
+    """Its scale of 1 is an op that Inductor drops, which leaves a strided view as a subgraph's result."""
+    options = {"deterministic": True, "backend": "cpu", "compiler": "inductor"}
+    oracle.assert_generates_alike(oracle.one_layer("deepseek_v2"), **options)
+
+
 def test_the_bits_differ_without_it(free_drafts):
     assert {"prefilled, not decoded", "chunks, with no split"} <= set(differing(experts_layer(), compiler="eager"))
 

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FunctionType, MethodType
 from typing import Any
@@ -28,6 +28,11 @@ def _example(operand: Operand, length: Any) -> Tensor:
     return torch.empty_strided(extents, operand.stride, dtype=operand.dtype, device=operand.device)
 
 
+def _contiguous(results: Sequence[Tensor]) -> list[Tensor]:
+    """Inductor drops an op such as `* 1` even if its operand has other strides, and then returns that operand."""
+    return [each.contiguous() for each in results]
+
+
 @dataclass(frozen=True)
 class CpuSubgraph:
     """Inductor's own code, without AOTAutograd's wrappers.
@@ -38,7 +43,7 @@ class CpuSubgraph:
     call: Any
 
     def __call__(self, *operands: Tensor) -> Any:
-        return self.call(list(operands))
+        return _contiguous(self.call(list(operands)))
 
 
 def recorded(subgraph: Callable[..., Any], recording: Recording) -> Callable[..., Any]:
@@ -56,7 +61,8 @@ def recorded(subgraph: Callable[..., Any], recording: Recording) -> Callable[...
 
 def _inductor(module: GraphModule, examples: list[Tensor]) -> Callable[..., Any]:
     if any(not example.is_cpu for example in examples):
-        return torch_private.compile(module, examples, INDUCTOR_OPTIONS)
+        compiled = torch_private.compile(module, examples, INDUCTOR_OPTIONS)
+        return lambda *operands: _contiguous(compiled(*operands))
     inner: list[Any] = []
 
     def keep(*args: Any, **kwargs: Any) -> Any:
