@@ -135,12 +135,11 @@ class FloatWorker {
   }
 
   // The tiles for few rows sum in one order for any number of them. An invariant matmul keeps to those, or
-  // for transposed weights to the tiles for many.
+  // for transposed weights to the tiles for many. Only `packed_dot` has a limit on its rows.
   void run(const Block& block, const Strip& strip) {
     const Weights& weights = strip.projection->weights;
-    const bool decodes_in_registers = weights.packing && weights.packing->grouped(inputs_);
-    const Index few = decodes_in_registers ? PACKED_DOT_ROWS : FEW_COLUMNS;
-    for (Index i = 0, most = weights.invariant && !transposed_ ? few : block.rows; i < block.rows; i += most) {
+    const bool limited = weights.invariant && weights.packing && weights.packing->grouped(inputs_);
+    for (Index i = 0, most = limited ? PACKED_DOT_ROWS : block.rows; i < block.rows; i += most) {
       multiply({block.matrix, block.head, block.first + i, std::min(most, block.rows - i)}, strip);
     }
   }
@@ -161,7 +160,7 @@ class FloatWorker {
       const Stored rows{matrix.from(strip.first).data, paired_ ? Type::PAIR : weights.type, weights.stride};
       if (weights.packing) {
         multiply_packed({weights, block.matrix}, strip);
-      } else if (prefers_dot(block.rows, depth_)) {
+      } else if (uses_dot()) {
         dot(rows, x_, by_output_, strip.outputs, block.rows, depth_);
       } else {
         multiply_panels(rows, strip.outputs);
@@ -170,6 +169,8 @@ class FloatWorker {
     }
     save(matmul_, block, strip, by_row_);
   }
+
+  bool uses_dot() const { return invariant_ || prefers_dot(block_->rows, depth_); }
 
   Index row(Index i) const { return matmul_.source(*block_, i); }
 
@@ -191,7 +192,7 @@ class FloatWorker {
     paired_ = pairs && !streamed_;
     const Array x = paired_ ? matmul_.x.as_pairs() : matmul_.x;
     depth_ = x.width;
-    if (transposed_ || prefers_dot(block.rows, depth_)) {
+    if (transposed_ || uses_dot()) {
       for (Index i = 0; i < block.rows; ++i) {
         x.read(row(i), block.head, x_[i]);
         if (!transposed_) arrange_for_dot(weights.packing || paired_ ? Type::F32 : weights.type, x_[i], depth_);
@@ -209,7 +210,7 @@ class FloatWorker {
   // Dequantizes a few rows of weights at a time, for the same tiles as plain ones.
   void multiply_packed(const PackedMatrix& weights, const Strip& strip) {
     const Index rows = block_->rows, per_step = paired_ ? 2 : 1;
-    const bool few = prefers_dot(rows, depth_);
+    const bool few = uses_dot();
     const Stored upcast = stored(staged_, paired_ ? Type::PAIR : Type::F32);
     for (Index k = 0, piece = few ? depth_ : cached_depth(); k < depth_; k += piece) {
       const Index depth = std::min(piece, depth_ - k);
