@@ -23,6 +23,7 @@ from mixpass.ops.backends import choose_backend, load_backend
 from mixpass.runtime.execution.batch import Batch, Chunk
 from mixpass.runtime.execution.cuda_graphs import takes_cuda_graphs
 from mixpass.runtime.execution.executor import Executor
+from mixpass.runtime.execution.heap import keep_freed_memory
 from mixpass.runtime.execution.invariance import StepwiseLayer, check_invariance, lower_invariantly
 from mixpass.runtime.execution.probe import embeddings_stand_for_ids, probe
 from mixpass.runtime.execution.untraced import UntracedModules
@@ -117,6 +118,8 @@ class Runner(Executor):
     def _warm_up(self) -> None:
         """On a GPU, no request is to wait for Triton or for a capture. The probe saw only an unquantised cache."""
         page_size = self.options.page_size
+        if self.device.type == "cpu":
+            keep_freed_memory()
         if (self.backend, self.device.type) == ("triton", "cuda"):
             small = copy.copy(self)
             small.resize(max_cache_tokens=page_size, max_running_requests=1, cuda_graphs=False)
