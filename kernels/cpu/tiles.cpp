@@ -232,11 +232,13 @@ void dot(Stored a, Matrix b, Matrix c, Index rows, Index columns, Index depth) {
   const bool spread = passes == 1 && !READS_IN_ORDER;
   const Index spacing = spread ? tiles : 1, tile_bytes = DOT_ROWS * a.stride, share = tile_bytes / passes;
   const Index pace = spread ? 0 : DOT_ROWS * DOT_STEP * size_of(a.type) / passes;
+  // Where every tile is prefetched, one tile ahead is too late for a single quick pass.
+  const Index lead = READS_IN_ORDER ? tile_bytes + LEAD : std::max(tile_bytes, LEAD);
   with_type(a.type, [&](auto element) {
     for (Index tile = 0; tile < tiles; ++tile) {
       const Index i = spread ? tile : tile * DOT_ROWS;
       const Stored own{a.from(i).data, a.type, spacing * a.stride};
-      const char* upcoming = own.data + (READS_IN_ORDER ? tile_bytes + LEAD : std::max(tile_bytes, LEAD));
+      const char* upcoming = own.data + lead;
       for (Index j = 0, width; j < columns; j += width, upcoming += share) {
         width = even_piece(columns - j, DOT_COLUMNS);
         with_constant<DOT_COLUMNS>(width, [&](auto tile_columns) {

@@ -52,9 +52,8 @@ INLINE Stored stored(Matrix matrix, Type type) {
   return {reinterpret_cast<const char*>(matrix.data), type, matrix.stride * 4};
 }
 
-// How weights are read when few rows leave a matmul waiting for memory. Zen 4 and later read fastest in order, with
-// prefetch instructions: on Zen 5, four streams give half the rate. Zen 3 reads a quarter faster from four than from
-// one.
+// How weights are read when few rows leave a matmul waiting for memory. Zen 5, which stands for its whole build, reads
+// fastest in order, with prefetch instructions: four streams halve its rate. Zen 3 reads a quarter faster from four.
 constexpr bool READS_IN_ORDER = MULTIPLIES_PAIRS;
 
 INLINE void prefetch_bytes(const char* first, Index bytes) {
@@ -110,7 +109,7 @@ constexpr bool prefers_dot(Index columns, Index depth) { return columns <= (dept
 // Readies a row of `b` for `dot` with an `a` of that type, in place. It needs room for a multiple of DOT_STEP.
 void arrange_for_dot(Type type, float* row, Index depth);
 
-// c[i][j] = sum over k of a[i][k] * b[j][k], for few j. It may overwrite three more floats in each row of `c`.
+// c[i][j] = sum over k of a[i][k] * b[j][k], fastest for few j. It may overwrite three more floats in each row of `c`.
 void dot(Stored a, Matrix b, Matrix c, Index rows, Index columns, Index depth);
 
 }  // namespace mixpass

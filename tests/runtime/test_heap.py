@@ -2,8 +2,11 @@ import os
 import platform
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
+
+from tests import oracle
 
 LAYERS = """
 import resource, torch
@@ -28,3 +31,9 @@ print(faults())
 def test_later_layers_fault_in_no_memory():
     without, with_it = map(int, subprocess.check_output([sys.executable, "-c", LAYERS]).split())
     assert with_it < without / 10
+
+
+def test_compile_asks_for_it(monkeypatch):
+    monkeypatch.setattr("mixpass.runtime.execution.runner.keep_freed_memory", keep := Mock())
+    oracle.exact(oracle.one_layer())
+    keep.assert_called_once()
